@@ -1,0 +1,84 @@
+//! Where memory lives.
+
+use std::fmt;
+
+use dlpark::ffi::{DLDevice, DLDeviceType};
+
+/// The place where memory lives.
+///
+/// It converts to and from DLPack's [`DLDevice`], which is also how to name a device that has no
+/// variant here.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// Ordinary host memory.
+    #[default]
+    Cpu,
+    /// The memory of the CUDA device with this ordinal. The host cannot read it.
+    Cuda(u32),
+    /// Page-locked host memory, which CUDA copies without staging.
+    CudaPinned,
+    /// CUDA managed memory, which both the host and the devices can read.
+    CudaManaged,
+    /// Any other DLPack device. Its memory is passed along and never read.
+    #[non_exhaustive]
+    Other {
+        /// DLPack's `device_type`.
+        device_type: u32,
+        /// DLPack's `device_id`.
+        id: i32,
+    },
+}
+
+impl Device {
+    /// Whether the host can read memory on this device through an ordinary pointer.
+    #[inline]
+    pub const fn is_host_accessible(self) -> bool {
+        matches!(self, Self::Cpu | Self::CudaPinned | Self::CudaManaged)
+    }
+
+    /// Whether memory on this device can stand where memory on `wanted` was asked for.
+    #[inline]
+    pub(crate) fn serves(self, wanted: Self) -> bool {
+        self == wanted || (wanted == Self::Cpu && self.is_host_accessible())
+    }
+}
+
+impl From<DLDevice> for Device {
+    #[inline]
+    fn from(device: DLDevice) -> Self {
+        match (device.device_type, u32::try_from(device.device_id)) {
+            (DLDeviceType::CPU, _) => Self::Cpu,
+            (DLDeviceType::CUDA, Ok(ordinal)) => Self::Cuda(ordinal),
+            (DLDeviceType::CUDAHOST, _) => Self::CudaPinned,
+            (DLDeviceType::CUDAMANAGED, _) => Self::CudaManaged,
+            (DLDeviceType(device_type), _) => Self::Other { device_type, id: device.device_id },
+        }
+    }
+}
+
+impl From<Device> for DLDevice {
+    #[inline]
+    fn from(device: Device) -> Self {
+        let (device_type, device_id) = match device {
+            Device::Cpu => (DLDeviceType::CPU, 0),
+            Device::Cuda(ordinal) => (DLDeviceType::CUDA, ordinal.cast_signed()),
+            Device::CudaPinned => (DLDeviceType::CUDAHOST, 0),
+            Device::CudaManaged => (DLDeviceType::CUDAMANAGED, 0),
+            Device::Other { device_type, id } => (DLDeviceType(device_type), id),
+        };
+        Self { device_type, device_id }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::CudaPinned => f.write_str("cuda_pinned"),
+            Self::CudaManaged => f.write_str("cuda_managed"),
+            Self::Other { device_type, id } => write!(f, "dlpack_{device_type}:{id}"),
+        }
+    }
+}

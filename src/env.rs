@@ -1,0 +1,231 @@
+//! The caller's allocator, for code that makes tensors on someone else's behalf.
+//!
+//! A scope sets this thread's allocator. Inside it, [`zeros`] and [`allocate`] use that one, and so
+//! does every call in this crate that makes a tensor and was not given an allocator of its own.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use arrow_device::{DType, Device, Error, Pool, Tensor, env};
+//!
+//! fn kernel() -> Result<Tensor, Error> {
+//!     env::zeros(&[2, 3], DType::F32, Device::Cpu)
+//! }
+//!
+//! let pool = Arc::new(Pool::new(1 << 20));
+//! let result = env::with_allocator(Some(pool.clone()), kernel)?;
+//! assert_eq!(pool.stats().misses, 1);
+//! assert!(matches!(kernel(), Err(Error::NoAllocator)));
+//! # Ok::<(), Error>(())
+//! ```
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::panic::catch_unwind;
+use std::sync::Arc;
+
+use dlpark::DlpackFlags;
+use dlpark::ffi::{DLManagedTensorVersioned, DLPackManagedTensorAllocator, DLTensor};
+use dlpark::versioned::Dlpack;
+
+use crate::device::Device;
+use crate::dlpack::import::{describe, prototype};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::layout::{Axes, Layout};
+pub use crate::memory::scope::{allocator, with_allocator};
+use crate::memory::{Allocator, Block, Request, scope};
+use crate::tensor::Tensor;
+
+/// Uninitialised memory from this thread's allocator, whose errors are returned as they are.
+pub fn allocate(request: &Request) -> Result<Block> {
+    scope::allocate_from_scope(request).unwrap_or(Err(Error::NoAllocator))
+}
+
+/// A row-major tensor of zero bytes from this thread's allocator.
+pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
+    Tensor::row_major(
+        allocate(&Request::new(shape, dtype, device)?.zeroed())?.into_zeroed()?,
+        dtype,
+        shape,
+    )
+}
+
+/// This thread's allocator for a C library such as tvm-ffi, or null if there is none.
+///
+/// A C function carries no state, so it uses the allocator of the thread that calls it, at that
+/// time, and reports an error if there is none then.
+pub fn dlpack_allocator() -> DLPackManagedTensorAllocator {
+    allocator().map(|_| OWN)
+}
+
+/// A C library's allocator as one of ours, or `None` for a null pointer. What it returns is checked
+/// against what was asked for, and its errors keep their kind and message.
+///
+/// # Safety
+/// `allocate` follows DLPack's contract on any thread for as long as the result lives, and each
+/// tensor that it returns is new memory that nothing else uses.
+pub unsafe fn from_dlpack_allocator(
+    allocate: DLPackManagedTensorAllocator,
+) -> Option<Arc<dyn Allocator>> {
+    match allocate? {
+        // It would call whatever is set later, which is likely to be itself.
+        allocate if std::ptr::fn_addr_eq(allocate, OWN) => allocator(),
+        allocate => Some(Arc::new(Foreign(allocate))),
+    }
+}
+
+type SetError = unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char);
+type Allocate = unsafe extern "C" fn(
+    *mut DLTensor,
+    *mut *mut DLManagedTensorVersioned,
+    *mut c_void,
+    Option<SetError>,
+) -> c_int;
+
+static OWN: Allocate = allocate_for_c;
+
+/// # Safety
+/// The arguments follow DLPack's contract for an allocator.
+unsafe extern "C" fn allocate_for_c(
+    prototype: *mut DLTensor,
+    out: *mut *mut DLManagedTensorVersioned,
+    context: *mut c_void,
+    set_error: Option<SetError>,
+) -> c_int {
+    let outcome = catch_unwind(|| {
+        // SAFETY: each pointer is null or valid, and so is the prototype's shape.
+        let result = match unsafe { (prototype.as_ref(), out.is_null()) } {
+            // SAFETY: as above.
+            (Some(prototype), false) => unsafe { allocate_like(prototype, allocate) },
+            _ => Err(Error::descriptor("the prototype or the output is a null pointer")),
+        };
+        result.map_err(kind_and_message)
+    });
+    let (kind, message) = match outcome {
+        Ok(Ok(tensor)) => {
+            // SAFETY: `out` is not null, so it is valid for a write.
+            unsafe { out.write(tensor.into_raw()) };
+            return 0;
+        }
+        Ok(Err(failure)) => failure,
+        Err(payload) => {
+            // Dropping the payload could panic again.
+            std::mem::forget(payload);
+            ("RuntimeError".into(), "the allocator panicked".into())
+        }
+    };
+    if let Some(set_error) = set_error {
+        let text = |text: String| CString::new(text.replace('\0', "\\0")).unwrap_or_default();
+        // SAFETY: both strings outlive the call.
+        unsafe { set_error(context, text(kind).as_ptr(), text(message).as_ptr()) };
+    }
+    -1
+}
+
+/// An uninitialised, writable tensor with the prototype's shape, element type and device.
+///
+/// # Safety
+/// The prototype's `shape` is null or points to `ndim` values.
+pub(crate) unsafe fn allocate_like(
+    like: &DLTensor,
+    allocate: impl FnOnce(&Request) -> Result<Block>,
+) -> Result<Dlpack> {
+    // SAFETY: passed on from the caller.
+    let (shape, dtype, device) = unsafe { prototype(like) }?;
+    let block = allocate(&Request::new(&shape, dtype, device)?)?;
+    // SAFETY: nothing here reads the bytes, and importing them again promises that they are written.
+    let tensor = Tensor::row_major(unsafe { block.assume_init() }, dtype, &shape)?;
+    Ok(tensor.export(device, DlpackFlags::empty()))
+}
+
+/// The name of the exception that Python would raise, as DLPack's interface has it.
+fn kind_and_message(error: Error) -> (String, String) {
+    let kind = match error {
+        Error::Allocator { kind, message } => return (kind, message),
+        Error::OutOfMemory { .. } => "MemoryError",
+        Error::Descriptor { .. }
+        | Error::Overflow
+        | Error::Limit { .. }
+        | Error::UnsupportedDevice { .. } => "ValueError",
+        _ => "RuntimeError",
+    };
+    (kind.into(), error.to_string())
+}
+
+#[derive(Debug)]
+struct Foreign(Allocate);
+
+impl Allocator for Foreign {
+    fn allocate(&self, request: &Request) -> Result<Block> {
+        let tensor = self.call(request)?;
+        let wrong = |message: String| Error::Allocator { kind: "RuntimeError".into(), message };
+        // SAFETY: the allocator follows DLPack's contract.
+        let found = unsafe { describe(&tensor) }.map_err(|error| wrong(error.to_string()))?;
+        let read_only = tensor.flags().contains(DlpackFlags::READ_ONLY);
+        if (found.dtype, found.layout.shape()) != (request.dtype(), request.shape())
+            || !found.layout.is_contiguous()
+            || read_only
+        {
+            return Err(wrong(format!(
+                "it returned {}{} with shape {:?} and strides {:?} for writable, row-major {} with shape {:?}",
+                if read_only { "read-only " } else { "" },
+                found.dtype,
+                found.layout.shape(),
+                found.layout.strides(),
+                request.dtype(),
+                request.shape(),
+            )));
+        }
+        // SAFETY: the elements are adjacent and ours alone until the deleter runs.
+        Ok(unsafe { Block::from_raw(found.lowest, found.len, found.device, move || drop(tensor)) })
+    }
+}
+
+impl Foreign {
+    fn call(&self, request: &Request) -> Result<Dlpack> {
+        /// # Safety
+        /// `context` is the `Option<Error>` below, and the strings are null or valid.
+        unsafe extern "C" fn set_error(
+            context: *mut c_void,
+            kind: *const c_char,
+            message: *const c_char,
+        ) {
+            // SAFETY: passed on from the caller.
+            let text = |text: *const c_char| {
+                (!text.is_null())
+                    .then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+            };
+            // SAFETY: passed on from the caller.
+            if let Some(slot) = unsafe { context.cast::<Option<Error>>().as_mut() } {
+                *slot = Some(Error::Allocator {
+                    kind: text(kind).unwrap_or_default(),
+                    message: text(message).unwrap_or_default(),
+                });
+            }
+        }
+
+        let layout = Layout::row_major(request.shape())?;
+        let (mut shape, mut strides): (Axes<i64>, Axes<i64>) =
+            layout.axes().map(|(extent, stride)| (extent as i64, stride as i64)).unzip();
+        let mut prototype = DLTensor {
+            data: std::ptr::null_mut(),
+            device: request.device().into(),
+            ndim: layout.rank() as i32,
+            dtype: request.dtype().to_dlpack(),
+            shape: shape.as_mut_ptr(),
+            strides: strides.as_mut_ptr(),
+            byte_offset: 0,
+        };
+        let (mut out, mut error) = (std::ptr::null_mut(), None::<Error>);
+        // SAFETY: every pointer is valid for the call, and the function follows DLPack's contract.
+        let status = unsafe {
+            self.0(&raw mut prototype, &raw mut out, (&raw mut error).cast(), Some(set_error))
+        };
+        let failure = |message| Error::Allocator { kind: "RuntimeError".into(), message };
+        if status != 0 {
+            return Err(error
+                .unwrap_or_else(|| failure(format!("it returned {status} and gave no reason"))));
+        }
+        // SAFETY: on success `out` is a tensor that is now ours. Null is refused.
+        unsafe { Dlpack::from_raw(out) }.map_err(|error| failure(error.to_string()))
+    }
+}

@@ -1,0 +1,406 @@
+//! The one error type, and the wrapper that hands a refused input back.
+
+use std::fmt;
+
+use arrow_schema::{ArrowError, DataType};
+
+use crate::device::Device;
+use crate::dtype::{DType, Scalar};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+///
+/// Each message names the cause and the way out. Variants and their fields may be added, so match
+/// with `..`. An allocator or memory back end of your own reports [`OutOfMemory`](Self::OutOfMemory),
+/// [`UnsupportedDevice`](Self::UnsupportedDevice), [`Allocator`](Self::Allocator) or
+/// [`External`](Self::External).
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's text explains its fields")]
+pub enum Error {
+    /// Something else holds the same allocation.
+    #[error(
+        "the memory is shared; drop its other holders (clones, slices, arrays, exports) or make a copy"
+    )]
+    Shared,
+
+    /// The memory was borrowed from elsewhere, where it may have holders that we cannot see.
+    #[error(
+        "the memory is borrowed and may have holders elsewhere, so it cannot be changed in place; `make_mut` copies it first"
+    )]
+    NotExclusive,
+
+    /// The memory belongs to `found`, and `expected` was asked for.
+    #[error("the memory belongs to {found}, not to {expected}; ask for that owner, or make a copy")]
+    #[non_exhaustive]
+    WrongOwner { expected: &'static str, found: &'static str },
+
+    /// The values are only a part of their allocation, starting `offset` bytes in.
+    #[error(
+        "the values are a part of their allocation, from byte {offset}; on the host, `into_vec_or_copy` moves them to its start"
+    )]
+    #[non_exhaustive]
+    PartOfAllocation { offset: usize },
+
+    /// The allocation's size or alignment is not that of a `Vec` of `element`.
+    #[error(
+        "the allocation's size or alignment is not that of a Vec<{element}>; ask for the type that went in, or use `into_vec_or_copy`"
+    )]
+    #[non_exhaustive]
+    AllocationLayout { element: &'static str },
+
+    /// The host cannot read memory on `device`.
+    #[error("the host cannot read memory on {device}; bring it to the cpu with `to_device` first")]
+    #[non_exhaustive]
+    NotOnHost { device: Device },
+
+    /// The allocator or operation does not serve `device`.
+    #[error("this allocator or operation does not serve the device {device}; choose one that does")]
+    UnsupportedDevice { device: Device },
+
+    /// The address is not a multiple of `align`.
+    #[error("the values are not aligned to {align} bytes; make a copy to align them")]
+    #[non_exhaustive]
+    Misaligned { align: usize },
+
+    /// `bytes` is not a whole number of elements of `element_size` bytes.
+    #[error(
+        "{bytes} bytes are not a whole number of {element_size}-byte elements; slice them or choose another type"
+    )]
+    #[non_exhaustive]
+    ElementSize { bytes: usize, element_size: usize },
+
+    /// The bytes of the element at `index` are not a valid `element`.
+    #[error("element {index} is not a valid {element}; read the values as integers instead")]
+    #[non_exhaustive]
+    InvalidValue { element: &'static str, index: usize },
+
+    /// Foreign code could turn the bytes into an invalid `element` while they are borrowed.
+    #[error(
+        "foreign code may still write this memory, so it cannot be borrowed as {element}; copy it with `to_vec`"
+    )]
+    #[non_exhaustive]
+    ForeignWritable { element: &'static str },
+
+    /// `what` reaches `index`, outside a length of `len`.
+    #[error("{what} {index} is out of bounds for a length of {len}")]
+    #[non_exhaustive]
+    OutOfBounds { what: &'static str, index: i128, len: usize },
+
+    /// A size does not fit the address space.
+    #[error("the shape, strides or offset overflow the address space; use smaller ones")]
+    Overflow,
+
+    /// `what` is `found`, past the documented `limit`.
+    #[error("{what} is {found}, past the limit of {limit}")]
+    #[non_exhaustive]
+    Limit { what: &'static str, limit: usize, found: usize },
+
+    /// The elements are `found`, and `expected` was asked for.
+    #[error("the elements are {found}, not {expected}; ask for {found} or cast them")]
+    #[non_exhaustive]
+    WrongDType { expected: DType, found: DType },
+
+    /// The tensor has `found` axes, and `expected` are needed.
+    #[error("the rank is {found} where {expected} is needed; reshape the tensor")]
+    #[non_exhaustive]
+    WrongRank { expected: usize, found: usize },
+
+    /// The shape is `found`, and `expected` is needed.
+    #[error("the shape is {found:?} where {expected:?} is needed")]
+    #[non_exhaustive]
+    WrongShape { expected: Vec<usize>, found: Vec<usize> },
+
+    /// An argument makes no sense, for `reason`.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    InvalidArgument { reason: String },
+
+    /// No view is possible, for `reason`, and the call does not copy or was told not to.
+    #[error(
+        "a copy is needed because {reason}; allow one with the `copy` option, or make it with `contiguous`"
+    )]
+    #[non_exhaustive]
+    CopyRequired { reason: CopyReason },
+
+    /// `row` of `column` is or holds a null.
+    #[error("column {column:?} has a null in row {row}; give a `fill` value, or drop such rows")]
+    #[non_exhaustive]
+    Null { column: String, row: usize },
+
+    /// `value` does not fit `dtype`. A tensor has no `column`, and its `row` is along axis 0.
+    #[error(
+        "{}row {row}: {value} does not fit {dtype}; choose a `dtype` that holds it",
+        Named(column)
+    )]
+    #[non_exhaustive]
+    Cast { column: Option<String>, row: usize, value: String, dtype: DType },
+
+    /// There is no conversion between the two types.
+    #[error("{}{from} cannot be cast to {to}; keep the `dtype` as it is", Named(column))]
+    #[non_exhaustive]
+    UnsupportedCast { column: Option<String>, from: DType, to: DType },
+
+    /// The `fill` value does not fit `dtype`.
+    #[error(
+        "column {column:?}: the fill value {fill} does not fit {dtype}; choose another `fill` or `dtype`"
+    )]
+    #[non_exhaustive]
+    Fill { column: String, fill: Scalar, dtype: DType },
+
+    /// There is no such `column` among the `known` ones.
+    #[error("there is no column {column:?}; choose among {known:?}")]
+    #[non_exhaustive]
+    UnknownColumn { column: String, known: Vec<String> },
+
+    /// The call does not serve the column's type. `hint` says what does.
+    #[error("column {column:?} has type {data_type}: {hint}")]
+    #[non_exhaustive]
+    UnsupportedType { column: String, data_type: DataType, hint: &'static str },
+
+    /// A list or tensor in `row` has the shape `found`, and earlier ones `expected`.
+    #[error(
+        "column {column:?} holds ragged lists: row {row} has {found:?} where others have {expected:?}; use `pad`, or take it as ragged values and offsets"
+    )]
+    #[non_exhaustive]
+    Ragged { column: String, row: usize, expected: Vec<usize>, found: Vec<usize> },
+
+    /// The column's extension metadata is broken, for `reason`.
+    #[error(
+        "column {column:?} has invalid extension metadata: {reason}; mend it, or remove the extension name to read the storage"
+    )]
+    #[non_exhaustive]
+    Metadata { column: String, reason: String },
+
+    /// The column's data contradicts its type or itself, for `reason`.
+    #[error("column {column:?} is malformed: {reason}")]
+    #[non_exhaustive]
+    MalformedColumn { column: String, reason: String },
+
+    /// A C structure from another library breaks its specification, for `reason`.
+    #[error("the producer's descriptor cannot be used: {reason}")]
+    #[non_exhaustive]
+    Descriptor { reason: String },
+
+    /// Parts `first` and `second` of a split address the same byte. They are equal if one part
+    /// addresses a byte twice.
+    #[error("{} the same memory twice, so it cannot be written; choose disjoint layouts, or make a copy", Parts(*first, *second))]
+    #[non_exhaustive]
+    Overlap { first: usize, second: usize },
+
+    /// Whether parts `first` and `second` overlap was not settled in `effort` steps.
+    #[error("whether {} the same memory twice is unknown after {effort} steps; choose simpler strides", Parts(*first, *second))]
+    #[non_exhaustive]
+    OverlapUnknown { first: usize, second: usize, effort: usize },
+
+    /// Parts `first` and `second` of a split interleave in memory that maps whole byte ranges.
+    #[error(
+        "layouts {first} and {second} interleave, and mapped memory splits only into disjoint byte ranges; write them one after the other"
+    )]
+    #[non_exhaustive]
+    Interleaved { first: usize, second: usize },
+
+    /// The handle was made by another group.
+    #[error("the handle belongs to another group; use it with the group that made it")]
+    ForeignHandle,
+
+    /// What the handle named has left its group.
+    #[error("what the handle named has been removed or taken out of its group")]
+    StaleHandle,
+
+    /// This thread has no environment allocator.
+    #[error("this thread has no environment allocator; set one with `env::with_allocator`")]
+    NoAllocator,
+
+    /// `bytes` could not be allocated on `device`.
+    #[error(
+        "cannot allocate {bytes} bytes on {device}; free some memory or work in smaller batches"
+    )]
+    OutOfMemory { bytes: usize, device: Device },
+
+    /// An allocator failed. `kind` names an exception, as in DLPack's allocator interface.
+    #[error("the allocator failed with {kind}: {message}")]
+    Allocator { kind: String, message: String },
+
+    /// An error from Arrow.
+    #[error(transparent)]
+    Arrow(#[from] ArrowError),
+
+    /// An error from the caller's own code.
+    #[error(transparent)]
+    External(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+        Self::InvalidArgument { reason: reason.into() }
+    }
+
+    #[cold]
+    pub(crate) fn descriptor(reason: impl Into<String>) -> Self {
+        Self::Descriptor { reason: reason.into() }
+    }
+
+    #[cold]
+    pub(crate) fn out_of_bounds(what: &'static str, index: usize, len: usize) -> Self {
+        Self::OutOfBounds { what, index: index as i128, len }
+    }
+
+    /// Pairs this error with the input that it refuses.
+    #[cold]
+    pub(crate) fn reject<T>(self, input: T) -> Rejected<T> {
+        Rejected(Box::new((input, self)))
+    }
+}
+
+/// Unwraps a result, or returns its error together with the call's input.
+macro_rules! or_reject {
+    ($result:expr, $input:expr) => {
+        match $result {
+            Ok(value) => value,
+            Err(error) => return Err($crate::error::Error::reject(error, $input)),
+        }
+    };
+}
+pub(crate) use or_reject;
+
+/// The start of a message about a column, if there is one.
+struct Named<'a>(&'a Option<String>);
+
+impl fmt::Display for Named<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|name| write!(f, "column {name:?}, "))
+    }
+}
+
+/// The subject and verb of a message about one or two parts of a split.
+struct Parts(usize, usize);
+
+impl fmt::Display for Parts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self(first, second) if first == second => write!(f, "layout {first} addresses"),
+            Self(first, second) => write!(f, "layouts {first} and {second} address"),
+        }
+    }
+}
+
+impl From<Error> for ArrowError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Arrow(error) => error,
+            error => Self::ExternalError(Box::new(error)),
+        }
+    }
+}
+
+/// Why a view was impossible.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum CopyReason {
+    /// The elements are gapped, reversed, broadcast or permuted.
+    #[error("the elements are not adjacent in row-major order")]
+    NotContiguous,
+    /// The address does not suit the element type.
+    #[error("the values are misaligned")]
+    Misaligned,
+    /// Arrow's booleans are bits and a tensor's are bytes.
+    #[error("Arrow stores booleans as bits, and tensors as the bytes 0 and 1")]
+    Booleans,
+    /// The column is dictionary, run-end or decimal encoded.
+    #[error("the column is dictionary, run-end or decimal encoded")]
+    Encoded,
+    /// The rows lie in several chunks.
+    #[error("the rows lie in several chunks")]
+    Chunks,
+    /// Nulls have to be filled.
+    #[error("nulls have to be filled")]
+    Nulls,
+    /// Another element type was asked for.
+    #[error("another dtype was asked for")]
+    Cast,
+    /// The consumer may write, and the memory is read-only.
+    #[error("the memory is read-only and the consumer may write to it")]
+    ReadOnly,
+    /// The memory is on another device.
+    #[error("the memory is on another device")]
+    Device,
+}
+
+impl From<CopyReason> for Error {
+    fn from(reason: CopyReason) -> Self {
+        Self::CopyRequired { reason }
+    }
+}
+
+/// The error of a call that consumes its input: the cause, and the input back.
+///
+/// `?` turns it into an [`Error`], an [`ArrowError`] or a boxed error.
+///
+/// ```
+/// use arrow_device::{DeviceBuffer, Error};
+///
+/// let buffer = DeviceBuffer::from_vec(vec![1_u8, 2, 3]);
+/// let other = buffer.clone();
+/// let rejected = buffer.into_vec::<u8>().unwrap_err();
+/// assert!(matches!(rejected.error(), Error::Shared));
+///
+/// drop(other);
+/// assert_eq!(rejected.into_inner().into_vec::<u8>()?, [1, 2, 3]);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Rejected<T>(Box<(T, Error)>);
+
+impl<T> Rejected<T> {
+    /// Why the input was refused.
+    pub fn error(&self) -> &Error {
+        &self.0.1
+    }
+
+    /// The input.
+    pub fn into_inner(self) -> T {
+        self.0.0
+    }
+
+    /// The input and the cause.
+    pub fn into_parts(self) -> (T, Error) {
+        *self.0
+    }
+
+    pub(crate) fn map<U>(self, restore: impl FnOnce(T) -> U) -> Rejected<U> {
+        let (input, error) = self.into_parts();
+        error.reject(restore(input))
+    }
+}
+
+impl<T> fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rejected").field("error", self.error()).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl<T> std::error::Error for Rejected<T> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error().source()
+    }
+}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.into_parts().1
+    }
+}
+
+impl<T> From<Rejected<T>> for ArrowError {
+    fn from(rejected: Rejected<T>) -> Self {
+        Error::from(rejected).into()
+    }
+}

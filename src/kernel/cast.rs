@@ -1,0 +1,276 @@
+//! Conversions between element types that notice a value which does not fit.
+
+use bytemuck::{Pod, Zeroable};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::{Isa, Out, as_out, write};
+use crate::dtype::{DType, Scalar};
+
+/// Writes every element of the output, and tells whether all values fit.
+type Kernel = fn(Isa, &[u8], &mut Out) -> bool;
+
+/// A conversion from one element type to another.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cast {
+    pub(crate) from: DType,
+    pub(crate) to: DType,
+    kernel: Kernel,
+    isa: Isa,
+}
+
+/// Evaluates `$body` with `$T` as the number type of `$dtype`. f16 converts by way of f32.
+macro_rules! with_number {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_number!($dtype, $T => $body; Bool Flag, I8 i8, I16 i16, I32 i32, I64 i64,
+            U8 u8, U16 u16, U32 u32, U64 u64, BF16 bf16, F32 f32, F64 f64)
+    };
+    ($dtype:expr, $T:ident => $body:expr; $($variant:ident $type:ty),*) => {
+        match $dtype {
+            $(DType::$variant => { type $T = $type; Some($body) })*
+            _ => None,
+        }
+    };
+}
+
+impl Cast {
+    /// `None` unless the types are equal, both real numbers of 16 bits or more, integers or
+    /// `bool`, or both complex.
+    pub(crate) fn new(isa: Isa, from: DType, to: DType) -> Option<Self> {
+        let parts = from.complex_part().zip(to.complex_part());
+        let kernel: Kernel = match parts.unwrap_or((from, to)) {
+            (DType::Bool, DType::Bool) => convert::<Flag, Flag>,
+            (from, to) if from == to => |_, source, out| {
+                write(source, out);
+                true
+            },
+            (DType::F16, to) => with_number!(to, D => from_half::<D> as Kernel)?,
+            (from, DType::F16) => with_number!(from, S => to_half::<S> as Kernel)?,
+            (from, to) => {
+                with_number!(from, S => with_number!(to, D => convert::<S, D> as Kernel)?)?
+            }
+        };
+        Some(Self { from, to, kernel, isa })
+    }
+
+    /// Converts `source` into `out`, which has as many elements, and tells whether all values fit.
+    /// All of `out` is written either way.
+    #[inline]
+    pub(crate) fn run(&self, source: &[u8], out: &mut Out) -> bool {
+        (self.kernel)(self.isa, source, out)
+    }
+
+    /// The index and text of the first value that does not fit, among those that `count`.
+    #[cold]
+    pub(crate) fn first_misfit(
+        &self,
+        source: &[u8],
+        counts: impl Fn(usize) -> bool,
+    ) -> Option<(usize, String)> {
+        let mut out = Box::new_uninit_slice(self.to.size());
+        let mut values = source.chunks_exact(self.from.size()).enumerate();
+        let (index, value) =
+            values.find(|&(index, value)| counts(index) && !self.run(value, &mut out))?;
+        Some((index, self.from.format(value)))
+    }
+}
+
+/// `value` as one element of `dtype`, if it fits.
+pub(crate) fn encode(value: Scalar, dtype: DType) -> Option<Vec<u8>> {
+    let (from, source) = match value {
+        Scalar::Int(value) => (DType::I64, value.to_ne_bytes()),
+        Scalar::UInt(value) => (DType::U64, value.to_ne_bytes()),
+        Scalar::Float(value) => (DType::F64, value.to_ne_bytes()),
+    };
+    let mut bytes = vec![0; dtype.size()];
+    let real = dtype.complex_part().unwrap_or(dtype);
+    if let Some(cast) = Cast::new(Isa::best(), from, real) {
+        // SAFETY: a cast writes only initialised bytes.
+        let fits = cast.run(&source, unsafe { as_out(&mut bytes[..real.size()]) });
+        return fits.then_some(bytes);
+    }
+    // Types that are only moved still have a zero, and the 8-bit floats a NaN.
+    let (value, _) = f64::narrow(value);
+    bytes[0] = match dtype {
+        _ if value == 0.0 && dtype != DType::F8E8M0Fnu => 0,
+        _ if !value.is_nan() => return None,
+        DType::F8E3M4 | DType::F8E4M3 | DType::F8E4M3Fn | DType::F8E5M2 => 0x7f,
+        DType::F8E4M3B11Fnuz | DType::F8E4M3Fnuz | DType::F8E5M2Fnuz => 0x80,
+        DType::F8E8M0Fnu => 0xff,
+        _ => return None,
+    };
+    Some(bytes)
+}
+
+/// Every pair of types converts through [`Scalar`], which the optimiser removes.
+trait Number: Pod {
+    fn widen(self) -> Scalar;
+
+    /// The nearest value, and whether it is allowed to stand for `value`.
+    fn narrow(value: Scalar) -> (Self, bool);
+}
+
+macro_rules! integers {
+    ($($type:ty),*) => {$(
+        impl Number for $type {
+            #[inline(always)]
+            fn widen(self) -> Scalar {
+                self.into()
+            }
+
+            #[inline(always)]
+            fn narrow(value: Scalar) -> (Self, bool) {
+                match value {
+                    Scalar::Int(value) => (value as Self, Self::try_from(value).is_ok()),
+                    Scalar::UInt(value) => (value as Self, Self::try_from(value).is_ok()),
+                    Scalar::Float(value) => {
+                        // Both bounds are exact: powers of two, or zero.
+                        let inside = (value >= Self::MIN as f64) & (value < Self::MAX as f64 + 1.0);
+                        let clamped = if inside { value } else { 0.0 };
+                        // SAFETY: `clamped` is finite and within the type's range. Unlike `as`,
+                        // this conversion vectorises.
+                        let whole: Self = unsafe { clamped.to_int_unchecked() };
+                        (whole, whole as f64 == value)
+                    }
+                }
+            }
+        }
+    )*};
+}
+integers!(i8, i16, i32, i64, u8, u16, u32, u64);
+
+macro_rules! floats {
+    ($($type:ty),*) => {$(
+        impl Number for $type {
+            #[inline(always)]
+            fn widen(self) -> Scalar {
+                self.into()
+            }
+
+            #[inline(always)]
+            fn narrow(value: Scalar) -> (Self, bool) {
+                match value {
+                    Scalar::Int(value) => (value as Self, true),
+                    Scalar::UInt(value) => (value as Self, true),
+                    Scalar::Float(value) => (value as Self, (value as Self).is_infinite() == value.is_infinite()),
+                }
+            }
+        }
+    )*};
+}
+floats!(f32, f64);
+
+/// A boolean as it is stored: any byte but 0 is true.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+struct Flag(u8);
+
+impl Number for Flag {
+    #[inline(always)]
+    fn widen(self) -> Scalar {
+        (self.0 != 0).into()
+    }
+
+    #[inline(always)]
+    fn narrow(value: Scalar) -> (Self, bool) {
+        let (byte, fits) = u8::narrow(value);
+        (Self(byte & 1), fits & (byte <= 1))
+    }
+}
+
+/// An `f32` whose last bit is set if any were lost. Rounding it again, to 16 bits, gives what
+/// rounding once would have, which an ordinary `f32` does not.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+struct Sticky(f32);
+
+impl Number for Sticky {
+    #[inline(always)]
+    fn widen(self) -> Scalar {
+        self.0.into()
+    }
+
+    #[inline(always)]
+    fn narrow(value: Scalar) -> (Self, bool) {
+        // The same trick gets an integer of more than 53 bits into an `f64`.
+        let shorten = |n: u64| {
+            if n >> 53 == 0 { n } else { (n | ((n & 0x7ff) + 0x7ff)) & !0x7ff }
+        };
+        let exact = match value {
+            Scalar::Int(value) => (shorten(value.unsigned_abs()) as f64).copysign(value as f64),
+            Scalar::UInt(value) => shorten(value) as f64,
+            Scalar::Float(value) => value,
+        };
+        let near = exact as f32;
+        let (back, size) = (f64::from(near).abs(), exact.abs());
+        let bits =
+            (near.to_bits() - u32::from(back > size)) | u32::from((back > size) | (back < size));
+        (Self(f32::from_bits(bits)), true)
+    }
+}
+
+impl Number for bf16 {
+    #[inline(always)]
+    fn widen(self) -> Scalar {
+        self.to_f32().into()
+    }
+
+    #[inline(always)]
+    fn narrow(value: Scalar) -> (Self, bool) {
+        let (Sticky(value), _) = Sticky::narrow(value);
+        let rounded = Self::from_f32(value);
+        (rounded, rounded.is_infinite() == value.is_infinite())
+    }
+}
+
+fn convert<S: Number, D: Number>(isa: Isa, source: &[u8], out: &mut Out) -> bool {
+    let len = source.len() / size_of::<S>();
+    assert_eq!(out.len(), len * size_of::<D>());
+    let (source, out) = (source.as_ptr().cast::<S>(), out.as_mut_ptr().cast::<D>());
+    isa.run(
+        #[inline(always)]
+        move || {
+            let mut all_fit = true;
+            for i in 0..len {
+                // SAFETY: both slices hold `len` elements, and any bytes are a valid `S`.
+                unsafe {
+                    let (value, fits) = D::narrow(source.add(i).read_unaligned().widen());
+                    out.add(i).write_unaligned(value);
+                    all_fit &= fits;
+                }
+            }
+            all_fit
+        },
+    )
+}
+
+/// Elements in one step through `f32`. `half` converts whole slices with the CPU's instructions.
+const STAGE: usize = 256;
+
+fn from_half<D: Number>(isa: Isa, source: &[u8], out: &mut Out) -> bool {
+    assert_eq!(out.len(), source.len() / 2 * size_of::<D>());
+    let (mut halves, mut floats) = ([f16::ZERO; STAGE], [0_f32; STAGE]);
+    let steps = source.chunks(STAGE * 2).zip(out.chunks_mut(STAGE * size_of::<D>()));
+    steps.fold(true, |all_fit, (source, out)| {
+        let (halves, floats) = (&mut halves[..source.len() / 2], &mut floats[..source.len() / 2]);
+        bytemuck::cast_slice_mut(halves).copy_from_slice(source);
+        halves.convert_to_f32_slice(floats);
+        all_fit & convert::<f32, D>(isa, bytemuck::cast_slice(floats), out)
+    })
+}
+
+fn to_half<S: Number>(isa: Isa, source: &[u8], out: &mut Out) -> bool {
+    assert_eq!(out.len(), source.len() / size_of::<S>() * 2);
+    let (mut halves, mut floats) = ([f16::ZERO; STAGE], [0_f32; STAGE]);
+    let steps = source.chunks(STAGE * size_of::<S>()).zip(out.chunks_mut(STAGE * 2));
+    steps.fold(true, |all_fit, (source, out)| {
+        let (halves, floats) = (&mut halves[..out.len() / 2], &mut floats[..out.len() / 2]);
+        // SAFETY: a cast writes only initialised bytes.
+        convert::<S, Sticky>(isa, source, unsafe { as_out(bytemuck::cast_slice_mut(floats)) });
+        halves.convert_from_f32_slice(floats);
+        write(bytemuck::cast_slice(halves), out);
+        // From here on, a finite value rounds to infinity.
+        let overflows = |value: &f32| (value.abs() >= 65520.0) & value.is_finite();
+        floats.iter().fold(all_fit, |all_fit, value| all_fit & !overflows(value))
+    })
+}

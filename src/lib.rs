@@ -1,0 +1,33 @@
+//! Zero-copy exchange.
+
+mod column;
+mod device;
+mod dlpack;
+mod dtype;
+pub mod env;
+mod error;
+mod kernel;
+mod layout;
+mod memory;
+mod table;
+mod tensor;
+
+#[cfg(feature = "ndarray")]
+pub use ndarray;
+pub use {arrow_array, arrow_buffer, arrow_schema, bytemuck, bytes, dlpark, half, num_complex};
+
+pub use self::column::{ArrowOptions, Column, ColumnKind, IntoVec, Ragged};
+pub use self::device::Device;
+pub use self::dtype::{DType, Element, Scalar};
+pub use self::error::{CopyReason, Error, Rejected};
+pub use self::kernel::threads::set_max_threads;
+pub use self::layout::Layout;
+pub use self::memory::{
+    AlignedAllocator, Allocator, Block, DeviceBuffer, OwnerKind, Pool, PoolStats, Request,
+    VecAllocator,
+};
+pub use self::tensor::{CopyPolicy, Options, Tensor, View, ViewMut, group};
+
+#[cfg(doctest)]
+#[doc = include_str!("../tests/compile_fail.md")]
+mod compile_fail {}

@@ -1,0 +1,371 @@
+//! [`DeviceBuffer`]: making one, and reading and writing its bytes.
+
+use std::alloc::Layout;
+use std::any::type_name;
+use std::ffi::c_void;
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::RangeBounds;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use bytemuck::{CheckedBitPattern, NoUninit};
+
+use super::owner::{Backing, Heap, Import, Lease, Owner, OwnerKind, Release};
+use super::{Allocator, Request, registry, scope, validate};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::kernel::{self, SharedPtr};
+use crate::layout::checked_range;
+
+/// Bytes on any device that remember their owner. Cloning and slicing share them.
+///
+/// What went in comes back out, with the same pointer and capacity, also after a trip through
+/// other libraries:
+///
+/// ```
+/// use arrow_device::DeviceBuffer;
+///
+/// let values = vec![1_i32, 2, 3];
+/// let pointer = values.as_ptr();
+///
+/// let arrow = DeviceBuffer::from_vec(values).into_arrow()?;
+/// let values: Vec<i32> = DeviceBuffer::from(arrow).into_vec()?;
+/// assert_eq!(values.as_ptr(), pointer);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
+///
+/// A buffer has no element type. Each typed method checks size, alignment and, for types such as
+/// `bool`, the values. Lengths and ranges count bytes unless the method has a type.
+#[derive(Clone)]
+pub struct DeviceBuffer {
+    pub(super) owner: Arc<Owner>,
+    /// `offset + len` is at most the owner's length.
+    pub(super) offset: usize,
+    pub(super) len: usize,
+}
+
+impl DeviceBuffer {
+    /// Takes over a `Vec`, which [`into_vec`](Self::into_vec) hands back.
+    #[inline]
+    pub fn from_vec<T: NoUninit + Send + Sync>(values: Vec<T>) -> Self {
+        let mut values = ManuallyDrop::new(values);
+        let len = size_of_val(values.as_slice());
+        let layout = Layout::array::<T>(values.capacity()).expect("a Vec's layout is valid");
+        let ptr = SharedPtr::new(values.as_mut_ptr().cast());
+        Self::whole(Owner::new(ptr.get(), len, Device::Cpu, Backing::Vec(Heap { ptr, layout })))
+    }
+
+    /// Borrows the memory of any value, such as a memory map or an `Arc<[f32]>`, for reading.
+    /// [`into_owner`](Self::into_owner) hands the value back.
+    pub fn from_owner<O, T>(owner: O) -> Self
+    where
+        O: AsRef<[T]> + Send + Sync + 'static,
+        T: NoUninit,
+    {
+        let owner = Arc::new(owner);
+        let values = (*owner).as_ref();
+        let (ptr, len) = (values.as_ptr().cast(), size_of_val(values));
+        Self::whole(Owner::new(ptr, len, Device::Cpu, Backing::External(owner)))
+    }
+
+    /// Borrows `len` bytes on `device` for reading. `release` is called exactly once, on any
+    /// thread, when the last holder is gone. A panic in it is reported and goes no further.
+    ///
+    /// # Safety
+    /// Until `release` is called, `ptr` points to `len` initialised bytes of one allocation on
+    /// `device`, and nothing writes them while they are read. `ptr` may be null if `len` is 0.
+    pub unsafe fn from_raw(
+        ptr: *const u8,
+        len: usize,
+        device: Device,
+        release: impl FnOnce() + Send + 'static,
+    ) -> Self {
+        Self::whole(Owner::new(
+            ptr,
+            len,
+            device,
+            Backing::External(Arc::new(Release::new(release))),
+        ))
+    }
+
+    /// # Safety
+    /// The bytes that will be read among these `len` stay valid until `backing` is dropped.
+    #[inline]
+    pub(crate) unsafe fn from_backing(
+        ptr: *const u8,
+        len: usize,
+        device: Device,
+        backing: Backing,
+    ) -> Self {
+        Self::whole(Owner::new(ptr, len, device, backing))
+    }
+
+    #[inline]
+    pub(super) fn whole(owner: Owner) -> Self {
+        Self { offset: 0, len: owner.len, owner: Arc::new(owner) }
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the memory lives.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.owner.device
+    }
+
+    /// What the memory belongs to.
+    pub fn owner_kind(&self) -> OwnerKind {
+        self.owner.kind()
+    }
+
+    /// The allocator that made the memory, and that makes its copies, if one was chosen.
+    pub fn allocator(&self) -> Option<&Arc<dyn Allocator>> {
+        self.owner.allocator.as_ref()
+    }
+
+    /// Whether no clone, slice, Arrow buffer, `Bytes` or export shares the owner. Borrowed memory
+    /// can be unique and still have holders elsewhere.
+    pub fn is_unique(&self) -> bool {
+        self.owner.is_unique()
+            && match &self.owner.backing {
+                Backing::Arrow(buffer) => buffer.strong_count() == 1,
+                _ => true,
+            }
+    }
+
+    /// The address of the first byte, if the host can read it.
+    pub fn host_ptr(&self) -> Option<*const u8> {
+        self.check_host().ok().map(|()| self.ptr().cast_const())
+    }
+
+    /// The address of the first byte, if it lies on a device or in managed memory.
+    pub fn device_ptr(&self) -> Option<*const c_void> {
+        let on_device = !matches!(self.device(), Device::Cpu | Device::CudaPinned);
+        on_device.then(|| self.ptr().cast_const().cast())
+    }
+
+    /// A range of the bytes, sharing their owner.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = checked_range(range, self.len)?;
+        Ok(self.clone().narrow(range.start, range.len()))
+    }
+
+    /// A range of elements, once size and alignment allow the bytes to be seen as `T`s. It reads
+    /// nothing, so it serves every device.
+    pub fn slice_as<T>(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = checked_range(range, self.count::<T>()?)?;
+        self.slice(range.start * size_of::<T>()..range.end * size_of::<T>())
+    }
+
+    /// The bytes as `T`s.
+    ///
+    /// A type with invalid bit patterns, such as `bool`, is refused for memory that foreign code
+    /// might write, which is all but a `Vec` or allocator block with no live DLPack export. Use
+    /// [`to_vec`](Self::to_vec) there.
+    pub fn as_slice<T: CheckedBitPattern + 'static>(&self) -> Result<&[T]> {
+        self.check_readable::<T>()?;
+        // SAFETY: `typed` checked the pointer, count and values, and the bytes cannot change
+        // while a shared reference to one of their handles exists.
+        Ok(unsafe { self.typed()?.as_ref() })
+    }
+
+    /// The bytes as mutable `T`s, for the unique owner of memory that nothing else can hold: a
+    /// `Vec`, an allocator block, a CUDA slice, or a buffer that Arrow allocated.
+    pub fn as_mut_slice<T: NoUninit + CheckedBitPattern>(&mut self) -> Result<&mut [T]> {
+        self.check_host()?;
+        self.check_writable()?;
+        // SAFETY: `typed` checked the pointer, count and values. This is the only handle to the
+        // memory and it is borrowed mutably; any `T` written leaves initialised bytes.
+        Ok(unsafe { self.typed()?.as_mut() })
+    }
+
+    /// Like [`as_mut_slice`](Self::as_mut_slice), but shared, borrowed or misaligned memory is
+    /// first replaced by a copy.
+    pub fn make_mut<T: NoUninit + CheckedBitPattern>(&mut self) -> Result<&mut [T]> {
+        self.check_host()?;
+        validate::count::<T>(self.len)?;
+        if self.check_writable().is_err() || self.count::<T>().is_err() {
+            let copy = self.copy(align_of::<T>(), None)?;
+            copy.typed::<T>()?;
+            *self = copy;
+        }
+        self.as_mut_slice()
+    }
+
+    /// Counts the whole allocation in `pool` until it is freed or handed back, in place of any
+    /// earlier claim. Clones and slices share the claim.
+    #[cfg(feature = "pool")]
+    pub fn claim(&self, pool: &dyn arrow_buffer::MemoryPool) {
+        let size = match &self.owner.backing {
+            Backing::Arrow(buffer) => return buffer.claim(pool),
+            Backing::Vec(heap) => heap.layout.size(),
+            _ => self.owner.len,
+        };
+        let replace = |new| {
+            let slot = self.owner.reservation.lock();
+            std::mem::replace(&mut *slot.unwrap_or_else(std::sync::PoisonError::into_inner), new)
+        };
+        drop(replace(None));
+        drop(replace(Some(pool.reserve(size))));
+    }
+
+    /// The address of the first byte, on whichever device.
+    #[inline]
+    pub(crate) fn ptr(&self) -> *mut u8 {
+        self.owner.base.get().wrapping_add(self.offset)
+    }
+
+    #[inline]
+    pub(crate) fn narrow(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset);
+        Self { offset: self.offset + offset, len, ..self }
+    }
+
+    /// Checks that the host may read the memory now.
+    #[inline]
+    pub(crate) fn check_host(&self) -> Result<()> {
+        match self.device() {
+            device if device.is_host_accessible() => Ok(()),
+            device => Err(Error::NotOnHost { device }),
+        }
+    }
+
+    /// Checks that the host may borrow the memory as `T`s, but for alignment and values.
+    pub(crate) fn check_readable<T: CheckedBitPattern + 'static>(&self) -> Result<()> {
+        self.check_host()?;
+        if validate::has_invalid_patterns::<T>() && !self.is_empty() && !self.owner.is_private() {
+            return Err(Error::ForeignWritable { element: type_name::<T>() });
+        }
+        Ok(())
+    }
+
+    /// Checks that this handle alone can reach the memory, for as long as it is not shared again.
+    pub(crate) fn check_writable(&mut self) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        self.owner.get_mut()?.check_exclusive()
+    }
+
+    /// Whether whoever takes over this handle may write the memory.
+    #[inline]
+    pub(crate) fn can_give_away(&mut self) -> bool {
+        self.owner.is_unique() && (self.owner.is_exclusive() || self.check_writable().is_ok())
+    }
+
+    fn count<T>(&self) -> Result<usize> {
+        if !self.is_empty() {
+            validate::alignment(self.ptr(), align_of::<T>())?;
+        }
+        validate::count::<T>(self.len)
+    }
+
+    /// The bytes of a host buffer as valid, aligned `T`s.
+    fn typed<T: CheckedBitPattern + 'static>(&self) -> Result<NonNull<[T]>> {
+        let count = self.count::<T>()?;
+        // SAFETY: these are the buffer's own bytes, and callers have checked the device.
+        unsafe { validate::values::<T>(self.ptr(), 0..count) }?;
+        let ptr = NonNull::new(self.ptr().cast()).filter(|_| count != 0);
+        Ok(NonNull::slice_from_raw_parts(ptr.unwrap_or(NonNull::dangling()), count))
+    }
+
+    /// A copy of host memory, from `allocator` or else the usual one.
+    pub(super) fn copy(
+        &self,
+        align: usize,
+        allocator: Option<&Arc<dyn Allocator>>,
+    ) -> Result<Self> {
+        let source = self.as_slice::<u8>()?;
+        let request = Request::bytes(self.len, Device::Cpu)?.aligned(align)?;
+        let block = scope::allocate(&request, allocator, self.allocator())?;
+        // SAFETY: the copy writes every byte.
+        unsafe {
+            block.init(|out| {
+                kernel::threads::copy(source, out);
+                Ok(())
+            })
+        }
+    }
+
+    /// The hold for a DLPack export.
+    #[inline]
+    pub(crate) fn into_lease(self) -> Lease {
+        Lease::new(self.owner)
+    }
+
+    /// The DLPack tensor that the memory came from, or else the start of the allocation.
+    pub(crate) fn origin(&self) -> Result<&Import, *mut u8> {
+        match &self.owner.backing {
+            Backing::Dlpack(import) => Ok(import),
+            _ => Err(self.owner.base.get()),
+        }
+    }
+
+    /// The `len` bytes at `ptr` under the owner behind one of our own exports.
+    ///
+    /// # Safety
+    /// `lease` is the `manager_ctx` of a live export.
+    pub(crate) unsafe fn from_lease(
+        lease: *mut c_void,
+        ptr: *const u8,
+        len: usize,
+        device: Device,
+    ) -> Option<Self> {
+        // SAFETY: passed on from the caller.
+        let owner = unsafe { Lease::owner(lease) };
+        let offset = ptr.addr().wrapping_sub(owner.base.get().addr());
+        covers(&owner, offset, len, device).then_some(Self { owner, offset, len })
+    }
+
+    /// Trades `wrapper`, which keeps `len` bytes at `offset` from `base` alive, for their owner.
+    #[inline]
+    pub(crate) fn find<W>(
+        wrapper: W,
+        base: *const u8,
+        offset: usize,
+        len: usize,
+        device: Device,
+    ) -> Result<Self, W> {
+        // An empty range can carry an address without holding what is there.
+        if len == 0 {
+            return Err(wrapper);
+        }
+        let owner =
+            registry::trade(wrapper, base.addr(), |owner| covers(owner, offset, len, device))?;
+        Ok(Self { owner, offset, len })
+    }
+}
+
+/// Whether the range lies in the owner's initialised part, which spare capacity is not.
+#[inline]
+fn covers(owner: &Owner, offset: usize, len: usize, device: Device) -> bool {
+    owner.device.serves(device) && offset <= owner.len && len <= owner.len - offset
+}
+
+impl<T: NoUninit + Send + Sync> From<Vec<T>> for DeviceBuffer {
+    fn from(values: Vec<T>) -> Self {
+        Self::from_vec(values)
+    }
+}
+
+impl fmt::Debug for DeviceBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceBuffer")
+            .field("ptr", &self.ptr())
+            .field("len", &self.len)
+            .field("device", &format_args!("{}", self.device()))
+            .field("owner", &self.owner_kind())
+            .finish()
+    }
+}

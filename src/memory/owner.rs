@@ -1,0 +1,263 @@
+//! The owner of an allocation: what keeps it alive, and who else may be holding it.
+
+use std::alloc::Layout;
+use std::any::Any;
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
+
+use arrow_buffer::Buffer;
+use bytes::Bytes;
+use dlpark::{AllocationDeleter, OpaqueContext};
+
+use super::{Allocator, registry};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::kernel::SharedPtr;
+
+/// What a [`DeviceBuffer`](super::DeviceBuffer)'s memory belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum OwnerKind {
+    /// A `Vec`, or a result that can become one.
+    Vec,
+    /// A block from an [`Allocator`].
+    Allocator,
+    /// An Arrow buffer that was not made here.
+    Arrow,
+    /// A [`Bytes`].
+    Bytes,
+    /// The caller's own value, or a pointer with a release callback.
+    External,
+    /// A tensor imported through DLPack.
+    Dlpack,
+}
+
+impl OwnerKind {
+    pub(super) fn describe(self) -> &'static str {
+        match self {
+            Self::Vec => "a Vec",
+            Self::Allocator => "an allocator's block",
+            Self::Arrow => "an Arrow buffer",
+            Self::Bytes => "a Bytes",
+            Self::External => "an external owner",
+            Self::Dlpack => "a DLPack tensor",
+        }
+    }
+}
+
+/// The value that frees the memory when it is dropped.
+#[derive(Default)]
+pub(crate) enum Backing {
+    /// There is no memory, or it has been handed back.
+    #[default]
+    None,
+    Vec(Heap),
+    Block(#[expect(dead_code, reason = "held for its drop")] Release),
+    Arrow(Buffer),
+    Bytes(Bytes),
+    /// An `Arc` keeps the value in place; moving a `Box` would invalidate pointers into it.
+    External(Arc<dyn Any + Send + Sync>),
+    Dlpack(Import),
+}
+
+/// A block of the global allocator, or no block if the layout's size is 0.
+pub(crate) struct Heap {
+    pub(super) ptr: SharedPtr,
+    pub(super) layout: Layout,
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        if self.layout.size() != 0 {
+            // SAFETY: a `Heap` is the only owner of a block allocated with this layout.
+            unsafe { std::alloc::dealloc(self.ptr.get(), self.layout) };
+        }
+    }
+}
+
+/// A callback that runs when it is dropped.
+pub(super) type Release = AllocationDeleter;
+
+/// What is kept of an imported DLPack tensor.
+pub(crate) struct Import {
+    pub(crate) _deleter: AllocationDeleter,
+    /// The producer's `data`, which on some devices is a handle and not an address.
+    pub(crate) data: SharedPtr,
+    pub(crate) legacy: bool,
+}
+
+/// `len` bytes at `base`, valid until `backing` is dropped. All that a buffer can reach is
+/// initialised. An owner never leaves its `Arc`, because the registry knows it by address.
+pub(crate) struct Owner {
+    pub(super) base: SharedPtr,
+    pub(super) len: usize,
+    pub(super) device: Device,
+    pub(super) backing: Backing,
+    pub(super) allocator: Option<Arc<dyn Allocator>>,
+    /// Changed only under the lock of the registry's shard.
+    pub(super) registered: AtomicBool,
+    /// Live DLPack exports, through which foreign code might write.
+    leases: AtomicUsize,
+    #[cfg(feature = "pool")]
+    pub(super) reservation: std::sync::Mutex<Option<Box<dyn arrow_buffer::MemoryReservation>>>,
+}
+
+// Arrow asks this of an owner. A panic cannot leave one half changed: through a shared reference
+// it has only atomics and locks.
+impl RefUnwindSafe for Owner {}
+impl UnwindSafe for Owner {}
+
+impl Owner {
+    #[inline]
+    pub(super) fn new(base: *const u8, len: usize, device: Device, backing: Backing) -> Self {
+        Self {
+            base: SharedPtr::new(base),
+            len,
+            device,
+            backing,
+            allocator: None,
+            registered: AtomicBool::new(false),
+            leases: AtomicUsize::new(0),
+            #[cfg(feature = "pool")]
+            reservation: Default::default(),
+        }
+    }
+
+    pub(super) fn kind(&self) -> OwnerKind {
+        match self.backing {
+            Backing::None | Backing::Vec(_) => OwnerKind::Vec,
+            Backing::Block(_) => OwnerKind::Allocator,
+            Backing::Arrow(_) => OwnerKind::Arrow,
+            Backing::Bytes(_) => OwnerKind::Bytes,
+            Backing::External(_) => OwnerKind::External,
+            Backing::Dlpack(_) => OwnerKind::Dlpack,
+        }
+    }
+
+    /// Whether every holder of the memory has to hold this owner.
+    #[inline]
+    pub(super) fn is_exclusive(&self) -> bool {
+        matches!(self.backing, Backing::None | Backing::Vec(_) | Backing::Block(_))
+    }
+
+    /// Whether nothing outside Rust's borrowing rules can change the bytes.
+    pub(super) fn is_private(&self) -> bool {
+        self.is_exclusive() && self.leases.load(Ordering::Acquire) == 0
+    }
+
+    /// Whether there is something to hand back, and so a reason to be found again.
+    #[inline]
+    pub(super) fn is_recoverable(&self) -> bool {
+        self.len != 0 && !matches!(self.backing, Backing::Arrow(_) | Backing::Dlpack(_))
+    }
+
+    /// Makes the owner findable by its address. Called whenever memory leaves the crate.
+    #[inline]
+    pub(super) fn publish(self: &Arc<Self>) {
+        if !self.registered.load(Ordering::Acquire) && self.is_recoverable() {
+            registry::insert(self);
+        }
+    }
+
+    /// Whether this is the only handle. Every alias made from it holds one, however wrapped.
+    #[inline]
+    pub(super) fn is_unique(self: &Arc<Self>) -> bool {
+        let unique = Arc::strong_count(self) == 1;
+        // Pairs with the release in the other handles' drops, after their last accesses.
+        fence(Ordering::Acquire);
+        unique
+    }
+
+    /// Sole access. The owner leaves the registry, so that nobody can find it meanwhile.
+    #[inline]
+    pub(super) fn get_mut(self: &mut Arc<Self>) -> Result<&mut Self> {
+        if self.is_unique() && self.registered.load(Ordering::Acquire) {
+            registry::remove_if_unique(self);
+        }
+        match Arc::get_mut(self) {
+            Some(owner) => Ok(owner),
+            None => Err(Error::Shared),
+        }
+    }
+
+    /// Checks that a unique owner may write its memory.
+    pub(super) fn check_exclusive(&mut self) -> Result<()> {
+        let exclusive = match &mut self.backing {
+            // Only Arrow knows whether it allocated the buffer, and only this call tells.
+            Backing::Arrow(slot) => {
+                let released = std::mem::take(slot).into_mutable();
+                let exclusive = released.is_ok();
+                *slot = released.map_or_else(|buffer| buffer, Buffer::from);
+                if slot.strong_count() > 1 {
+                    return Err(Error::Shared);
+                }
+                exclusive
+            }
+            _ => self.is_exclusive(),
+        };
+        if exclusive { Ok(()) } else { Err(Error::NotExclusive) }
+    }
+}
+
+impl Drop for Owner {
+    #[inline]
+    fn drop(&mut self) {
+        if *self.registered.get_mut() {
+            registry::remove(self);
+        }
+        if !matches!(self.backing, Backing::None | Backing::Vec(_)) || self.allocator.is_some() {
+            drop_quietly((std::mem::take(&mut self.backing), self.allocator.take()));
+        }
+    }
+}
+
+/// Drops the user's code without unwinding, since the last holder may be a C library. The panic
+/// hook has reported the panic by then.
+pub(super) fn drop_quietly<T>(value: T) {
+    if let Err(payload) = catch_unwind(AssertUnwindSafe(|| drop(value))) {
+        // Dropping the payload could panic again.
+        std::mem::forget(payload);
+    }
+}
+
+/// The hold that a DLPack export has on an owner.
+pub(crate) struct Lease(Arc<Owner>);
+
+impl Lease {
+    #[inline]
+    pub(super) fn new(owner: Arc<Owner>) -> Self {
+        owner.publish();
+        owner.leases.fetch_add(1, Ordering::Relaxed);
+        Self(owner)
+    }
+
+    /// Another handle to the owner behind an export's `manager_ctx`.
+    ///
+    /// # Safety
+    /// `raw` came from [`Lease::into_raw`] and has not been dropped.
+    pub(super) unsafe fn owner(raw: *mut c_void) -> Arc<Owner> {
+        // SAFETY: `raw` holds one count of a live `Arc<Owner>`, and the new handle gets its own.
+        unsafe {
+            Arc::increment_strong_count(raw.cast::<Owner>());
+            Arc::from_raw(raw.cast())
+        }
+    }
+}
+
+// SAFETY: the pointer holds one count of an `Arc` whose value is `Send` and `Sync`, and an
+// owner's drop does not unwind.
+unsafe impl OpaqueContext for Lease {
+    #[inline]
+    fn into_raw(self) -> *mut c_void {
+        Arc::into_raw(self.0).cast_mut().cast()
+    }
+
+    #[inline]
+    unsafe fn drop_raw(raw: *mut c_void) {
+        // SAFETY: dlpark passes the result of `into_raw`, once.
+        let owner = unsafe { Arc::from_raw(raw.cast::<Owner>()) };
+        owner.leases.fetch_sub(1, Ordering::Release);
+    }
+}

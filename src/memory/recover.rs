@@ -1,0 +1,189 @@
+//! Handing a [`DeviceBuffer`]'s owner back.
+
+use std::alloc::Layout;
+use std::any::{Any, type_name};
+use std::mem::{ManuallyDrop, take};
+use std::sync::Arc;
+
+use arrow_buffer::{ArrowNativeType, Buffer};
+use bytemuck::CheckedBitPattern;
+
+use super::owner::{Backing, Owner, OwnerKind};
+use super::{Allocator, DeviceBuffer, VecAllocator, validate};
+use crate::error::{Error, Rejected, Result, or_reject};
+
+impl DeviceBuffer {
+    /// The `Vec` that owns the memory, with its pointer and capacity. This never copies.
+    ///
+    /// It needs the unique owner of a `Vec`, or of an Arrow buffer made from one, and a buffer that
+    /// starts where the allocation does. `T` may differ from the type that went in if the
+    /// allocation has `T`'s alignment and a whole number of them. An empty buffer always succeeds.
+    #[inline]
+    pub fn into_vec<T: CheckedBitPattern + 'static>(mut self) -> Result<Vec<T>, Rejected<Self>> {
+        let len = self.len;
+        match self.check_vec::<T>(0, len) {
+            // SAFETY: just checked.
+            Ok(()) => Ok(unsafe { self.take_vec(len) }),
+            Err(_) if self.is_empty() => Ok(Vec::new()),
+            Err(error) => Err(error.reject(self)),
+        }
+    }
+
+    /// The values as a `Vec`, by the cheapest way: [`into_vec`](Self::into_vec), else moving the
+    /// sole owner's slice to the start of its allocation, else a copy.
+    ///
+    /// It fails only for memory that the host cannot read, bytes that are not whole, valid `T`s,
+    /// or a lack of memory.
+    pub fn into_vec_or_copy<T: CheckedBitPattern + 'static>(
+        mut self,
+    ) -> Result<Vec<T>, Rejected<Self>> {
+        if self.check_allocation::<T>().is_err() {
+            return Ok(or_reject!(self.to_vec(), self));
+        }
+        let len = self.len;
+        or_reject!(self.check_values::<T>(0, len), self);
+        if self.offset != 0 {
+            // SAFETY: this is the only handle to the allocation, which holds both ranges.
+            unsafe { self.owner.base.get().copy_from(self.ptr(), len) };
+        }
+        // SAFETY: the allocation and the values were checked, and the values now start it.
+        Ok(unsafe { self.take_vec(len) })
+    }
+
+    /// A copy of the values.
+    pub fn to_vec<T: CheckedBitPattern + 'static>(&self) -> Result<Vec<T>> {
+        let allocator: Arc<dyn Allocator> = Arc::new(VecAllocator::new());
+        validate::count::<T>(self.len)?;
+        // The copy is validated and not the original, which foreign code might change.
+        Ok(self.copy(align_of::<T>(), Some(&allocator))?.into_vec()?)
+    }
+
+    /// The value given to [`from_owner`](Self::from_owner), whole even if the buffer is a slice.
+    pub fn into_owner<O: Any + Send + Sync>(mut self) -> Result<O, Rejected<Self>> {
+        match &self.owner.backing {
+            Backing::External(value) if value.is::<O>() => {}
+            _ => return Err(self.wrong_owner(type_name::<O>()).reject(self)),
+        }
+        let Backing::External(value) = take(&mut or_reject!(self.owner.get_mut(), self).backing)
+        else {
+            unreachable!("the backing was matched above");
+        };
+        let value = value.downcast().ok().and_then(Arc::into_inner);
+        Ok(value.expect("the type was checked, and the Arc is never cloned"))
+    }
+
+    fn wrong_owner(&self, expected: &'static str) -> Error {
+        Error::WrongOwner { expected, found: self.owner_kind().describe() }
+    }
+
+    /// Checks that `len` of the buffer's bytes from `offset` can become a `Vec<T>` where they lie.
+    #[inline]
+    pub(crate) fn check_vec<T: CheckedBitPattern + 'static>(
+        &mut self,
+        offset: usize,
+        len: usize,
+    ) -> Result<()> {
+        self.check_allocation::<T>()?;
+        match self.offset + offset {
+            0 => self.check_values::<T>(offset, len),
+            offset => Err(Error::PartOfAllocation { offset }),
+        }
+    }
+
+    /// # Safety
+    /// [`check_vec`](Self::check_vec) has passed with this length, and the buffer has not been
+    /// shared since.
+    #[inline]
+    pub(crate) unsafe fn take_vec<T>(mut self, len: usize) -> Vec<T> {
+        let owner = Arc::get_mut(&mut self.owner).expect("the owner was checked to be unique");
+        let layout = match take(&mut owner.backing) {
+            Backing::Vec(heap) => Some(ManuallyDrop::new(heap).layout),
+            Backing::Arrow(mut buffer) => release(&mut buffer, align_of::<T>(), true),
+            _ => None,
+        };
+        let capacity = layout.expect("the backing was checked").size() / size_of::<T>();
+        // SAFETY: the block is the global allocator's, has the layout of `capacity` elements, and
+        // starts with `len` bytes of valid ones. Its former owner has forgotten it.
+        unsafe { Vec::from_raw_parts(owner.base.get().cast(), len / size_of::<T>(), capacity) }
+    }
+
+    /// Checks that this is the only handle to an allocation that a `Vec<T>` could free.
+    #[inline]
+    fn check_allocation<T>(&mut self) -> Result<()> {
+        self.check_host()?;
+        if !matches!(self.owner.backing, Backing::Vec(_) | Backing::Arrow(_)) {
+            return Err(self.wrong_owner(OwnerKind::Vec.describe()));
+        }
+        let owner = self.owner.get_mut()?;
+        let layout = match &owner.backing {
+            Backing::Vec(heap) => Some(heap.layout),
+            _ => arrow_layout(owner, align_of::<T>())?,
+        };
+        match layout {
+            Some(layout)
+                if layout.align() == align_of::<T>()
+                    && validate::count::<T>(layout.size()).is_ok() =>
+            {
+                Ok(())
+            }
+            _ => Err(Error::AllocationLayout { element: type_name::<T>() }),
+        }
+    }
+
+    #[inline]
+    fn check_values<T: CheckedBitPattern + 'static>(
+        &self,
+        offset: usize,
+        len: usize,
+    ) -> Result<()> {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: these are the buffer's own bytes, and callers have checked the device.
+        unsafe {
+            validate::values::<T>(self.ptr().wrapping_add(offset), 0..validate::count::<T>(len)?)
+        }
+    }
+}
+
+/// The layout of an untracked Arrow buffer's allocation, if Arrow would release it with `align`.
+fn arrow_layout(owner: &mut Owner, align: usize) -> Result<Option<Layout>> {
+    if let Backing::Arrow(buffer) = &owner.backing
+        && buffer.strong_count() == 1
+        && let offset @ 1.. = buffer.ptr_offset()
+    {
+        return Err(Error::PartOfAllocation { offset });
+    }
+    owner.check_exclusive().map_err(|error| match error {
+        Error::NotExclusive => {
+            Error::WrongOwner { expected: OwnerKind::Vec.describe(), found: "another library" }
+        }
+        error => error,
+    })?;
+    let Backing::Arrow(buffer) = &mut owner.backing else {
+        return Ok(None);
+    };
+    Ok(release(buffer, align, false))
+}
+
+/// Takes the allocation from Arrow's own `into_vec`, and puts it back unless `keep` is set.
+/// Returns its layout, or `None` if Arrow refuses.
+fn release(buffer: &mut Buffer, align: usize, keep: bool) -> Option<Layout> {
+    fn with<U: ArrowNativeType>(slot: &mut Buffer, keep: bool) -> Option<Layout> {
+        // Arrow would drop the odd bytes.
+        validate::count::<U>(slot.len()).ok()?;
+        let values = take(slot).into_vec::<U>().map_err(|buffer| *slot = buffer).ok()?;
+        let layout = Layout::array::<U>(values.capacity()).ok();
+        if keep {
+            std::mem::forget(values);
+        } else {
+            *slot = Buffer::from_vec(values);
+        }
+        layout
+    }
+    match align {
+        1 => with::<u8>(buffer, keep),
+        2 => with::<u16>(buffer, keep),
+        4 => with::<u32>(buffer, keep),
+        8 => with::<u64>(buffer, keep),
+        _ => with::<i128>(buffer, keep),
+    }
+}

@@ -1,0 +1,148 @@
+//! Finds an owner again by the address of its memory.
+//!
+//! Arrow and DLPack keep a custom owner alive but never show it again. So an owner enters this
+//! table, weakly, when its memory first leaves the crate, and removes itself before it frees.
+//! No owner is dropped under a shard's lock, since that runs the user's code and takes the lock.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use hashbrown::HashTable;
+
+use super::fork;
+use super::owner::Owner;
+
+const SHARD_BITS: u32 = 8;
+
+/// Borrowed memory can be wrapped any number of times. Only this many of the wrappers at one
+/// address are entered, which keeps every operation's cost constant.
+const MAX_AT_ONE_ADDRESS: usize = 8;
+
+struct Entry {
+    address: usize,
+    owner: Weak<Owner>,
+}
+
+/// A few entries lie beside the lock, so a program with few live buffers never allocates here.
+pub(super) struct Shard {
+    near: [Option<Entry>; 4],
+    far: HashTable<Entry>,
+}
+
+/// Aligned so that two shards never share a pair of cache lines.
+#[repr(align(128))]
+struct Slot(Mutex<Shard>);
+
+static SHARDS: [Slot; 1 << SHARD_BITS] =
+    [const { Slot(Mutex::new(Shard { near: [const { None }; 4], far: HashTable::new() })) };
+        1 << SHARD_BITS];
+
+/// Folds a wide product, so that every bit of the hash depends on the address' middle bits.
+#[inline]
+fn hash(address: usize) -> u64 {
+    let product = u128::from(address as u64) * 0x9e37_79b9_7f4a_7c15;
+    (product >> 64) as u64 ^ product as u64
+}
+
+#[inline]
+fn lock(address: usize) -> MutexGuard<'static, Shard> {
+    fork::install_handlers();
+    // The table inside uses the lowest bits and the highest seven.
+    let index = (hash(address) >> (57 - SHARD_BITS)) as usize % SHARDS.len();
+    SHARDS[index].0.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Locks every shard, always in the same order.
+#[cfg(unix)]
+pub(super) fn lock_all() -> Vec<MutexGuard<'static, Shard>> {
+    SHARDS.iter().map(|slot| slot.0.lock().unwrap_or_else(PoisonError::into_inner)).collect()
+}
+
+impl Shard {
+    #[inline]
+    fn for_each_at(&self, address: usize, mut visit: impl FnMut(&Entry)) {
+        self.near.iter().flatten().filter(|entry| entry.address == address).for_each(&mut visit);
+        if !self.far.is_empty() {
+            self.far
+                .iter_hash(hash(address))
+                .filter(|entry| entry.address == address)
+                .for_each(visit);
+        }
+    }
+
+    #[inline]
+    fn remove(&mut self, owner: &Owner) {
+        owner.registered.store(false, Ordering::Release);
+        let is_it = |entry: &Entry| std::ptr::eq(entry.owner.as_ptr(), owner);
+        if let Some(slot) = self.near.iter_mut().find(|slot| slot.as_ref().is_some_and(is_it)) {
+            *slot = None;
+        } else if let Ok(entry) = self.far.find_entry(hash(owner.base.get().addr()), is_it) {
+            entry.remove();
+            // Give memory back, though not so eagerly that the next insertion takes it again.
+            if self.far.num_buckets() > 16.max(self.far.len() * 8) {
+                self.far.shrink_to(self.far.len() * 2, |entry| hash(entry.address));
+            }
+        }
+    }
+}
+
+pub(super) fn insert(owner: &Arc<Owner>) {
+    let address = owner.base.get().addr();
+    let mut shard = lock(address);
+    let mut rivals = 0;
+    if !owner.is_exclusive() {
+        shard.for_each_at(address, |_| rivals += 1);
+    }
+    if rivals >= MAX_AT_ONE_ADDRESS || owner.registered.load(Ordering::Relaxed) {
+        return;
+    }
+    let entry = Entry { address, owner: Arc::downgrade(owner) };
+    match shard.near.iter_mut().find(|slot| slot.is_none()) {
+        Some(slot) => *slot = Some(entry),
+        None => drop(shard.far.insert_unique(hash(address), entry, |entry| hash(entry.address))),
+    }
+    owner.registered.store(true, Ordering::Release);
+}
+
+pub(super) fn remove(owner: &Owner) {
+    lock(owner.base.get().addr()).remove(owner);
+}
+
+/// Under the lock nobody can be upgrading the entry, so a count of one stays one.
+pub(super) fn remove_if_unique(owner: &Arc<Owner>) {
+    let mut shard = lock(owner.base.get().addr());
+    if Arc::strong_count(owner) == 1 {
+        shard.remove(owner);
+    }
+}
+
+/// Trades `wrapper` for the owner at `address` that `fits`, or hands it back if there is none.
+#[inline]
+pub(super) fn trade<W>(
+    wrapper: W,
+    address: usize,
+    fits: impl Fn(&Owner) -> bool,
+) -> Result<Arc<Owner>, W> {
+    let (mut first, mut rivals) = (None, Vec::new());
+    lock(address).for_each_at(address, |entry| match first {
+        None => first = entry.owner.upgrade(),
+        Some(_) => rivals.extend(entry.owner.upgrade()),
+    });
+    if rivals.is_empty() {
+        return first.filter(|owner| fits(owner)).ok_or(wrapper);
+    }
+    rivals.splice(..0, first);
+    rivals.retain(|owner| fits(owner));
+    if rivals.is_empty() { Err(wrapper) } else { Ok(choose(wrapper, &rivals)) }
+}
+
+/// Several owners lend the same memory, and any of them keeps it alive. The one that `wrapper`
+/// holds is the one that loses a holder when it is dropped.
+#[cold]
+fn choose<W>(wrapper: W, owners: &[Arc<Owner>]) -> Arc<Owner> {
+    let before: Vec<usize> = owners.iter().map(Arc::strong_count).collect();
+    drop(wrapper);
+    let released =
+        owners.iter().zip(before).find(|(owner, before)| Arc::strong_count(owner) < *before);
+    Arc::clone(released.map_or(&owners[0], |(owner, _)| owner))
+}

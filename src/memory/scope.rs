@@ -1,0 +1,60 @@
+//! This thread's allocator, and the choice of an allocator for each result.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use super::{Allocator, Block, Request, VecAllocator};
+use crate::error::{Error, Result};
+
+type Choice = Option<Arc<dyn Allocator>>;
+
+thread_local! {
+    static CURRENT: RefCell<Choice> = const { RefCell::new(None) };
+}
+
+/// This thread's allocator, if a scope has set one.
+pub fn allocator() -> Option<Arc<dyn Allocator>> {
+    // The variable is gone while the thread ends, and then there is no scope either.
+    CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
+}
+
+/// Sets this thread's allocator and returns the previous one.
+pub(crate) fn replace(allocator: Choice) -> Choice {
+    CURRENT.try_with(|current| current.replace(allocator)).ok().flatten()
+}
+
+/// Runs `body` with this thread's allocator set, or unset for `None`. The previous one is restored
+/// afterwards, also on a panic, so scopes nest.
+pub fn with_allocator<R>(allocator: Option<Arc<dyn Allocator>>, body: impl FnOnce() -> R) -> R {
+    struct Restore(Choice);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            replace(self.0.take());
+        }
+    }
+    let _restore = Restore(replace(allocator));
+    body()
+}
+
+/// A block from this thread's allocator, which runs without one so that it cannot call itself.
+pub(crate) fn allocate_from_scope(request: &Request) -> Option<Result<Block>> {
+    allocator().map(|allocator| with_allocator(None, || Block::allocate(request, allocator)))
+}
+
+/// A block for a result: from the allocator that the caller `chose`, else this thread's, else the
+/// one `inherited` from the source, else the default. The middle two are passed over if they do
+/// not serve the device.
+pub(crate) fn allocate(
+    request: &Request,
+    chose: Option<&Arc<dyn Allocator>>,
+    inherited: Option<&Arc<dyn Allocator>>,
+) -> Result<Block> {
+    if let Some(allocator) = chose {
+        return Block::allocate(request, Arc::clone(allocator));
+    }
+    let served = |result: &Result<Block>| !matches!(result, Err(Error::UnsupportedDevice { .. }));
+    let from_source = || inherited.map(|allocator| Block::allocate(request, Arc::clone(allocator)));
+    (allocate_from_scope(request).filter(served))
+        .or_else(|| from_source().filter(served))
+        .unwrap_or_else(|| Block::checked(request, &VecAllocator))
+}

@@ -1,0 +1,3 @@
+//! Many columns or chunks to tensors, and back.
+
+mod batch;

@@ -1,0 +1,165 @@
+//! Copying a tensor into row-major order, and casting it on the way.
+
+use super::{Options, Tensor};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::{CopyReason, Error, Result};
+use crate::kernel::cast::Cast;
+use crate::kernel::{self, Isa, Out, strided, threads};
+use crate::layout::Layout;
+use crate::memory::{Request, scope};
+
+/// A strided tensor is cast in pieces of at most this many elements, gathered in the cache.
+const PIECE: usize = 1 << 15;
+
+impl Tensor {
+    /// The elements adjacent, aligned and in row-major order: this tensor if they are, else a copy.
+    pub fn contiguous(&self) -> Result<Self> {
+        self.contiguous_with(&Options::new())
+    }
+
+    /// Like [`contiguous`](Self::contiguous), and can also cast, force or forbid the copy, and
+    /// choose its allocator.
+    ///
+    /// ```
+    /// use arrow_device::{DType, Options, Tensor};
+    ///
+    /// let to_bytes = Options::new().dtype(DType::U8);
+    /// let small = Tensor::from(vec![1_i64, 255]).contiguous_with(&to_bytes)?;
+    /// assert_eq!(small.as_slice::<u8>()?, [1, 255]);
+    /// assert!(Tensor::from(vec![256_i64]).contiguous_with(&to_bytes).is_err());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn contiguous_with(&self, options: &Options) -> Result<Self> {
+        let dtype = options.dtype.unwrap_or(self.dtype);
+        let obstacle = if dtype == self.dtype { self.obstacle() } else { Some(CopyReason::Cast) };
+        if !options.copy.decide(obstacle)? {
+            return Ok(self.clone());
+        }
+        self.buffer.check_host()?;
+        let cast = self.cast_to(dtype)?;
+        let request = Request::new(self.shape(), dtype, Device::Cpu)?;
+        let block = scope::allocate(&request, options.allocator.as_ref(), self.buffer.allocator())?;
+        // SAFETY: both functions write all of `out`, which has room for exactly the elements.
+        let buffer = unsafe {
+            block.init(|out| match &cast {
+                Some(cast) => self.cast_into(cast, out),
+                None => self.copy_into(out),
+            })
+        }?;
+        Ok(Self { names: self.names.clone(), ..Self::row_major(buffer, dtype, self.shape())? })
+    }
+
+    /// What keeps the elements from being one typed slice.
+    pub(crate) fn obstacle(&self) -> Option<CopyReason> {
+        match (self.is_contiguous(), self.is_aligned()) {
+            (false, _) => Some(CopyReason::NotContiguous),
+            (_, false) => Some(CopyReason::Misaligned),
+            _ => None,
+        }
+    }
+
+    fn cast_to(&self, to: DType) -> Result<Option<Cast>> {
+        let from = self.dtype;
+        let cast = || {
+            Cast::new(Isa::best(), from, to).ok_or(Error::UnsupportedCast {
+                column: None,
+                from,
+                to,
+            })
+        };
+        (from != to).then(cast).transpose()
+    }
+
+    /// Writes the elements to all of `out`, in row-major order.
+    pub(crate) fn copy_into(&self, out: &mut Out) -> Result<()> {
+        self.gather(&self.layout, out)
+    }
+
+    /// `part` addresses only elements of this tensor.
+    fn gather(&self, part: &Layout, out: &mut Out) -> Result<()> {
+        self.buffer.check_host()?;
+        let (to, width) = (Layout::row_major(part.shape())?, self.dtype.size());
+        assert_eq!(Some(out.len()), to.len().checked_mul(width));
+        // SAFETY: the tensor's elements are readable on the host, and `out` is a separate slice
+        // that has exactly the size of the row-major layout.
+        unsafe {
+            strided::copy(Isa::best(), self.buffer.ptr(), part, out.as_mut_ptr().cast(), &to, width)
+        };
+        Ok(())
+    }
+
+    /// The bytes of a contiguous host tensor.
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
+        self.buffer.check_host()?;
+        self.check_contiguous()?;
+        if self.is_empty() {
+            return Ok(&[]);
+        }
+        // SAFETY: every byte of the range belongs to an element, and those are initialised host
+        // memory that does not change while the tensor is borrowed.
+        Ok(unsafe { std::slice::from_raw_parts(self.ptr(), self.len() * self.dtype.size()) })
+    }
+
+    /// Calls `visit` with consecutive pieces of the elements in row-major order, and the index of
+    /// each piece's first. This reads a strided tensor without a copy of all of it.
+    pub(crate) fn for_each_piece(
+        &self,
+        visit: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        if self.is_contiguous() {
+            return visit(0, self.bytes()?);
+        }
+        let mut scratch = Box::new_uninit_slice(self.len().min(PIECE) * self.dtype.size());
+        let mut start = 0;
+        pieces(&self.layout, &mut |part| {
+            let out = &mut scratch[..part.len() * self.dtype.size()];
+            self.gather(part, out)?;
+            // SAFETY: `gather` wrote all of `out`.
+            visit(start, unsafe { kernel::written(out) })?;
+            start += part.len();
+            Ok(())
+        })
+    }
+
+    fn cast_into(&self, cast: &Cast, out: &mut Out) -> Result<()> {
+        let (from, to) = (cast.from.size(), cast.to.size());
+        let row_len: usize = self.shape().iter().skip(1).product();
+        let convert = |start: usize, source: &[u8], out: &mut Out| {
+            let misfit = (!cast.run(source, out)).then(|| cast.first_misfit(source, |_| true));
+            misfit.flatten().map_or(Ok(()), |(index, value)| {
+                Err(Error::Cast {
+                    column: None,
+                    row: (start + index) / row_len,
+                    value,
+                    dtype: cast.to,
+                })
+            })
+        };
+        if let Ok(source) = self.bytes() {
+            return threads::for_rows(out, self.len(), |range, out| {
+                convert(range.start, &source[range.start * from..range.end * from], out)
+            });
+        }
+        threads::for_rows(out, self.shape()[0], |rows, out| {
+            self.slice(0, rows.clone(), 1)?.for_each_piece(&mut |start, source| {
+                let out = &mut out[start * to..][..source.len() / from * to];
+                convert(rows.start * row_len + start, source, out)
+            })
+        })
+    }
+}
+
+/// Cuts `layout` into consecutive parts of at most [`PIECE`] elements.
+fn pieces(layout: &Layout, visit: &mut dyn FnMut(&Layout) -> Result<()>) -> Result<()> {
+    if layout.len() <= PIECE {
+        return visit(layout);
+    }
+    let rows = layout.shape()[0];
+    match PIECE / (layout.len() / rows) {
+        0 => (0..rows).try_for_each(|row| pieces(&layout.select(0, row)?, visit)),
+        step => (0..rows)
+            .step_by(step)
+            .try_for_each(|row| visit(&layout.slice(0, row..rows.min(row + step), 1)?)),
+    }
+}

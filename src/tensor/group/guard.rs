@@ -1,0 +1,166 @@
+//! Opening a group's tensors, which maps them if their memory needs that.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+
+use super::{Description, Memory};
+use crate::dtype::{DType, Element, dtype_of};
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use crate::tensor::{View, ViewMut};
+
+/// Memory of your own that the host reaches only while a range of it is mapped.
+///
+/// A group asks for the bytes from a tensor's lowest element to its highest, never for an empty
+/// range, and drops the mapping with its guard. It never asks for a range that overlaps one that
+/// is being written. A mapping of the wrong length or alignment is an error.
+pub trait MappedMemory: Any + Send + Sync {
+    /// The size in bytes.
+    fn size(&self) -> usize;
+
+    /// Maps `bytes` for reading.
+    fn map(&self, bytes: Range<usize>) -> Result<Box<dyn Deref<Target = [u8]> + '_>>;
+
+    /// Maps `bytes` for reading and writing. Several threads may map disjoint ranges at once.
+    fn map_mut(&self, bytes: Range<usize>) -> Result<Box<dyn DerefMut<Target = [u8]> + '_>>;
+}
+
+/// A mapping, kept by a raw pointer because moving a `Box` would invalidate borrows from it.
+struct Mapping<'a>(NonNull<dyn Deref<Target = [u8]> + 'a>);
+
+impl Drop for Mapping<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `Box::leak`, and the view into it ends with the guard.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Place<'a> {
+    pub(super) description: &'a Description,
+    pub(super) memory: &'a Memory,
+}
+
+impl<'a> Place<'a> {
+    /// The base address, the layout from there, and the mapping that has to outlive their use.
+    fn open<T: Element>(self, mutable: bool) -> Result<(*mut u8, Layout, Option<Mapping<'a>>)> {
+        let Description { dtype, layout, .. } = self.description;
+        if *dtype != dtype_of::<T>() {
+            return Err(Error::WrongDType { expected: T::DTYPE, found: *dtype });
+        }
+        let memory = match self.memory {
+            Memory::Buffer(buffer) => return Ok((buffer.ptr(), layout.clone(), None)),
+            Memory::Mapped(_) if layout.is_empty() => {
+                return Ok((std::ptr::null_mut(), layout.clone(), None));
+            }
+            Memory::Mapped(memory) => memory,
+        };
+        let span = layout.byte_span(dtype.size())?;
+        let (mapping, bytes) = if mutable {
+            let mut raw = NonNull::from(Box::leak(memory.map_mut(span.clone())?));
+            // SAFETY: the value is live, and is not touched again until the mapping drops it.
+            (Mapping(raw), NonNull::from(&mut **unsafe { raw.as_mut() }))
+        } else {
+            let raw = NonNull::from(Box::leak(memory.map(span.clone())?));
+            // SAFETY: as above.
+            (Mapping(raw), NonNull::from(&**unsafe { raw.as_ref() }))
+        };
+        if bytes.len() != span.len() {
+            return Err(Error::invalid(format!(
+                "the memory mapped {} bytes when asked for {span:?}",
+                bytes.len()
+            )));
+        }
+        Ok((bytes.as_ptr().cast(), layout.rebased(), Some(mapping)))
+    }
+
+    /// # Safety
+    /// If the memory is a buffer, the elements are readable on the host and not written for `'a`.
+    pub(super) unsafe fn read<T: Element>(self) -> Result<ReadGuard<'a, T>> {
+        let (base, layout, _mapping) = self.open::<T>(false)?;
+        // SAFETY: the caller vouches for a buffer. A mapping lent these bytes, and the guard never
+        // lets the view outlive it.
+        Ok(ReadGuard { view: unsafe { View::new(base, layout) }?, _mapping })
+    }
+}
+
+/// The sole right to write one tensor of a group, from [`Group::split_mut`](super::Group::split_mut).
+/// It can be sent to another thread.
+pub struct Part<'a>(Place<'a>);
+
+impl<'a> Part<'a> {
+    /// # Safety
+    /// If the memory is a buffer, then for `'a` the elements are distinct, writable on the host,
+    /// and accessed through this part alone.
+    pub(super) unsafe fn new(place: Place<'a>) -> Self {
+        Self(place)
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.0.description.dtype
+    }
+
+    /// The layout in its allocation.
+    pub fn layout(&self) -> &Layout {
+        &self.0.description.layout
+    }
+
+    /// Opens the tensor for writing.
+    pub fn write<T: Element>(&mut self) -> Result<WriteGuard<'_, T>> {
+        Part(self.0).into_guard()
+    }
+
+    pub(super) fn into_guard<T: Element>(self) -> Result<WriteGuard<'a, T>> {
+        let (base, layout, _mapping) = self.0.open::<T>(true)?;
+        // SAFETY: `new`'s caller vouched for a buffer. A mapping lent these bytes mutably, the
+        // split found the elements distinct, and the guard never lets the view outlive it.
+        Ok(WriteGuard { view: unsafe { ViewMut::new(base, layout) }?, _mapping })
+    }
+}
+
+/// A tensor of a group that is open for reading.
+pub struct ReadGuard<'a, T> {
+    view: View<'a, T>,
+    _mapping: Option<Mapping<'a>>,
+}
+
+impl<T: Element> ReadGuard<'_, T> {
+    /// The elements.
+    pub fn view(&self) -> View<'_, T> {
+        self.view.clone()
+    }
+}
+
+/// A tensor of a group that is open for writing.
+pub struct WriteGuard<'a, T> {
+    view: ViewMut<'a, T>,
+    _mapping: Option<Mapping<'a>>,
+}
+
+impl<T: Element> WriteGuard<'_, T> {
+    /// The elements.
+    pub fn view_mut(&mut self) -> ViewMut<'_, T> {
+        self.view.reborrow()
+    }
+}
+
+impl fmt::Debug for Part<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Part").field("dtype", &self.dtype()).field("layout", self.layout()).finish()
+    }
+}
+
+impl<T> fmt::Debug for ReadGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ReadGuard").field(&self.view).finish()
+    }
+}
+
+impl<T> fmt::Debug for WriteGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("WriteGuard").field(&self.view).finish()
+    }
+}

@@ -1,0 +1,256 @@
+//! [`Tensor`]: a buffer, an element type and a layout.
+
+mod copy;
+mod debug;
+pub mod group;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+mod options;
+mod shape;
+mod values;
+mod view;
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+pub use self::options::{CopyPolicy, Options};
+pub use self::view::{View, ViewMut};
+use crate::device::Device;
+use crate::dtype::{DType, Element, dtype_of};
+use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
+use crate::layout::Layout;
+use crate::memory::{Allocator, DeviceBuffer, OwnerKind, Request, scope};
+
+/// A strided array of one element type, on any device. Cloning shares the memory.
+///
+/// ```
+/// use arrow_device::Tensor;
+///
+/// let matrix = Tensor::from_vec((0..6).collect::<Vec<i32>>(), &[2, 3])?;
+/// let transposed = matrix.permute(&[1, 0])?;
+/// assert_eq!(transposed.strides(), &[1, 3]);
+/// assert_eq!(transposed.to_vec::<i32>()?, [0, 3, 1, 4, 2, 5]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
+pub struct Tensor {
+    /// Holds every element. The bytes between an import's elements may not be ours to read, so
+    /// this is never shown whole.
+    pub(crate) buffer: DeviceBuffer,
+    pub(crate) dtype: DType,
+    pub(crate) layout: Layout,
+    /// One for each axis.
+    names: Option<Arc<[String]>>,
+}
+
+// Written out so that it is inlined, which spares an export two copies of the layout.
+impl Clone for Tensor {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        Self {
+            buffer: self.buffer.clone(),
+            dtype: self.dtype,
+            layout: self.layout.clone(),
+            names: self.names.clone(),
+        }
+    }
+}
+
+impl Tensor {
+    /// Describes elements of `dtype` in `buffer`, all of which have to lie inside it.
+    pub fn new(
+        buffer: DeviceBuffer,
+        dtype: DType,
+        layout: Layout,
+    ) -> Result<Self, Rejected<DeviceBuffer>> {
+        or_reject!(layout.check_within(dtype.size(), buffer.len()), buffer);
+        Ok(Self { buffer, dtype, layout, names: None })
+    }
+
+    /// Takes over a `Vec` that holds exactly the elements of `shape`, in row-major order.
+    pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self, Rejected<Vec<T>>> {
+        let layout = or_reject!(Layout::row_major(shape), values);
+        if layout.len() != values.len() {
+            let reason = format!(
+                "the shape {shape:?} needs {} values, and {} were given",
+                layout.len(),
+                values.len()
+            );
+            return Err(Error::invalid(reason).reject(values));
+        }
+        Ok(Self {
+            buffer: DeviceBuffer::from_vec(values),
+            dtype: dtype_of::<T>(),
+            layout,
+            names: None,
+        })
+    }
+
+    /// A row-major tensor of zero bytes on `device`.
+    pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        Self::zeros_from(shape, dtype, device, None)
+    }
+
+    /// Like [`zeros`](Self::zeros), in memory from `allocator`.
+    pub fn zeros_in(
+        shape: &[usize],
+        dtype: DType,
+        device: Device,
+        allocator: Arc<dyn Allocator>,
+    ) -> Result<Self> {
+        Self::zeros_from(shape, dtype, device, Some(&allocator))
+    }
+
+    fn zeros_from(
+        shape: &[usize],
+        dtype: DType,
+        device: Device,
+        allocator: Option<&Arc<dyn Allocator>>,
+    ) -> Result<Self> {
+        let request = Request::new(shape, dtype, device)?.zeroed();
+        Self::row_major(scope::allocate(&request, allocator, None)?.into_zeroed()?, dtype, shape)
+    }
+
+    pub(crate) fn row_major(buffer: DeviceBuffer, dtype: DType, shape: &[usize]) -> Result<Self> {
+        Ok(Self::new(buffer, dtype, Layout::row_major(shape)?)?)
+    }
+
+    /// Names the axes, one name each and `""` for none. A tensor column stores all but the first.
+    pub fn with_dim_names(
+        self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self, Rejected<Self>> {
+        let names: Arc<[String]> = names.into_iter().map(Into::into).collect();
+        if names.len() != self.rank() {
+            let reason = format!(
+                "{} names were given for {} axes; give one for each",
+                names.len(),
+                self.rank()
+            );
+            return Err(Error::invalid(reason).reject(self));
+        }
+        Ok(Self { names: names.iter().any(|name| !name.is_empty()).then_some(names), ..self })
+    }
+
+    /// The name of each axis, if any has one.
+    pub fn dim_names(&self) -> Option<&[String]> {
+        self.names.as_deref()
+    }
+
+    /// The element type.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where the memory lives.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.buffer.device()
+    }
+
+    /// Where the elements lie in the tensor's memory.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The length of each axis.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// The step along each axis, in elements.
+    #[inline]
+    pub fn strides(&self) -> &[isize] {
+        self.layout.strides()
+    }
+
+    /// The number of axes.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.layout.rank()
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.layout.len()
+    }
+
+    /// Whether there are no elements.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.layout.is_empty()
+    }
+
+    /// Whether the elements are adjacent in row-major order.
+    pub fn is_contiguous(&self) -> bool {
+        self.layout.is_contiguous()
+    }
+
+    /// What the memory belongs to.
+    pub fn owner_kind(&self) -> OwnerKind {
+        self.buffer.owner_kind()
+    }
+
+    /// The address of the element whose indices are all 0, if the host can read it.
+    pub fn host_ptr(&self) -> Option<*const u8> {
+        self.buffer.host_ptr().map(|_| self.ptr().cast_const())
+    }
+
+    /// The address of the element whose indices are all 0, as [`DeviceBuffer::device_ptr`] gives it.
+    pub fn device_ptr(&self) -> Option<*const c_void> {
+        self.buffer.device_ptr().map(|_| self.ptr().cast_const().cast())
+    }
+
+    /// The bytes of a contiguous tensor's elements, under the same owner.
+    pub fn into_buffer(self) -> Result<DeviceBuffer, Rejected<Self>> {
+        or_reject!(self.check_contiguous(), self);
+        Ok(self.into_span())
+    }
+
+    /// The bytes from the lowest element to the highest.
+    pub(crate) fn into_span(self) -> DeviceBuffer {
+        let (span, size) = (self.layout.span(), self.dtype.size());
+        self.buffer.narrow(span.start * size, span.len() * size)
+    }
+
+    /// The address of the element whose indices are all 0, on whichever device.
+    #[inline]
+    pub(crate) fn ptr(&self) -> *mut u8 {
+        self.buffer.ptr().wrapping_add(self.layout.offset() * self.dtype.size())
+    }
+
+    pub(crate) fn is_aligned(&self) -> bool {
+        self.is_empty() || self.ptr().addr().is_multiple_of(self.dtype.align())
+    }
+
+    pub(crate) fn check_contiguous(&self) -> Result<()> {
+        if self.is_contiguous() { Ok(()) } else { Err(CopyReason::NotContiguous.into()) }
+    }
+
+    pub(crate) fn check_dtype(&self, expected: DType) -> Result<()> {
+        if self.dtype == expected {
+            Ok(())
+        } else {
+            Err(Error::WrongDType { expected, found: self.dtype })
+        }
+    }
+
+    pub(crate) fn check_rank(&self, expected: usize) -> Result<()> {
+        if self.rank() == expected {
+            Ok(())
+        } else {
+            Err(Error::WrongRank { expected, found: self.rank() })
+        }
+    }
+}
+
+impl<T: Element> From<Vec<T>> for Tensor {
+    /// A tensor of rank 1.
+    fn from(values: Vec<T>) -> Self {
+        let len = values.len();
+        Self::from_vec(values, &[len]).expect("a Vec's length is a valid shape")
+    }
+}

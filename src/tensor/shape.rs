@@ -1,0 +1,84 @@
+//! Other arrangements of a tensor's elements. None of these copies.
+
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use super::Tensor;
+use crate::dtype::DType;
+use crate::error::{CopyReason, Error, Result};
+use crate::layout::{Axes, Layout, checked_size};
+use crate::memory::validate;
+
+impl Tensor {
+    /// The same elements under another shape, without axis names. See [`Layout::reshape`].
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        Ok(self.rearranged(self.layout.reshape(shape)?, None))
+    }
+
+    /// Reorders the axes: axis `i` of the result is axis `axes[i]` of this tensor.
+    pub fn permute(&self, axes: &[usize]) -> Result<Self> {
+        Ok(self.rearranged(self.layout.permute(axes)?, self.names_of(axes.iter().copied())))
+    }
+
+    /// Every `step`th index of `range` along `axis`. A negative step starts from the range's end.
+    pub fn slice(&self, axis: usize, range: impl RangeBounds<usize>, step: isize) -> Result<Self> {
+        Ok(self.rearranged(self.layout.slice(axis, range, step)?, self.names.clone()))
+    }
+
+    /// Fixes `axis` at `index` and removes it.
+    pub fn select(&self, axis: usize, index: usize) -> Result<Self> {
+        let layout = self.layout.select(axis, index)?;
+        Ok(self.rearranged(layout, self.names_of((0..self.rank()).filter(|&other| other != axis))))
+    }
+
+    /// Repeats the elements to fill `shape`, by NumPy's rules, without axis names.
+    pub fn broadcast(&self, shape: &[usize]) -> Result<Self> {
+        Ok(self.rearranged(self.layout.broadcast(shape)?, None))
+    }
+
+    /// The same bytes as another element type, for which they have to be aligned.
+    ///
+    /// If the sizes differ, the last axis changes its length. Its elements have to be adjacent,
+    /// and each row a whole number of the new ones.
+    pub fn reinterpret(&self, dtype: DType) -> Result<Self> {
+        let (old, new) = (self.dtype.size(), dtype.size());
+        if !self.is_empty() {
+            validate::alignment(self.ptr(), dtype.align())?;
+        }
+        if old == new {
+            return Ok(Self { dtype, ..self.clone() });
+        }
+        let rescale = |count: usize| match checked_size(count.checked_mul(old))? {
+            bytes if bytes.is_multiple_of(new) => Ok(bytes / new),
+            bytes => Err(Error::ElementSize { bytes, element_size: new }),
+        };
+        let mut axes = self.layout.axes();
+        let (len, stride) = axes.next_back().ok_or(Error::WrongRank { expected: 1, found: 0 })?;
+        if len > 1 && stride != 1 {
+            return Err(CopyReason::NotContiguous.into());
+        }
+        let (mut shape, mut strides) = (Axes::new(), Axes::new());
+        for (extent, stride) in axes {
+            let step =
+                if extent > 1 && !self.is_empty() { rescale(stride.unsigned_abs())? } else { 0 };
+            shape.push(extent);
+            strides.push(step as isize * stride.signum());
+        }
+        shape.push(rescale(len)?);
+        strides.push(1);
+        let tensor =
+            Self::new(self.clone().into_span(), dtype, Layout::from_lowest(&shape, &strides)?)?;
+        Ok(Self { names: self.names.clone(), ..tensor })
+    }
+
+    /// `layout` addresses only elements of this tensor.
+    fn rearranged(&self, layout: Layout, names: Option<Arc<[String]>>) -> Self {
+        Self { buffer: self.buffer.clone(), dtype: self.dtype, layout, names }
+    }
+
+    fn names_of(&self, axes: impl Iterator<Item = usize>) -> Option<Arc<[String]>> {
+        let names = self.names.as_ref()?;
+        let kept: Arc<[String]> = axes.map(|axis| names[axis].clone()).collect();
+        kept.iter().any(|name| !name.is_empty()).then_some(kept)
+    }
+}

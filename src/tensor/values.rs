@@ -1,0 +1,135 @@
+//! A tensor's elements as Rust values.
+
+use std::any::Any;
+use std::convert::identity;
+use std::sync::Arc;
+
+use super::{CopyPolicy, Options, Tensor, View, ViewMut};
+use crate::dtype::{Element, dtype_of};
+use crate::error::{Rejected, Result, or_reject};
+use crate::layout::{Layout, overlap};
+use crate::memory::{DeviceBuffer, VecAllocator};
+
+impl Tensor {
+    /// The elements, in any layout. `bool` has the limit of [`DeviceBuffer::as_slice`].
+    pub fn view<T: Element>(&self) -> Result<View<'_, T>> {
+        self.check_dtype(dtype_of::<T>())?;
+        self.buffer.check_readable::<T>()?;
+        // SAFETY: the elements are initialised host memory. They are not written while the tensor
+        // is borrowed, and `check_readable` ruled out foreign writes that could invalidate them.
+        unsafe { View::new(self.buffer.ptr(), self.layout.clone()) }
+    }
+
+    /// The elements of a contiguous tensor.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.view()?.as_slice()
+    }
+
+    /// The elements for writing. It needs what [`DeviceBuffer::as_mut_slice`] needs, and a layout
+    /// that addresses no element twice.
+    pub fn view_mut<T: Element>(&mut self) -> Result<ViewMut<'_, T>> {
+        self.check_mutable::<T>()?;
+        overlap::check_disjoint(&[(&self.layout, size_of::<T>())], identity)?;
+        // SAFETY: this is the only handle to the memory, it is borrowed mutably, and the elements
+        // are initialised, on the host and distinct.
+        unsafe { ViewMut::new(self.buffer.ptr(), self.layout.clone()) }
+    }
+
+    /// The elements of a contiguous tensor for writing. See [`view_mut`](Self::view_mut).
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.view_mut()?.into_slice()
+    }
+
+    /// Like [`view_mut`](Self::view_mut), but where that would be refused, the tensor is first
+    /// replaced by a contiguous copy.
+    pub fn make_mut<T: Element>(&mut self) -> Result<ViewMut<'_, T>> {
+        self.check_dtype(dtype_of::<T>())?;
+        self.buffer.check_host()?;
+        if self.view_mut::<T>().is_err() {
+            let mut copy = self.contiguous_with(&Options::new().copy(CopyPolicy::Always))?;
+            copy.view_mut::<T>()?;
+            *self = copy;
+        }
+        self.view_mut()
+    }
+
+    /// Several mutable views at once, which can be sent to threads. Derive the layouts from
+    /// [`layout`](Self::layout).
+    ///
+    /// No element may be addressed twice. Interleaved parts are accepted, such as even and odd
+    /// elements or the channels of an image.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let mut tensor = Tensor::from(vec![0_u8; 5]);
+    /// let parts = [tensor.layout().slice(0, 0.., 2)?, tensor.layout().slice(0, 1.., 2)?];
+    /// std::thread::scope(|scope| {
+    ///     for (mut part, value) in tensor.split_mut::<u8>(&parts)?.into_iter().zip([1, 2]) {
+    ///         scope.spawn(move || part.fill(value));
+    ///     }
+    ///     Ok::<(), arrow_device::Error>(())
+    /// })?;
+    /// assert_eq!(tensor.as_slice::<u8>()?, [1, 2, 1, 2, 1]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn split_mut<T: Element>(&mut self, parts: &[Layout]) -> Result<Vec<ViewMut<'_, T>>> {
+        self.check_mutable::<T>()?;
+        let size = size_of::<T>();
+        parts.iter().try_for_each(|part| part.check_within(size, self.buffer.len()))?;
+        overlap::check_disjoint(
+            &parts.iter().map(|part| (part, size)).collect::<Vec<_>>(),
+            identity,
+        )?;
+        // SAFETY: as in `view_mut`. Writable memory has no gaps, so all of the buffer is
+        // initialised and ours; the parts lie inside it and are disjoint.
+        parts.iter().map(|part| unsafe { ViewMut::new(self.buffer.ptr(), part.clone()) }).collect()
+    }
+
+    fn check_mutable<T: Element>(&mut self) -> Result<()> {
+        self.check_dtype(dtype_of::<T>())?;
+        self.buffer.check_host()?;
+        self.buffer.check_writable()
+    }
+
+    /// The `Vec` that owns a contiguous tensor's memory. This never copies: see
+    /// [`DeviceBuffer::into_vec`].
+    pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>, Rejected<Self>> {
+        or_reject!(self.check_dtype(dtype_of::<T>()).and_then(|()| self.check_contiguous()), self);
+        let (offset, len) = (self.layout.offset() * size_of::<T>(), self.len() * size_of::<T>());
+        match self.buffer.check_vec::<T>(offset, len) {
+            // SAFETY: just checked.
+            Ok(()) => Ok(unsafe { self.buffer.take_vec(len) }),
+            Err(_) if len == 0 => Ok(Vec::new()),
+            Err(error) => Err(error.reject(self)),
+        }
+    }
+
+    /// The elements in row-major order, by the cheapest way. See
+    /// [`DeviceBuffer::into_vec_or_copy`].
+    pub fn into_vec_or_copy<T: Element>(self) -> Result<Vec<T>, Rejected<Self>> {
+        or_reject!(self.check_dtype(dtype_of::<T>()), self);
+        if !self.is_contiguous() {
+            return Ok(or_reject!(self.to_vec(), self));
+        }
+        let (dtype, layout, names) = (self.dtype, self.layout.rebased(), self.names.clone());
+        let values = self.into_span().into_vec_or_copy();
+        values.map_err(|rejected| rejected.map(|buffer| Self { buffer, dtype, layout, names }))
+    }
+
+    /// A copy of the elements in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.check_dtype(dtype_of::<T>())?;
+        self.buffer.check_host()?;
+        let options =
+            Options::new().copy(CopyPolicy::Always).allocator(Arc::new(VecAllocator::new()));
+        Ok(self.contiguous_with(&options)?.into_span().into_vec_or_copy()?)
+    }
+
+    /// The value that owns the memory. See [`DeviceBuffer::into_owner`].
+    pub fn into_owner<O: Any + Send + Sync>(self) -> Result<O, Rejected<Self>> {
+        let Self { buffer, dtype, layout, names } = self;
+        DeviceBuffer::into_owner(buffer)
+            .map_err(|rejected| rejected.map(|buffer| Self { buffer, dtype, layout, names }))
+    }
+}
