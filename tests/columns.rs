@@ -1,0 +1,632 @@
+//! The mapping between columns and tensors, in both directions.
+
+mod common;
+
+use std::sync::Arc;
+
+use arrow_array::types::{Int8Type, Int32Type};
+use arrow_array::*;
+use arrow_buffer::{Buffer, NullBuffer, OffsetBuffer, i256};
+use arrow_device::half::bf16;
+use arrow_device::num_complex::Complex;
+use arrow_device::{
+    ArrowOptions, Column, ColumnKind, CopyPolicy, CopyReason, DType, Error, Options, Tensor,
+};
+use arrow_schema::{DataType, Field};
+use common::{arange, column, extension, fixed_list, floats};
+use proptest::prelude::*;
+
+fn ints(values: impl IntoIterator<Item = i32>) -> ArrayRef {
+    Arc::new(Int32Array::from_iter_values(values))
+}
+
+fn lists(rows: &[Option<&[Option<i32>]>]) -> ArrayRef {
+    Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>(
+        rows.iter().map(|row| row.map(<[_]>::to_vec)),
+    ))
+}
+
+fn item(values: &ArrayRef) -> Arc<Field> {
+    Field::new_list_field(values.data_type().clone(), true).into()
+}
+
+fn never() -> Options {
+    Options::new().copy(CopyPolicy::Never)
+}
+
+/// The address of the innermost values.
+fn address(array: &ArrayRef) -> *const u8 {
+    let data = array.to_data();
+    data.child_data()
+        .first()
+        .map_or_else(|| data.buffers()[0].as_ptr(), |child| address(&make_array(child.clone())))
+}
+
+/// Asserts that the column is a view that starts `skip` elements into its values.
+#[track_caller]
+fn view(column: &Column, skip: usize) -> Tensor {
+    let tensor = column.to_tensor(&never()).unwrap();
+    assert_eq!(
+        tensor.host_ptr(),
+        Some(address(&column.chunks()[0]).wrapping_add(skip * tensor.dtype().size()))
+    );
+    tensor
+}
+
+/// Asserts that the column needs a copy for `reason`, and makes it.
+#[track_caller]
+fn copy(column: &Column, options: Options, reason: CopyReason) -> Tensor {
+    assert_error!(column.to_tensor(&options.clone().copy(CopyPolicy::Never)), Error::CopyRequired { reason: found, .. } if *found == reason);
+    column.to_tensor(&options).unwrap()
+}
+
+fn tensors(values: ArrayRef, size: i32, json: &str) -> Column {
+    let array = fixed_list(values, size);
+    Column::new(extension(&array, "arrow.fixed_shape_tensor", json), [array])
+}
+
+#[test]
+fn numbers_and_times_are_views() {
+    let arrays: [(ArrayRef, DType); 7] = [
+        (Arc::new(UInt16Array::from(vec![1, 2])), DType::U16),
+        (Arc::new(Float64Array::from(vec![1.0, 2.0])), DType::F64),
+        (Arc::new(Date32Array::from(vec![1, 2])), DType::I32),
+        (Arc::new(Date64Array::from(vec![1, 2])), DType::I64),
+        (Arc::new(Time32SecondArray::from(vec![1, 2])), DType::I32),
+        (Arc::new(TimestampNanosecondArray::from(vec![1, 2]).with_timezone("+01:00")), DType::I64),
+        (Arc::new(DurationSecondArray::from(vec![1, 2])), DType::I64),
+    ];
+    for (array, dtype) in arrays {
+        let tensor = view(&column(array), 0);
+        assert_eq!((tensor.dtype(), floats(&tensor)), (dtype, vec![1.0, 2.0]));
+    }
+}
+
+#[test]
+fn slices_of_tensors_and_lists_are_views_of_their_own_rows() {
+    let hundred = tensors(ints(0..1200), 12, r#"{"shape":[3,4]}"#);
+    let two = Column::new(hundred.field().clone(), [hundred.chunks()[0].slice(0, 2)]);
+    assert_eq!(view(&two, 0).shape(), [2, 3, 4]);
+
+    let values = ints(0..6);
+    let all: [ArrayRef; 4] = [
+        Arc::new(ListArray::new(
+            item(&values),
+            OffsetBuffer::from_lengths([2; 3]),
+            values.clone(),
+            None,
+        )),
+        Arc::new(LargeListArray::new(
+            item(&values),
+            OffsetBuffer::from_lengths([2; 3]),
+            values.clone(),
+            None,
+        )),
+        Arc::new(ListViewArray::new(
+            item(&values),
+            vec![0, 2, 4].into(),
+            vec![2; 3].into(),
+            values.clone(),
+            None,
+        )),
+        Arc::new(LargeListViewArray::new(
+            item(&values),
+            vec![0, 2, 4].into(),
+            vec![2; 3].into(),
+            values.clone(),
+            None,
+        )),
+    ];
+    for lists in all {
+        let tensor = view(&column(lists.slice(1, 2)), 2);
+        assert_eq!((tensor.shape(), floats(&tensor)), (&[2, 2][..], vec![2.0, 3.0, 4.0, 5.0]));
+    }
+    assert_eq!(
+        view(&column(fixed_list(fixed_list(ints(0..24), 4), 3).slice(1, 1)), 0)
+            .to_vec::<i32>()
+            .unwrap(),
+        (12..24).collect::<Vec<_>>()
+    );
+}
+
+#[test]
+fn rows_that_are_not_adjacent_are_copied() {
+    let values = ints(0..6);
+    let shuffled =
+        ListViewArray::new(item(&values), vec![4, 0, 1].into(), vec![2; 3].into(), values, None);
+    assert_eq!(
+        floats(&copy(&column(Arc::new(shuffled)), Options::new(), CopyReason::NotContiguous)),
+        [4.0, 5.0, 0.0, 1.0, 1.0, 2.0]
+    );
+
+    let field = Field::new("x", DataType::Int32, true);
+    let chunked = Column::new(field.clone(), [ints([1]), ints([]), ints([2, 3])]);
+    assert_eq!(floats(&copy(&chunked, Options::new(), CopyReason::Chunks)), [1.0, 2.0, 3.0]);
+    assert_eq!(floats(&view(&Column::new(field.clone(), [ints([1]), ints([])]), 0)), [1.0]);
+    assert_eq!(Column::new(field, []).to_tensor(&never()).unwrap().shape(), [0]);
+}
+
+#[test]
+fn two_rows_of_width_zero_stay_two_rows() {
+    for kind in [ColumnKind::FixedShapeTensor, ColumnKind::FixedSizeList, ColumnKind::List] {
+        let (field, array) =
+            arange(&[2, 0]).into_arrow_with("x", &ArrowOptions::new().kind(kind)).unwrap();
+        assert_eq!(array.len(), 2);
+        assert_eq!(Tensor::from_arrow(&field, array).unwrap().shape(), [2, 0]);
+    }
+}
+
+#[test]
+fn a_null_at_any_depth_is_named_or_filled() {
+    let inner = column(lists(&[Some(&[Some(1), None]), Some(&[Some(3), Some(4)])]));
+    let error = inner.to_tensor(&Options::new()).unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "column \"x\" has a null in row 0; give a `fill` value, or drop such rows"
+    );
+    assert_eq!(
+        floats(&copy(&inner, Options::new().fill(-1), CopyReason::Nulls)),
+        [1.0, -1.0, 3.0, 4.0]
+    );
+    assert_eq!(
+        inner.validity(&Options::new()).unwrap().as_slice::<bool>().unwrap(),
+        [true, false, true, true]
+    );
+
+    let rows = lists(&[None, Some(&[Some(3), Some(4)]), None]);
+    let outer =
+        Column::new(column(rows.clone()).field().clone(), [rows.slice(1, 1), rows.slice(1, 2)]);
+    assert_error!(outer.to_tensor(&Options::new()), Error::Null { row: 2, .. });
+    assert_eq!(
+        floats(&column(rows.clone()).to_tensor(&Options::new().fill(9)).unwrap()),
+        [9.0, 9.0, 3.0, 4.0, 9.0, 9.0]
+    );
+    assert_eq!(floats(&view(&column(rows.slice(1, 1)), 0)), [3.0, 4.0]);
+
+    assert_error!(
+        inner.to_tensor(&Options::new().fill(f64::NAN)),
+        Error::Fill { dtype: DType::I32, .. }
+    );
+    let nothing = column(Arc::new(NullArray::new(2)));
+    assert_error!(nothing.to_tensor(&Options::new()), Error::Null { row: 0, .. });
+    assert_eq!(
+        nothing
+            .to_tensor(&Options::new().dtype(DType::U8).fill(7))
+            .unwrap()
+            .as_slice::<u8>()
+            .unwrap(),
+        [7, 7]
+    );
+    assert_eq!(nothing.validity(&Options::new()).unwrap().as_slice::<bool>().unwrap(), [false; 2]);
+}
+
+#[test]
+fn nulls_outside_the_viewed_range_do_not_count() {
+    let array: ArrayRef = Arc::new(Int32Array::from(vec![None, Some(1), Some(2)]));
+    assert_eq!(floats(&view(&column(array.slice(1, 2)), 0)), [1.0, 2.0]);
+    assert_eq!(
+        floats(&view(&column(lists(&[Some(&[None]), Some(&[Some(5)])]).slice(1, 1)), 1)),
+        [5.0]
+    );
+}
+
+#[test]
+fn a_cast_names_its_row_and_ignores_what_lies_under_nulls() {
+    let values = Int64Array::new(
+        vec![1, 1 << 40, 3, 1 << 41].into(),
+        Some(NullBuffer::from(vec![true, false, true, true])),
+    );
+    let (pairs, narrow) =
+        (fixed_list(Arc::new(values), 2), Options::new().dtype(DType::I32).fill(0));
+    assert_eq!(floats(&column(pairs.slice(0, 1)).to_tensor(&narrow).unwrap()), [1.0, 0.0]);
+    let error = column(pairs).to_tensor(&narrow).unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "column \"x\", row 1: 2199023255552 does not fit int32; choose a `dtype` that holds it"
+    );
+    copy(&column(ints([1])), Options::new().dtype(DType::F32), CopyReason::Cast);
+}
+
+#[test]
+fn encoded_columns_take_one_copy() {
+    let bits = column(Arc::new(BooleanArray::from(vec![true, false, true, true]).slice(1, 3)));
+    assert_eq!(
+        copy(&bits, Options::new(), CopyReason::Booleans).into_vec::<bool>().unwrap(),
+        [false, true, true]
+    );
+
+    let words = Arc::new(Float32Array::from(vec![Some(0.5), None, Some(1e9)]));
+    let dictionary = column(Arc::new(DictionaryArray::<Int8Type>::new(
+        vec![Some(0), None, Some(1), Some(0)].into(),
+        words,
+    )));
+    assert_error!(dictionary.to_tensor(&Options::new()), Error::Null { row: 1, .. });
+    assert_eq!(
+        floats(&copy(&dictionary, Options::new().fill(2).dtype(DType::F16), CopyReason::Encoded)),
+        [0.5, 2.0, 2.0, 0.5]
+    );
+
+    let runs = RunArray::<Int32Type>::try_new(
+        &vec![2, 3, 6].into(),
+        &Int64Array::from(vec![Some(7), None, Some(9)]),
+    )
+    .unwrap();
+    let runs = column(Arc::new(runs.slice(1, 4)));
+    assert_error!(runs.to_tensor(&Options::new()), Error::Null { row: 1, .. });
+    assert_eq!(
+        floats(&copy(&runs, Options::new().fill(0), CopyReason::Encoded)),
+        [7.0, 0.0, 9.0, 9.0]
+    );
+}
+
+#[test]
+fn decimals_round_to_floats_on_request() {
+    let arrays: [(ArrayRef, f64); 5] = [
+        (
+            Arc::new(Decimal32Array::from(vec![-1234]).with_precision_and_scale(9, 2).unwrap()),
+            -12.34,
+        ),
+        (
+            Arc::new(Decimal64Array::from(vec![12]).with_precision_and_scale(9, -3).unwrap()),
+            12_000.0,
+        ),
+        (Arc::new(Decimal128Array::from(vec![3]).with_precision_and_scale(38, 1).unwrap()), 0.3),
+        (
+            Arc::new(
+                Decimal128Array::from(vec![11 * 10_i128.pow(29)])
+                    .with_precision_and_scale(38, 30)
+                    .unwrap(),
+            ),
+            1.1,
+        ),
+        (
+            Arc::new(
+                Decimal256Array::from(vec![-i256::from_parts(0, 1)])
+                    .with_precision_and_scale(76, 0)
+                    .unwrap(),
+            ),
+            -(2_f64.powi(128)),
+        ),
+    ];
+    for (array, expected) in arrays {
+        assert_error!(column(array.clone()).to_tensor(&Options::new()), Error::UnsupportedType { hint, .. } if hint.contains("float `dtype`"));
+        assert_eq!(
+            floats(&copy(&column(array), Options::new().dtype(DType::F64), CopyReason::Encoded)),
+            [expected]
+        );
+    }
+}
+
+#[test]
+fn bool8_is_a_view_unless_it_holds_other_truths() {
+    let bool8 = |bytes: Vec<i8>| {
+        let array: ArrayRef = Arc::new(Int8Array::from(bytes));
+        Column::new(extension(&array, "arrow.bool8", ""), [array])
+    };
+    assert_eq!(view(&bool8(vec![1, 0]), 0).to_vec::<bool>().unwrap(), [true, false]);
+    assert_eq!(
+        copy(&bool8(vec![-2, 0]), Options::new(), CopyReason::Booleans).to_vec::<bool>().unwrap(),
+        [true, false]
+    );
+}
+
+#[test]
+fn misaligned_values_are_copied() {
+    let bytes = Buffer::from_vec(vec![0_u16, 0x8000, 0x3f]).slice_with_length(3, 2);
+    let array: ArrayRef = Arc::new(FixedSizeBinaryArray::new(2, bytes, None));
+    let halves = Column::new(extension(&array, "lance.bfloat16", ""), [array]);
+    assert_eq!(
+        copy(&halves, Options::new(), CopyReason::Misaligned).as_slice::<bf16>().unwrap(),
+        [bf16::ONE]
+    );
+}
+
+#[test]
+fn other_types_name_the_call_that_serves_them() {
+    let ragged = lists(&[Some(&[Some(1)]), Some(&[Some(2)]), Some(&[])]);
+    let rejected = Tensor::from_arrow(column(ragged.clone()).field(), ragged.clone()).unwrap_err();
+    assert!(
+        matches!(rejected.error(), Error::Ragged { row: 2, .. })
+            && rejected.to_string().contains("`pad`")
+    );
+    assert!(Arc::ptr_eq(&rejected.into_inner(), &ragged));
+
+    let record =
+        StructArray::from(vec![(Arc::new(Field::new("a", DataType::Int32, true)), ints([1]))]);
+    assert_error!(column(Arc::new(record)).to_tensor(&never()), Error::UnsupportedType { hint, .. } if hint.contains("`to_matrix`"));
+    assert_error!(
+        column(Arc::new(StringArray::from(vec!["a"]))).to_tensor(&never()),
+        Error::UnsupportedType { data_type: DataType::Utf8, .. }
+    );
+    assert_error!(
+        Tensor::from_arrow(&Field::new("x", DataType::Float32, true), ints([1])),
+        Error::MalformedColumn { .. }
+    );
+}
+
+#[test]
+fn nesting_and_metadata_have_limits() {
+    let nested = |depth| (0..depth).fold(ints([1]), |values, _| fixed_list(values, 1));
+    assert_eq!(column(nested(63)).to_tensor(&never()).unwrap().rank(), 64);
+    assert_error!(column(nested(64)).to_tensor(&never()), Error::Limit { limit: 64, .. });
+    let long = format!(r#"{{"shape":[1],"note":"{}"}}"#, "x".repeat(1 << 20));
+    assert_error!(
+        tensors(ints([1]), 1, &long).to_tensor(&never()),
+        Error::Limit { limit: 1_048_576, .. }
+    );
+}
+
+#[test]
+fn a_permutation_is_read_as_the_specification_says() {
+    for json in [
+        r#"{"shape":[2,3,4],"permutation":[2,0,1],"dim_names":["a","b","c"]}"#,
+        r#" { "future": {"x": 1}, "dim_names": ["a", "b", "c"], "permutations": [2, 0, 1], "permutation": null, "shape": [2, 3, 4] } "#,
+    ] {
+        let column = tensors(ints(0..48), 24, json);
+        let tensor = view(&column, 0);
+        assert_eq!((tensor.shape(), tensor.strides()), (&[2, 4, 2, 3][..], &[24, 1, 12, 4][..]));
+        assert_eq!(tensor.dim_names().unwrap(), ["", "c", "a", "b"]);
+        assert_eq!(
+            floats(&column.to_tensor(&Options::new().dtype(DType::F32)).unwrap()),
+            floats(&tensor)
+        );
+
+        let (field, array) =
+            tensor.into_arrow_with("x", &ArrowOptions::new().permuted(true)).unwrap();
+        assert_eq!(
+            field.extension_type_metadata(),
+            Some(r#"{"shape":[2,3,4],"dim_names":["a","b","c"],"permutation":[2,0,1]}"#)
+        );
+        assert_eq!(address(&array), address(&column.chunks()[0]));
+    }
+    assert_eq!(
+        view(&tensors(ints(0..2), 2, r#"{"shape":[2],"dim_names":null,"permutations":null}"#), 0)
+            .shape(),
+        [1, 2]
+    );
+    assert_eq!(view(&tensors(ints(0..2), 1, r#"{"shape":[]}"#), 0).shape(), [2]);
+}
+
+#[test]
+fn the_child_field_may_be_anything() {
+    for (name, nullable) in [("item", true), ("element", true), ("", false)] {
+        let array: ArrayRef = Arc::new(FixedSizeListArray::new(
+            Field::new(name, DataType::Int32, nullable).into(),
+            2,
+            ints(0..2),
+            None,
+        ));
+        let field = tensors(ints([]), 2, r#"{"shape":[1,2]}"#).field().clone();
+        assert_eq!(Tensor::from_arrow(&field, array).unwrap().shape(), [1, 1, 2]);
+    }
+}
+
+#[test]
+fn broken_metadata_names_its_fault() {
+    for (json, fault) in [
+        (r#"{"shape":[4294967296,4294967296]}"#, "overflows"),
+        (r#"{"shape":[2,2]}"#, "has 4 elements and each list has 6"),
+        (r#"{"shape":[2,3],"permutation":[1,1]}"#, "each axis once"),
+        (r#"{"shape":[2,3],"permutation":[0]}"#, "1 entries for 2 axes"),
+        (r#"{"shape":[2,3],"permutation":[0,1],"permutations":[1,0]}"#, "disagree"),
+        (r#"{"shape":[2,3],"dim_names":[1,2]}"#, "list of strings"),
+        (r#"{"shape":[-2,-3]}"#, "not negative"),
+        ("", "\"shape\" is missing"),
+        ("[2,3]", "not a JSON object"),
+        (&"[".repeat(100_000), "not a JSON object"),
+    ] {
+        assert_error!(tensors(ints(0..6), 6, json).to_tensor(&never()), Error::Metadata { reason, .. } if reason.contains(fault));
+    }
+    for name in [
+        "arrow.fixed_shape_tensor",
+        "arrow.variable_shape_tensor",
+        "arrow.bool8",
+        "arrow_device.complex64",
+    ] {
+        assert_error!(
+            Tensor::from_arrow(&extension(&ints([1]), name, r#"{"shape":[]}"#), ints([1])),
+            Error::Metadata { .. }
+        );
+    }
+}
+
+#[test]
+fn tensors_become_the_documented_types() {
+    let kind_of = |tensor: Tensor, options: ArrowOptions| {
+        let (field, array) = tensor.into_arrow_with("x", &options).unwrap();
+        assert_eq!(field.data_type(), array.data_type());
+        (array.data_type().to_string(), field.extension_type_name().map(String::from))
+    };
+    let (plain, named) = (
+        |text: &str| (text.to_string(), None),
+        |text: &str, name: &str| (text.to_string(), Some(name.to_string())),
+    );
+    let (cube, new) = (arange(&[1, 2, 3]), ArrowOptions::new);
+    assert_eq!(kind_of(arange(&[2]), new()), plain("Int32"));
+    assert_eq!(
+        kind_of(cube.clone(), new()),
+        named("FixedSizeList(6 x Int32)", "arrow.fixed_shape_tensor")
+    );
+    assert_eq!(
+        kind_of(cube.clone(), new().kind(ColumnKind::FixedSizeList)),
+        plain("FixedSizeList(2 x FixedSizeList(3 x Int32))")
+    );
+    assert_eq!(kind_of(cube.clone(), new().kind(ColumnKind::List)), plain("List(List(Int32))"));
+    assert_eq!(kind_of(vec![true].into(), new()), plain("Boolean"));
+    assert_eq!(
+        kind_of(vec![true].into(), new().bool8(true).copy(CopyPolicy::Never)),
+        named("Int8", "arrow.bool8")
+    );
+    assert_eq!(
+        kind_of(vec![bf16::ONE].into(), new()),
+        named("FixedSizeBinary(2)", "lance.bfloat16")
+    );
+    assert_eq!(
+        kind_of(vec![Complex::new(0_f32, 1.0)].into(), new()),
+        named("FixedSizeBinary(8)", "arrow_device.complex64")
+    );
+    assert_eq!(
+        cube.clone().into_arrow("x").unwrap().0.extension_type_metadata(),
+        Some(r#"{"shape":[2,3]}"#)
+    );
+
+    assert_error!(arange(&[]).into_arrow("x"), Error::WrongRank { found: 0, .. });
+    assert_error!(
+        Tensor::from(vec![true]).into_arrow_with("x", &new().copy(CopyPolicy::Never)),
+        Error::CopyRequired { reason: CopyReason::Booleans, .. }
+    );
+    assert_error!(
+        cube.permute(&[0, 2, 1]).unwrap().into_arrow_with("x", &new().copy(CopyPolicy::Never)),
+        Error::CopyRequired { .. }
+    );
+    assert_error!(
+        cube.reinterpret(DType::BF16)
+            .unwrap()
+            .into_arrow_with("x", &new().kind(ColumnKind::FixedShapeTensor)),
+        Error::InvalidArgument { .. }
+    );
+    assert_error!(arange(&[0, 1 << 31]).into_arrow("x"), Error::Limit { .. });
+}
+
+#[test]
+fn everyday_layouts_keep_their_logical_values() {
+    let through_column = |tensor: Tensor| {
+        let (field, array) = tensor.into_arrow("x").unwrap();
+        Tensor::from_arrow(&field, array).unwrap().as_slice::<i32>().unwrap().to_vec()
+    };
+    assert_eq!(
+        through_column(arange(&[2, 3, 4]).select(1, 0).unwrap()),
+        [0, 1, 2, 3, 12, 13, 14, 15]
+    );
+    assert_eq!(
+        through_column(arange(&[3, 4]).slice(1, .., -1).unwrap()),
+        [3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8]
+    );
+    assert_eq!(through_column(arange(&[2]).broadcast(&[2, 2]).unwrap()), [0, 1, 0, 1]);
+    assert_eq!(through_column(arange(&[3, 2]).permute(&[1, 0]).unwrap()), [0, 2, 4, 1, 3, 5]);
+    assert_eq!(
+        through_column(arange(&[1, 2, 2, 2]).permute(&[0, 3, 1, 2]).unwrap()),
+        [0, 2, 4, 6, 1, 3, 5, 7]
+    );
+
+    let checkers = Tensor::from_vec((0..90_003).map(|i| i % 7 == 0).collect(), &[3, 30_001])
+        .unwrap()
+        .permute(&[1, 0])
+        .unwrap();
+    let (field, array) = checkers.clone().into_arrow("x").unwrap();
+    assert!(
+        Tensor::from_arrow(&field, array).unwrap().to_vec::<bool>().unwrap()
+            == checkers.to_vec::<bool>().unwrap()
+    );
+}
+
+#[test]
+fn name_shape_and_dtype_survive_parquet_and_ipc() {
+    let name = "a \"quoted\" näme\n";
+    for dtype in [DType::I32, DType::F16, DType::BF16, DType::F8E4M3Fn, DType::Complex64] {
+        for shape in [&[4][..], &[2, 2], &[2, 3, 2]] {
+            let mut tensor = arange(shape).reinterpret(dtype).unwrap();
+            if shape.len() == 3 && dtype == DType::I32 {
+                tensor = tensor.with_dim_names(["", name, "\\"]).unwrap();
+            }
+            let batch = common::batch([tensor.clone().into_arrow(name).unwrap()]);
+            for stored in [common::through_parquet(&batch), common::through_ipc(&batch)] {
+                let back = Column::from_batches(&[stored], name)
+                    .unwrap()
+                    .to_tensor(&Options::new())
+                    .unwrap();
+                assert_eq!(
+                    (back.shape(), back.dtype(), back.dim_names()),
+                    (tensor.shape(), dtype, tensor.dim_names())
+                );
+                assert_eq!(
+                    back.reinterpret(DType::U8).unwrap().to_vec::<u8>().unwrap(),
+                    tensor.reinterpret(DType::U8).unwrap().to_vec::<u8>().unwrap()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn offsets_that_change_under_us_are_an_error() {
+    let values = ints(0..4);
+    for offsets in [vec![0, 2, 9], vec![2, 0, 2], vec![-2, 0, 2]] {
+        let lists = arrow_data::ArrayData::builder(DataType::ListView(item(&values))).len(3);
+        let lists = lists
+            .add_buffer(offsets.clone().into())
+            .add_buffer(vec![2, 2, 3].into())
+            .add_child_data(values.to_data());
+        // SAFETY: deliberately invalid, and read only by the code under test.
+        let lists = make_array(unsafe { lists.build_unchecked() });
+        assert_error!(column(lists).to_tensor(&Options::new()), Error::MalformedColumn { .. });
+    }
+}
+
+#[test]
+#[ignore = "needs ARROW_DEVICE_TEST_DATA"]
+fn the_digits_file() {
+    let batches = common::read_parquet(
+        std::fs::File::open(common::test_data("digits.parquet")).unwrap(),
+        500,
+    );
+    for (name, shape, sum) in [
+        ("image", &[1797, 8, 8][..], 561_718.0),
+        ("pixels", &[1797, 64], 561_718.0),
+        ("label", &[1797], 8070.0),
+    ] {
+        let tensor =
+            Column::from_batches(&batches, name).unwrap().to_tensor(&Options::new()).unwrap();
+        assert_eq!((tensor.shape(), floats(&tensor).iter().sum::<f64>()), (shape, sum));
+    }
+}
+
+proptest! {
+    #![proptest_config(common::config(500))]
+
+    #[test]
+    fn any_layout_keeps_its_values_in_any_kind_of_column(layout in common::any_layout(), kind in 0..3_usize, permuted: bool) {
+        prop_assume!(layout.rank() > 0);
+        let tensor = Tensor::new(arange(&[common::ROOM]).into_buffer().unwrap(), DType::I32, layout.clone()).unwrap();
+        let kind = [ColumnKind::FixedShapeTensor, ColumnKind::FixedSizeList, ColumnKind::List][kind];
+        let (field, array) = tensor.into_arrow_with("x", &ArrowOptions::new().kind(kind).permuted(permuted)).unwrap();
+        array.to_data().validate_full().unwrap();
+        let back = Tensor::from_arrow(&field, array).unwrap();
+        prop_assert!(back.shape() == layout.shape() || (kind == ColumnKind::List && layout.is_empty()));
+        prop_assert!(floats(&back).into_iter().map(|value| value as usize).eq(common::positions(&layout)));
+    }
+
+    #[test]
+    fn every_permutation_of_dense_rows_stays_a_view(axes in Just(vec![1_usize, 2, 3, 4]).prop_shuffle(), shape in prop::collection::vec(1..4_usize, 5)) {
+        let tensor = arange(&shape).permute(&[&[0], &axes[..]].concat()).unwrap();
+        let (field, array) = tensor.clone().into_arrow_with("x", &ArrowOptions::new().permuted(true).copy(CopyPolicy::Never)).unwrap();
+        let back = Tensor::from_arrow(&field, array).unwrap();
+        prop_assert_eq!((back.shape(), back.host_ptr(), floats(&back)), (tensor.shape(), tensor.host_ptr(), floats(&tensor)));
+    }
+
+    #[test]
+    fn nulls_slices_and_chunks_agree_with_a_plain_loop(
+        rows in prop::collection::vec(prop::option::weighted(0.9, prop::collection::vec(prop::option::weighted(0.9, any::<i32>()), 3)), 1..150),
+        cuts in (0..150_usize, 0..150_usize),
+        fixed: bool,
+    ) {
+        prop_assume!(fixed || rows.last().unwrap().is_some());
+        let array: ArrayRef = match fixed {
+            true => Arc::new(FixedSizeListArray::from_iter_primitive::<Int32Type, _, _>(rows.clone(), 3)),
+            false => Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>(rows.clone())),
+        };
+        let start = cuts.0 % rows.len();
+        let middle = cuts.1 % (rows.len() - start);
+        let chunks = [array.slice(start, middle), array.slice(start + middle, rows.len() - start - middle)];
+        let column = Column::new(column(array).field().clone(), chunks);
+
+        let cells: Vec<Option<i32>> = rows[start..].iter().flat_map(|row| row.clone().unwrap_or(vec![None; 3])).collect();
+        let filled = column.to_tensor(&Options::new().dtype(DType::F64).fill(0.5)).unwrap();
+        prop_assert_eq!(floats(&filled), cells.iter().map(|cell| cell.map_or(0.5, f64::from)).collect::<Vec<_>>());
+        prop_assert_eq!(column.validity(&Options::new()).unwrap().to_vec::<bool>().unwrap(), cells.iter().map(Option::is_some).collect::<Vec<_>>());
+        match (column.to_tensor(&Options::new()), cells.iter().position(Option::is_none)) {
+            (Err(Error::Null { row, .. }), Some(cell)) => prop_assert_eq!(row, cell / 3),
+            (outcome, first_null) => prop_assert!(outcome.is_ok() && first_null.is_none()),
+        }
+    }
+}

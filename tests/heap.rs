@@ -1,0 +1,109 @@
+//! What the crate asks of the global allocator, which this file replaces to count and to cap.
+
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use arrow_device::{AlignedAllocator, DType, Device, DeviceBuffer, Error, Options, Pool, Tensor};
+use common::arange;
+
+struct Audited;
+
+#[global_allocator]
+static HEAP: Audited = Audited;
+static LIVE: AtomicIsize = AtomicIsize::new(0);
+static PEAK: AtomicIsize = AtomicIsize::new(0);
+static LARGEST_ALLOWED: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+thread_local! {
+    static CALLS: Cell<usize> = const { Cell::new(0) };
+}
+
+// SAFETY: every call is passed on to the system's allocator, or fails.
+unsafe impl GlobalAlloc for Audited {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() > LARGEST_ALLOWED.load(Relaxed) {
+            return std::ptr::null_mut();
+        }
+        CALLS.set(CALLS.get() + 1);
+        PEAK.fetch_max(
+            LIVE.fetch_add(layout.size() as isize, Relaxed) + layout.size() as isize,
+            Relaxed,
+        );
+        // SAFETY: passed on from the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        LIVE.fetch_sub(layout.size() as isize, Relaxed);
+        // SAFETY: passed on from the caller.
+        unsafe { System.dealloc(ptr, layout) }
+    }
+}
+
+/// The figures are the whole process', so these tests take turns.
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[test]
+fn a_dlpack_export_makes_exactly_one_allocation() {
+    let _turn = alone();
+    for rank in [0, 1, 2, 4, 9] {
+        let tensor = arange(&vec![2; rank]);
+        let before = CALLS.get();
+        let export = tensor.into_dlpack().unwrap();
+        assert_eq!(CALLS.get() - before, 1);
+        assert_eq!(export.validate().unwrap().shape().len(), rank);
+    }
+}
+
+#[test]
+fn the_registrys_memory_follows_the_live_buffers() {
+    const COUNT: isize = 200_000;
+    let _turn = alone();
+    let mut buffers = Vec::with_capacity(COUNT as usize);
+    let start = LIVE.load(Relaxed);
+    buffers.extend((0..COUNT).map(|_| DeviceBuffer::from_vec(vec![0_u8]).into_arrow().unwrap()));
+    let full = LIVE.load(Relaxed) - start;
+    assert!(full < COUNT * 320, "{full}");
+    buffers.truncate(COUNT as usize / 100);
+    assert!(LIVE.load(Relaxed) - start < full / 50);
+    buffers.clear();
+    assert!(LIVE.load(Relaxed) - start < 128 << 10);
+}
+
+#[test]
+fn under_a_cap_on_memory_allocations_are_errors() {
+    let _turn = alone();
+    let large = Tensor::from(vec![0_u8; 4 << 20]);
+    let (field, array) = large.clone().into_arrow("x").unwrap();
+    let column = arrow_device::Column::new(field, [array.clone(), array]);
+    LARGEST_ALLOWED.store(3 << 20, Relaxed);
+    let outcomes = [
+        Tensor::zeros(large.shape(), DType::U8, Device::Cpu).map(drop),
+        Tensor::zeros_in(
+            large.shape(),
+            DType::U8,
+            Device::Cpu,
+            Arc::new(AlignedAllocator::default()),
+        )
+        .map(drop),
+        Tensor::zeros_in(large.shape(), DType::U8, Device::Cpu, Arc::new(Pool::new(1 << 30)))
+            .map(drop),
+        large.contiguous_with(&Options::new().dtype(DType::F32)).map(drop),
+        large.clone().make_mut::<u8>().map(drop),
+        large.to_vec::<u8>().map(drop),
+        large.clone().into_vec_or_copy::<u8>().map(drop).map_err(Error::from),
+        column.to_tensor(&Options::new()).map(drop),
+        column.validity(&Options::new()).map(drop),
+    ];
+    LARGEST_ALLOWED.store(usize::MAX, Relaxed);
+    for outcome in outcomes {
+        assert_error!(outcome, Error::OutOfMemory { .. });
+    }
+}
