@@ -82,7 +82,10 @@ fn export(c: &mut Criterion) {
         });
     });
     let tensor = Tensor::from_vec(vec![0_f32; 12], &[3, 4]).unwrap();
-    group.bench_function("ours", |b| b.iter(|| black_box(&tensor).clone().into_dlpack().unwrap()));
+    group.bench_function("ours", |b| b.iter(|| black_box(&tensor).to_dlpack().unwrap()));
+    group.bench_function("ours, of a clone", |b| {
+        b.iter(|| black_box(&tensor).clone().into_dlpack().unwrap())
+    });
 }
 
 criterion_group!(benches, round_trip, export);

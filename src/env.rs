@@ -189,17 +189,14 @@ impl Foreign {
             kind: *const c_char,
             message: *const c_char,
         ) {
-            // SAFETY: passed on from the caller.
             let text = |text: *const c_char| {
-                (!text.is_null())
-                    .then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+                // SAFETY: passed on from the caller.
+                let text = if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } };
+                text.to_string_lossy().into_owned()
             };
             // SAFETY: passed on from the caller.
             if let Some(slot) = unsafe { context.cast::<Option<Error>>().as_mut() } {
-                *slot = Some(Error::Allocator {
-                    kind: text(kind).unwrap_or_default(),
-                    message: text(message).unwrap_or_default(),
-                });
+                *slot = Some(Error::Allocator { kind: text(kind), message: text(message) });
             }
         }
 

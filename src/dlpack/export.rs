@@ -16,8 +16,13 @@ impl Tensor {
     pub fn into_dlpack(mut self) -> Result<versioned::Dlpack, Rejected<Self>> {
         let flags =
             if self.can_give_away() { DlpackFlags::empty() } else { DlpackFlags::READ_ONLY };
-        let device = self.device();
-        Ok(self.export(device, flags))
+        Ok(self.export(self.device(), flags))
+    }
+
+    /// Exports the tensor, flagged read-only, and keeps it.
+    #[inline]
+    pub fn to_dlpack(&self) -> Result<versioned::Dlpack> {
+        Ok(self.export(self.device(), DlpackFlags::READ_ONLY))
     }
 
     /// Exports the tensor in the form that DLPack had before version 1.
@@ -34,8 +39,7 @@ impl Tensor {
         if or_reject!(copy.decide(obstacle), self) {
             self = or_reject!(self.contiguous_with(&Options::new().copy(CopyPolicy::Always)), self);
         }
-        let device = self.device();
-        Ok(self.export(device, DlpackFlags::empty()))
+        Ok(self.export(self.device(), DlpackFlags::empty()))
     }
 
     #[inline]
@@ -52,16 +56,15 @@ impl Tensor {
     /// Labels the memory as on `device`. The one allocation here holds the header, the shape and the strides.
     #[inline]
     pub(crate) fn export<M: ManagedTensorBase>(
-        self,
+        &self,
         device: Device,
         flags: DlpackFlags,
     ) -> Managed<M> {
         let (data, byte_offset) = self.dlpack_address();
         let rank = self.rank();
-        let allocation = Allocation::<M>::allocate(2 * rank);
-        let mut export = allocation
-            .and_then(|allocation| allocation.initialize(self.buffer.into_lease(), rank))
-            .expect("the rank is at most 64");
+        let allocation = Allocation::<M>::allocate(2 * rank).expect("the rank is at most 64");
+        let mut export =
+            allocation.initialize(self.buffer.lease(), rank).expect("the rank is at most 64");
         let (shape, strides) = export.extra_mut().split_at_mut(rank);
         for (axis, (extent, stride)) in self.layout.axes().enumerate() {
             (shape[axis], strides[axis]) = (extent as i64, stride as i64);

@@ -40,18 +40,11 @@ pub struct Layout {
 impl Clone for Layout {
     #[inline]
     fn clone(&self) -> Self {
-        /// Four fixed moves cost a fraction of a copy whose length is not known.
-        #[inline(always)]
-        fn copy<T: Copy + Default>(axes: &[T]) -> Axes<T> {
-            match axes.len() {
-                len @ ..=4 => Axes::from_buf_and_len(
-                    [0, 1, 2, 3].map(|axis| axes.get(axis).copied().unwrap_or_default()),
-                    len,
-                ),
-                _ => Axes::from_slice(axes),
-            }
+        Self {
+            shape: Axes::from_slice(&self.shape),
+            strides: Axes::from_slice(&self.strides),
+            offset: self.offset,
         }
-        Self { shape: copy(&self.shape), strides: copy(&self.strides), offset: self.offset }
     }
 }
 
@@ -143,7 +136,8 @@ impl Layout {
     /// Whether there are no elements.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.shape.contains(&0)
+        // `contains` is tuned for long slices, and costs more here.
+        !self.shape.iter().all(|&extent| extent > 0)
     }
 
     /// Whether the elements are adjacent in row-major order. The stride of an axis of length 1

@@ -300,8 +300,8 @@ impl DeviceBuffer {
 
     /// The hold for a DLPack export.
     #[inline]
-    pub(crate) fn into_lease(self) -> Lease {
-        Lease::new(self.owner)
+    pub(crate) fn lease(&self) -> Lease {
+        Lease::new(Arc::clone(&self.owner))
     }
 
     /// The DLPack tensor that the memory came from, or else the start of the allocation.

@@ -32,6 +32,7 @@ use crate::memory::{Allocator, DeviceBuffer, OwnerKind, Request, scope};
 /// assert_eq!(transposed.to_vec::<i32>()?, [0, 3, 1, 4, 2, 5]);
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Tensor {
     /// Holds every element. The bytes between an import's elements may not be ours to read, so
     /// this is never shown whole.
@@ -40,19 +41,6 @@ pub struct Tensor {
     pub(crate) layout: Layout,
     /// One for each axis.
     names: Option<Arc<[String]>>,
-}
-
-// Written out so that it is inlined, which spares an export two copies of the layout.
-impl Clone for Tensor {
-    #[inline(always)]
-    fn clone(&self) -> Self {
-        Self {
-            buffer: self.buffer.clone(),
-            dtype: self.dtype,
-            layout: self.layout.clone(),
-            names: self.names.clone(),
-        }
-    }
 }
 
 impl Tensor {

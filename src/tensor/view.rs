@@ -90,7 +90,8 @@ impl<'a, T: Element> View<'a, T> {
     /// For `'a`, the layout's elements from `base` are initialised, readable and not written.
     pub(super) unsafe fn new(base: *const u8, layout: Layout) -> Result<Self> {
         // SAFETY: passed on from the caller.
-        Ok(Self { elements: unsafe { Elements::new(base, layout) }?, borrow: PhantomData })
+        let elements = unsafe { Elements::new(base, layout) }?;
+        Ok(Self { elements, borrow: PhantomData })
     }
 
     /// The shape and strides.
@@ -149,7 +150,8 @@ impl<'a, T: Element> ViewMut<'a, T> {
     /// accessed through this view alone.
     pub(super) unsafe fn new(base: *mut u8, layout: Layout) -> Result<Self> {
         // SAFETY: passed on from the caller.
-        Ok(Self { elements: unsafe { Elements::new(base, layout) }?, borrow: PhantomData })
+        let elements = unsafe { Elements::new(base, layout) }?;
+        Ok(Self { elements, borrow: PhantomData })
     }
 
     /// The shape and strides.
