@@ -223,6 +223,21 @@ pub enum Error {
     #[error("the allocator failed with {kind}: {message}")]
     Allocator { kind: String, message: String },
 
+    /// CUDA cannot be used at all, for `reason`.
+    #[error("CUDA is not available: {reason}")]
+    #[non_exhaustive]
+    CudaUnavailable { reason: &'static str },
+
+    /// There are only `count` CUDA devices.
+    #[error("there is no device cuda:{ordinal}; choose an ordinal below {count}")]
+    #[non_exhaustive]
+    NoSuchDevice { ordinal: u32, count: u32 },
+
+    /// The CUDA driver's `call` returned the error with this `code` and `name`.
+    #[error("{call} failed with {name} ({code})")]
+    #[non_exhaustive]
+    Cuda { call: &'static str, code: u32, name: String },
+
     /// An error from Arrow.
     #[error(transparent)]
     Arrow(#[from] ArrowError),
@@ -246,6 +261,21 @@ impl Error {
     #[cold]
     pub(crate) fn out_of_bounds(what: &'static str, index: usize, len: usize) -> Self {
         Self::OutOfBounds { what, index: index as i128, len }
+    }
+
+    /// For a device whose memory this build cannot allocate, copy or wait for.
+    #[cold]
+    pub(crate) fn unreachable_device(device: Device) -> Self {
+        match device {
+            Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged
+                if !cfg!(feature = "cuda") =>
+            {
+                Self::CudaUnavailable {
+                    reason: "arrow-device was built without it; enable its `cuda` feature",
+                }
+            }
+            _ => Self::UnsupportedDevice { device },
+        }
     }
 
     /// Pairs this error with the input that it refuses.

@@ -1,7 +1,10 @@
 //! Zero-copy exchange.
 
 mod column;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
+mod device_array;
 mod dlpack;
 mod dtype;
 pub mod env;
@@ -18,6 +21,7 @@ pub use {arrow_array, arrow_buffer, arrow_schema, bytemuck, bytes, dlpark, half,
 
 pub use self::column::{ArrowOptions, Column, ColumnKind, IntoVec, Ragged};
 pub use self::device::Device;
+pub use self::device_array::{DeviceArray, DeviceStream, ffi};
 pub use self::dtype::{DType, Element, Scalar};
 pub use self::error::{CopyReason, Error, Rejected};
 pub use self::kernel::threads::set_max_threads;
@@ -27,6 +31,11 @@ pub use self::memory::{
     VecAllocator,
 };
 pub use self::tensor::{CopyPolicy, Options, Tensor, View, ViewMut, group};
+#[cfg(feature = "cuda")]
+pub use {
+    self::memory::cuda::{CudaAllocator, release_staging},
+    cudarc,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../tests/compile_fail.md")]

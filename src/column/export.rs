@@ -95,14 +95,21 @@ impl Tensor {
     pub(crate) fn to_arrow(&self, name: &str, options: &ArrowOptions) -> Result<(Field, ArrayRef)> {
         self.buffer.check_host()?;
         let (field, physical) = self.column_field(name, options)?;
-        let values = if self.dtype == DType::Bool && !options.bool8 {
-            options.tensor.copy.decide((!self.is_empty()).then_some(CopyReason::Booleans))?;
-            physical.pack_bits(&options.tensor)?
-        } else {
-            physical.contiguous_with(&options.tensor)?.into_span()
-        };
-        let data = nest(field.data_type(), physical.shape(), values.into_arrow()?)?;
+        let data = nest(
+            field.data_type(),
+            physical.shape(),
+            physical.stored_values(options)?.into_arrow()?,
+        )?;
         Ok((field, make_array(data)))
+    }
+
+    /// The innermost buffer of this tensor's column.
+    pub(crate) fn stored_values(&self, options: &ArrowOptions) -> Result<DeviceBuffer> {
+        if self.dtype == DType::Bool && !options.bool8 {
+            options.tensor.copy.decide((!self.is_empty()).then_some(CopyReason::Booleans))?;
+            return self.pack_bits(&options.tensor);
+        }
+        Ok(self.contiguous_with(&options.tensor)?.into_span())
     }
 
     /// The column's field, and this tensor with its axes in the order in which they are stored.
@@ -203,25 +210,26 @@ fn list_size(found: usize) -> Result<i32> {
 
 /// The array of `data_type`, which [`Tensor::column_field`] made for `shape`, over `values`.
 fn nest(data_type: &DataType, shape: &[usize], values: Buffer) -> Result<ArrayData> {
-    let len = shape[0];
-    let builder = ArrayData::builder(data_type.clone()).len(len);
-    let Some((child, size, offsets)) = list_level(data_type, shape)? else {
+    let builder = ArrayData::builder(data_type.clone()).len(shape[0]);
+    let Some((child, child_shape, offsets)) = list_level(data_type, shape)? else {
         return Ok(builder.add_buffer(values).build()?);
     };
-    let child_shape = [&[len * size], shape.get(2..).unwrap_or_default()].concat();
-    let offsets = offsets.map(DeviceBuffer::into_arrow).transpose()?;
+    let offsets = offsets.map(|offsets| offsets.into_span().into_arrow()).transpose()?;
     Ok(builder
         .add_buffers(offsets)
         .add_child_data(nest(child.data_type(), &child_shape, values)?)
         .build()?)
 }
 
-/// For a list of `shape[0]` equal rows: its child, the rows' length, and offsets if it has them.
+/// A list's child, the shape that is left for that, and the list's offsets if it has them.
+pub(crate) type ListLevel<'a> = (&'a Field, Vec<usize>, Option<Tensor>);
+
+/// The outermost level of `data_type` over `shape`, unless that is the values themselves.
 pub(crate) fn list_level<'a>(
     data_type: &'a DataType,
     shape: &[usize],
-) -> Result<Option<(&'a Field, usize, Option<DeviceBuffer>)>> {
-    fn even<T: Element>(rows: usize, offset: impl Fn(usize) -> T) -> Result<Option<DeviceBuffer>> {
+) -> Result<Option<ListLevel<'a>>> {
+    fn even<T: Element>(rows: usize, offset: impl Fn(usize) -> T) -> Result<Option<Tensor>> {
         let block =
             scope::allocate(&Request::new(&[rows + 1], T::DTYPE, Device::Cpu)?, None, None)?;
         let write = |out: &mut Out| {
@@ -230,16 +238,15 @@ pub(crate) fn list_level<'a>(
             Ok(())
         };
         // SAFETY: every element is written.
-        unsafe { block.init(write) }.map(Some)
+        Tensor::row_major(unsafe { block.init(write) }?, T::DTYPE, &[rows + 1]).map(Some)
     }
-    Ok(match data_type {
-        DataType::FixedSizeList(child, size) => Some((child, *size as usize, None)),
-        DataType::List(child) => {
-            Some((child, shape[1], even(shape[0], |row| (row * shape[1]) as i32)?))
-        }
+    let (child, size, offsets) = match data_type {
+        DataType::FixedSizeList(child, size) => (child, *size as usize, None),
+        DataType::List(child) => (child, shape[1], even(shape[0], |row| (row * shape[1]) as i32)?),
         DataType::LargeList(child) => {
-            Some((child, shape[1], even(shape[0], |row| (row * shape[1]) as i64)?))
+            (child, shape[1], even(shape[0], |row| (row * shape[1]) as i64)?)
         }
-        _ => None,
-    })
+        _ => return Ok(None),
+    };
+    Ok(Some((child, [&[shape[0] * size], &shape[2..]].concat(), offsets)))
 }

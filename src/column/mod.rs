@@ -12,7 +12,7 @@ mod recover;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
-use arrow_schema::{Field, FieldRef, Schema};
+use arrow_schema::{Field, FieldRef, Fields};
 
 use self::convert::Conversion;
 pub use self::export::{ArrowOptions, ColumnKind};
@@ -57,10 +57,10 @@ impl Column {
         let first = batches.first().ok_or_else(|| {
             Error::invalid("there are no batches to tell the column's type; pass an empty one")
         })?;
-        let field = &first.schema_ref().fields()[position(first.schema_ref(), name)?];
-        let chunks = batches
-            .iter()
-            .map(|batch| Ok(Arc::clone(batch.column(position(batch.schema_ref(), name)?))));
+        let field = &first.schema_ref().fields()[position(first.schema_ref().fields(), name)?];
+        let chunks = batches.iter().map(|batch| {
+            Ok(Arc::clone(batch.column(position(batch.schema_ref().fields(), name)?)))
+        });
         Ok(Self { field: Arc::clone(field), chunks: chunks.collect::<Result<_>>()? })
     }
 
@@ -97,8 +97,8 @@ impl Column {
 }
 
 /// The index of the one column called `name`.
-pub(crate) fn position(schema: &Schema, name: &str) -> Result<usize> {
-    let mut matches = schema.fields().iter().enumerate().filter(|(_, field)| field.name() == name);
+pub(crate) fn position(fields: &Fields, name: &str) -> Result<usize> {
+    let mut matches = fields.iter().enumerate().filter(|(_, field)| field.name() == name);
     match (matches.next(), matches.next()) {
         (Some((index, _)), None) => Ok(index),
         (Some(_), Some(_)) => {
@@ -106,7 +106,7 @@ pub(crate) fn position(schema: &Schema, name: &str) -> Result<usize> {
         }
         (None, _) => Err(Error::UnknownColumn {
             column: name.into(),
-            known: schema.fields().iter().map(|field| field.name().clone()).collect(),
+            known: fields.iter().map(|field| field.name().clone()).collect(),
         }),
     }
 }

@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
 use crate::kernel::{self, Out, fill, threads};
-use crate::layout::{Axes, element_count};
+use crate::layout::{Axes, checked_size, element_count};
 use crate::memory::{Block, DeviceBuffer, Request, scope};
 use crate::tensor::{Options, Tensor};
 
@@ -36,9 +36,12 @@ impl Reader {
     /// For rows of one shape. That is taken from the first list at each level, and the others are
     /// checked as they are read.
     pub(crate) fn open(field: &FieldRef, arrays: &[ArrayRef]) -> Result<Self> {
-        let reader = Self::new(field, arrays)?;
-        let dims = reader.plan.dims.clone();
-        reader.measure(dims, |reader, chunk, dims| reader.discover(chunk, 0, 0..chunk.len, dims))
+        Self::new(field, arrays)?.measured()
+    }
+
+    pub(crate) fn measured(self) -> Result<Self> {
+        let dims = self.plan.dims.clone();
+        self.measure(dims, |reader, chunk, dims| reader.discover(chunk, 0, 0..chunk.len, dims))
     }
 
     /// For rows that are lists or tensors of any size. The first level's axes count as 1.
@@ -65,15 +68,23 @@ impl Reader {
 
     fn new(field: &FieldRef, arrays: &[ArrayRef]) -> Result<Self> {
         let plan = Plan::new(field)?;
-        let (mut chunks, mut starts) = (Vec::with_capacity(arrays.len()), vec![0]);
-        for array in arrays {
-            check_type(field, array.data_type())?;
-            if !array.is_empty() {
-                starts.push(crate::layout::checked_size(
-                    array.len().checked_add(starts[chunks.len()]),
-                )?);
-                chunks.push(Chunk::new(&array.to_data(), plan.levels.len()));
-            }
+        arrays.iter().try_for_each(|array| check_type(field, array.data_type()))?;
+        let chunks =
+            arrays.iter().map(|array| Chunk::new(&array.to_data(), plan.levels.len())).collect();
+        Self::from_chunks(field, plan, chunks)
+    }
+
+    /// The result has yet to be measured.
+    pub(crate) fn from_chunks(
+        field: &FieldRef,
+        plan: Plan,
+        mut chunks: Vec<Chunk>,
+    ) -> Result<Self> {
+        chunks.retain(|chunk| chunk.len > 0);
+        let mut starts = Vec::with_capacity(chunks.len() + 1);
+        starts.push(0);
+        for (index, chunk) in chunks.iter().enumerate() {
+            starts.push(checked_size(chunk.len.checked_add(starts[index]))?);
         }
         Ok(Self {
             field: Arc::clone(field),
@@ -418,6 +429,7 @@ fn same_storage(expected: &DataType, found: &DataType) -> bool {
         | (LargeList(a), LargeList(b))
         | (ListView(a), ListView(b))
         | (LargeListView(a), LargeListView(b)) => same(a, b),
+        (Map(a, _), Map(b, _)) => a.data_type().equals_datatype(b.data_type()),
         (FixedSizeList(a, a_size), FixedSizeList(b, b_size)) => a_size == b_size && same(a, b),
         (RunEndEncoded(a_ends, a), RunEndEncoded(b_ends, b)) => same(a_ends, b_ends) && same(a, b),
         (Dictionary(a_keys, a), Dictionary(b_keys, b)) => a_keys == b_keys && same_storage(a, b),

@@ -11,17 +11,18 @@ impl Tensor {
     /// Exports the tensor without a copy, in any layout and on any device.
     ///
     /// The export is writable if this tensor could have given a mutable view, and is flagged
-    /// read-only otherwise. PyTorch ignores that flag.
+    /// read-only otherwise. PyTorch ignores that flag. Pending transfers are waited for.
     #[inline]
     pub fn into_dlpack(mut self) -> Result<versioned::Dlpack, Rejected<Self>> {
-        let flags =
-            if self.can_give_away() { DlpackFlags::empty() } else { DlpackFlags::READ_ONLY };
+        let flags = self.flags_to_give_away();
+        or_reject!(self.buffer.wait(flags.is_empty()), self);
         Ok(self.export(self.device(), flags))
     }
 
     /// Exports the tensor, flagged read-only, and keeps it.
     #[inline]
     pub fn to_dlpack(&self) -> Result<versioned::Dlpack> {
+        self.synchronize()?;
         Ok(self.export(self.device(), DlpackFlags::READ_ONLY))
     }
 
@@ -39,7 +40,13 @@ impl Tensor {
         if or_reject!(copy.decide(obstacle), self) {
             self = or_reject!(self.contiguous_with(&Options::new().copy(CopyPolicy::Always)), self);
         }
+        or_reject!(self.buffer.wait(true), self);
         Ok(self.export(self.device(), DlpackFlags::empty()))
+    }
+
+    #[inline]
+    pub(super) fn flags_to_give_away(&mut self) -> DlpackFlags {
+        if self.can_give_away() { DlpackFlags::empty() } else { DlpackFlags::READ_ONLY }
     }
 
     #[inline]
@@ -61,6 +68,9 @@ impl Tensor {
         flags: DlpackFlags,
     ) -> Managed<M> {
         let (data, byte_offset) = self.dlpack_address();
+        if device != Device::Cpu {
+            self.buffer.mark_exported();
+        }
         let rank = self.rank();
         let allocation = Allocation::<M>::allocate(2 * rank).expect("the rank is at most 64");
         let mut export =

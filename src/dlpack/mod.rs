@@ -1,5 +1,7 @@
 //! Tensors to and from DLPack. The structures and their allocation are dlpark's.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod export;
 pub(crate) mod import;
 

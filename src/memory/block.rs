@@ -97,6 +97,11 @@ impl Block {
         Self { zeroed, ..unsafe { Self::from_raw(ptr, len, device, move || release(self)) } }
     }
 
+    #[cfg(feature = "cuda")]
+    pub(super) fn truncate(self, len: usize) -> Self {
+        Self { len: self.len.min(len), ..self }
+    }
+
     /// The number of bytes.
     pub fn len(&self) -> usize {
         self.len
@@ -134,10 +139,19 @@ impl Block {
     ///
     /// Memory on a device that this crate cannot write is refused, and freed.
     pub fn into_zeroed(mut self) -> Result<DeviceBuffer> {
-        if !self.zeroed && !self.is_empty() {
-            let device = self.device;
-            let out = self.as_uninit_mut().map_err(|_| Error::UnsupportedDevice { device })?;
-            out.fill(MaybeUninit::new(0));
+        match self.device {
+            _ if self.zeroed || self.is_empty() => {}
+            #[cfg(feature = "cuda")]
+            Device::Cuda(ordinal) => {
+                let len = self.len;
+                let mut transfer =
+                    super::cuda::Transfer::new(self, crate::cuda::default_stream(ordinal)?);
+                return transfer.push_zeros(len).map(|()| transfer.finish());
+            }
+            device => self
+                .as_uninit_mut()
+                .map_err(|_| Error::unreachable_device(device))?
+                .fill(MaybeUninit::new(0)),
         }
         // SAFETY: every byte is 0.
         Ok(unsafe { self.assume_init() })

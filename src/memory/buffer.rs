@@ -144,15 +144,69 @@ impl DeviceBuffer {
             }
     }
 
-    /// The address of the first byte, if the host can read it.
+    /// The address of the first byte, if the host can read it. Pending transfers are waited for.
     pub fn host_ptr(&self) -> Option<*const u8> {
         self.check_host().ok().map(|()| self.ptr().cast_const())
     }
 
     /// The address of the first byte, if it lies on a device or in managed memory.
+    ///
+    /// Transfers into it may be pending: see [`synchronize`](Self::synchronize) and `order_before`.
+    /// From here on, the device is waited for before the memory is freed or reused.
     pub fn device_ptr(&self) -> Option<*const c_void> {
         let on_device = !matches!(self.device(), Device::Cpu | Device::CudaPinned);
-        on_device.then(|| self.ptr().cast_const().cast())
+        on_device.then(|| {
+            self.mark_exported();
+            self.ptr().cast_const().cast()
+        })
+    }
+
+    /// Blocks until transfers into this memory have ended. Reading it on the host does that too.
+    #[inline]
+    pub fn synchronize(&self) -> Result<()> {
+        self.wait(false)
+    }
+
+    /// Blocks until our own device work allows reading the memory, or also writing it.
+    #[inline]
+    pub(crate) fn wait(&self, _writing: bool) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(fence) = self.fence() {
+            return fence.wait(_writing);
+        }
+        Ok(())
+    }
+
+    /// Notes that streams which we cannot see may use the memory.
+    #[inline]
+    pub(crate) fn mark_exported(&self) {
+        #[cfg(feature = "cuda")]
+        if let Some(fence) = self.fence().filter(|_| !self.is_empty()) {
+            fence.mark_exported();
+        }
+    }
+
+    #[cfg(feature = "cuda")]
+    #[inline]
+    pub(crate) fn fence(&self) -> Option<&crate::cuda::Fence> {
+        self.owner.fence.as_deref()
+    }
+
+    /// The `len` bytes from this buffer's start, if its owner has them and they have no gaps.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn widened(&self, len: usize) -> Option<Self> {
+        (self.owner.is_exclusive() && len <= self.owner.len - self.offset)
+            .then(|| Self { len, ..self.clone() })
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn shares_owner(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.owner, &other.owner)
+    }
+
+    /// Makes the owner findable, for memory that leaves by its bare address.
+    pub(crate) fn publish(&self) {
+        self.owner.publish();
     }
 
     /// A range of the bytes, sharing their owner.
@@ -232,11 +286,11 @@ impl DeviceBuffer {
         Self { offset: self.offset + offset, len, ..self }
     }
 
-    /// Checks that the host may read the memory now.
+    /// Checks that the host can read the memory, and waits until it may.
     #[inline]
     pub(crate) fn check_host(&self) -> Result<()> {
         match self.device() {
-            device if device.is_host_accessible() => Ok(()),
+            device if device.is_host_accessible() => self.synchronize(),
             device => Err(Error::NotOnHost { device }),
         }
     }
@@ -281,7 +335,7 @@ impl DeviceBuffer {
     }
 
     /// A copy of host memory, from `allocator` or else the usual one.
-    pub(super) fn copy(
+    pub(crate) fn copy(
         &self,
         align: usize,
         allocator: Option<&Arc<dyn Allocator>>,

@@ -4,6 +4,8 @@ mod allocator;
 mod arrow;
 mod block;
 mod buffer;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod fork;
 mod host;
 mod owner;
@@ -18,5 +20,5 @@ pub use self::block::Block;
 pub use self::buffer::DeviceBuffer;
 pub use self::host::{AlignedAllocator, VecAllocator};
 pub use self::owner::OwnerKind;
-pub(crate) use self::owner::{Backing, Import};
+pub(crate) use self::owner::{Backing, Import, drop_quietly};
 pub use self::pool::{Pool, PoolStats};

@@ -24,7 +24,7 @@ pub enum OwnerKind {
     Vec,
     /// A block from an [`Allocator`].
     Allocator,
-    /// An Arrow buffer that was not made here.
+    /// An Arrow buffer that was not made here, or an array imported through the C interface.
     Arrow,
     /// A [`Bytes`].
     Bytes,
@@ -32,6 +32,8 @@ pub enum OwnerKind {
     External,
     /// A tensor imported through DLPack.
     Dlpack,
+    /// A device, pinned or managed slice of cudarc's. The buffer's device tells which.
+    CudaSlice,
 }
 
 impl OwnerKind {
@@ -43,6 +45,7 @@ impl OwnerKind {
             Self::Bytes => "a Bytes",
             Self::External => "an external owner",
             Self::Dlpack => "a DLPack tensor",
+            Self::CudaSlice => "a CUDA slice",
         }
     }
 }
@@ -60,6 +63,22 @@ pub(crate) enum Backing {
     /// An `Arc` keeps the value in place; moving a `Box` would invalidate pointers into it.
     External(Arc<dyn Any + Send + Sync>),
     Dlpack(Import),
+    /// What keeps an array of Arrow's C interface alive.
+    Imported(#[expect(dead_code, reason = "held for its drop")] Arc<dyn Any + Send + Sync>),
+    #[cfg(feature = "cuda")]
+    Cuda(super::cuda::Slice),
+}
+
+impl Backing {
+    /// The caller's own value, which can be handed back.
+    pub(super) fn value(&self) -> Option<&Arc<dyn Any + Send + Sync>> {
+        match self {
+            Self::External(value) => Some(value),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(slice) => slice.value.as_ref(),
+            _ => None,
+        }
+    }
 }
 
 /// A block of the global allocator, or no block if the layout's size is 0.
@@ -100,6 +119,8 @@ pub(crate) struct Owner {
     pub(super) registered: AtomicBool,
     /// Live DLPack exports, through which foreign code might write.
     leases: AtomicUsize,
+    #[cfg(feature = "cuda")]
+    pub(super) fence: Option<Box<crate::cuda::Fence>>,
     #[cfg(feature = "pool")]
     pub(super) reservation: std::sync::Mutex<Option<Box<dyn arrow_buffer::MemoryReservation>>>,
 }
@@ -120,37 +141,45 @@ impl Owner {
             allocator: None,
             registered: AtomicBool::new(false),
             leases: AtomicUsize::new(0),
+            #[cfg(feature = "cuda")]
+            fence: crate::cuda::Fence::new(device, None),
             #[cfg(feature = "pool")]
             reservation: Default::default(),
         }
     }
 
+    #[inline]
     pub(super) fn kind(&self) -> OwnerKind {
         match self.backing {
             Backing::None | Backing::Vec(_) => OwnerKind::Vec,
             Backing::Block(_) => OwnerKind::Allocator,
-            Backing::Arrow(_) => OwnerKind::Arrow,
+            Backing::Arrow(_) | Backing::Imported(_) => OwnerKind::Arrow,
             Backing::Bytes(_) => OwnerKind::Bytes,
             Backing::External(_) => OwnerKind::External,
             Backing::Dlpack(_) => OwnerKind::Dlpack,
+            #[cfg(feature = "cuda")]
+            Backing::Cuda(_) => OwnerKind::CudaSlice,
         }
     }
 
     /// Whether every holder of the memory has to hold this owner.
     #[inline]
     pub(super) fn is_exclusive(&self) -> bool {
-        matches!(self.backing, Backing::None | Backing::Vec(_) | Backing::Block(_))
+        matches!(self.kind(), OwnerKind::Vec | OwnerKind::Allocator | OwnerKind::CudaSlice)
     }
 
     /// Whether nothing outside Rust's borrowing rules can change the bytes.
     pub(super) fn is_private(&self) -> bool {
-        self.is_exclusive() && self.leases.load(Ordering::Acquire) == 0
+        // A kernel can write pinned or managed memory with no lease on it.
+        self.device == Device::Cpu
+            && self.is_exclusive()
+            && self.leases.load(Ordering::Acquire) == 0
     }
 
     /// Whether there is something to hand back, and so a reason to be found again.
     #[inline]
     pub(super) fn is_recoverable(&self) -> bool {
-        self.len != 0 && !matches!(self.backing, Backing::Arrow(_) | Backing::Dlpack(_))
+        self.len != 0 && !matches!(self.kind(), OwnerKind::Arrow | OwnerKind::Dlpack)
     }
 
     /// Makes the owner findable by its address. Called whenever memory leaves the crate.
@@ -170,16 +199,19 @@ impl Owner {
         unique
     }
 
-    /// Sole access. The owner leaves the registry, so that nobody can find it meanwhile.
+    /// Sole access, once no device works on the memory. The owner leaves the registry, so that
+    /// nobody can find it meanwhile.
     #[inline]
     pub(super) fn get_mut(self: &mut Arc<Self>) -> Result<&mut Self> {
         if self.is_unique() && self.registered.load(Ordering::Acquire) {
             registry::remove_if_unique(self);
         }
-        match Arc::get_mut(self) {
-            Some(owner) => Ok(owner),
-            None => Err(Error::Shared),
+        let Some(owner) = Arc::get_mut(self) else { return Err(Error::Shared) };
+        #[cfg(feature = "cuda")]
+        if let Some(fence) = &owner.fence {
+            fence.quiesce()?;
         }
+        Ok(owner)
     }
 
     /// Checks that a unique owner may write its memory.
@@ -207,6 +239,10 @@ impl Drop for Owner {
         if *self.registered.get_mut() {
             registry::remove(self);
         }
+        #[cfg(feature = "cuda")]
+        if let Some(fence) = &self.fence {
+            crate::cuda::insist(|| fence.quiesce());
+        }
         if !matches!(self.backing, Backing::None | Backing::Vec(_)) || self.allocator.is_some() {
             drop_quietly((std::mem::take(&mut self.backing), self.allocator.take()));
         }
@@ -215,7 +251,7 @@ impl Drop for Owner {
 
 /// Drops the user's code without unwinding, since the last holder may be a C library. The panic
 /// hook has reported the panic by then.
-pub(super) fn drop_quietly<T>(value: T) {
+pub(crate) fn drop_quietly<T>(value: T) {
     if let Err(payload) = catch_unwind(AssertUnwindSafe(|| drop(value))) {
         // Dropping the payload could panic again.
         std::mem::forget(payload);

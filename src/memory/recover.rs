@@ -58,18 +58,17 @@ impl DeviceBuffer {
         Ok(self.copy(align_of::<T>(), Some(&allocator))?.into_vec()?)
     }
 
-    /// The value given to [`from_owner`](Self::from_owner), whole even if the buffer is a slice.
+    /// The value given to [`from_owner`](Self::from_owner), or the CUDA slice that the buffer was
+    /// made from, whole even if the buffer is a part of it.
     pub fn into_owner<O: Any + Send + Sync>(mut self) -> Result<O, Rejected<Self>> {
-        match &self.owner.backing {
-            Backing::External(value) if value.is::<O>() => {}
-            _ => return Err(self.wrong_owner(type_name::<O>()).reject(self)),
+        if !self.owner.backing.value().is_some_and(|value| value.is::<O>()) {
+            return Err(self.wrong_owner(type_name::<O>()).reject(self));
         }
-        let Backing::External(value) = take(&mut or_reject!(self.owner.get_mut(), self).backing)
-        else {
-            unreachable!("the backing was matched above");
-        };
-        let value = value.downcast().ok().and_then(Arc::into_inner);
-        Ok(value.expect("the type was checked, and the Arc is never cloned"))
+        let backing = take(&mut or_reject!(self.owner.get_mut(), self).backing);
+        let value = backing.value().cloned();
+        drop(backing);
+        let value = value.and_then(|value| value.downcast().ok()).and_then(Arc::into_inner);
+        Ok(value.expect("the type was checked, and the Arc has no other holder"))
     }
 
     fn wrong_owner(&self, expected: &'static str) -> Error {

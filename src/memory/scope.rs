@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::{Allocator, Block, Request, VecAllocator};
+use crate::device::Device;
 use crate::error::{Error, Result};
 
 type Choice = Option<Arc<dyn Allocator>>;
@@ -56,5 +57,13 @@ pub(crate) fn allocate(
     let from_source = || inherited.map(|allocator| Block::allocate(request, Arc::clone(allocator)));
     (allocate_from_scope(request).filter(served))
         .or_else(|| from_source().filter(served))
-        .unwrap_or_else(|| Block::checked(request, &VecAllocator))
+        .unwrap_or_else(|| match request.device() {
+            device if device == Device::Cpu || request.size() == 0 => {
+                Block::checked(request, &VecAllocator)
+            }
+            #[cfg(feature = "cuda")]
+            device => Block::checked(request, &super::cuda::CudaAllocator::default_for(device)?),
+            #[cfg(not(feature = "cuda"))]
+            device => Err(Error::unreachable_device(device)),
+        })
 }

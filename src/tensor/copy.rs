@@ -7,7 +7,7 @@ use crate::error::{CopyReason, Error, Result};
 use crate::kernel::cast::Cast;
 use crate::kernel::{self, Isa, Out, strided, threads};
 use crate::layout::Layout;
-use crate::memory::{Request, scope};
+use crate::memory::{Block, DeviceBuffer, Request, scope};
 
 /// A strided tensor is cast in pieces of at most this many elements, gathered in the cache.
 const PIECE: usize = 1 << 15;
@@ -36,18 +36,42 @@ impl Tensor {
         if !options.copy.decide(obstacle)? {
             return Ok(self.clone());
         }
-        self.buffer.check_host()?;
+        // A copy of pinned or managed memory is ordinary, unless an allocator says otherwise.
+        self.copy_to(
+            if self.device().is_host_accessible() { Device::Cpu } else { self.device() },
+            options,
+        )
+    }
+
+    /// Room for this tensor's elements as `dtype`.
+    pub(super) fn allocate(
+        &self,
+        device: Device,
+        dtype: DType,
+        options: &Options,
+    ) -> Result<Block> {
+        scope::allocate(
+            &Request::new(self.shape(), dtype, device)?,
+            options.allocator.as_ref(),
+            self.buffer.allocator(),
+        )
+    }
+
+    /// The row-major bytes of a host tensor, on another device that the host can write.
+    pub(super) fn copy_on_host(
+        &self,
+        device: Device,
+        dtype: DType,
+        options: &Options,
+    ) -> Result<DeviceBuffer> {
         let cast = self.cast_to(dtype)?;
-        let request = Request::new(self.shape(), dtype, Device::Cpu)?;
-        let block = scope::allocate(&request, options.allocator.as_ref(), self.buffer.allocator())?;
         // SAFETY: both functions write all of `out`, which has room for exactly the elements.
-        let buffer = unsafe {
-            block.init(|out| match &cast {
+        unsafe {
+            self.allocate(device, dtype, options)?.init(|out| match &cast {
                 Some(cast) => self.cast_into(cast, out),
-                None => self.copy_into(out),
+                None => self.gather(&self.layout, out),
             })
-        }?;
-        Ok(Self { names: self.names.clone(), ..Self::row_major(buffer, dtype, self.shape())? })
+        }
     }
 
     /// What keeps the elements from being one typed slice.
@@ -59,7 +83,7 @@ impl Tensor {
         }
     }
 
-    fn cast_to(&self, to: DType) -> Result<Option<Cast>> {
+    pub(super) fn cast_to(&self, to: DType) -> Result<Option<Cast>> {
         let from = self.dtype;
         let cast = || {
             Cast::new(Isa::best(), from, to).ok_or(Error::UnsupportedCast {
@@ -71,13 +95,8 @@ impl Tensor {
         (from != to).then(cast).transpose()
     }
 
-    /// Writes the elements to all of `out`, in row-major order.
-    pub(crate) fn copy_into(&self, out: &mut Out) -> Result<()> {
-        self.gather(&self.layout, out)
-    }
-
-    /// `part` addresses only elements of this tensor.
-    fn gather(&self, part: &Layout, out: &mut Out) -> Result<()> {
+    /// Writes all of `out` with the elements of `part`, which are this tensor's, in row-major order.
+    pub(super) fn gather(&self, part: &Layout, out: &mut Out) -> Result<()> {
         self.buffer.check_host()?;
         let (to, width) = (Layout::row_major(part.shape())?, self.dtype.size());
         assert_eq!(Some(out.len()), to.len().checked_mul(width));
@@ -112,7 +131,7 @@ impl Tensor {
         }
         let mut scratch = Box::new_uninit_slice(self.len().min(PIECE) * self.dtype.size());
         let mut start = 0;
-        pieces(&self.layout, &mut |part| {
+        pieces(&self.layout, PIECE, &mut |part| {
             let out = &mut scratch[..part.len() * self.dtype.size()];
             self.gather(part, out)?;
             // SAFETY: `gather` wrote all of `out`.
@@ -150,14 +169,18 @@ impl Tensor {
     }
 }
 
-/// Cuts `layout` into consecutive parts of at most [`PIECE`] elements.
-fn pieces(layout: &Layout, visit: &mut dyn FnMut(&Layout) -> Result<()>) -> Result<()> {
-    if layout.len() <= PIECE {
+/// Cuts `layout` into consecutive parts of at most `most` elements.
+pub(super) fn pieces(
+    layout: &Layout,
+    most: usize,
+    visit: &mut dyn FnMut(&Layout) -> Result<()>,
+) -> Result<()> {
+    if layout.len() <= most {
         return visit(layout);
     }
     let rows = layout.shape()[0];
-    match PIECE / (layout.len() / rows) {
-        0 => (0..rows).try_for_each(|row| pieces(&layout.select(0, row)?, visit)),
+    match most / (layout.len() / rows) {
+        0 => (0..rows).try_for_each(|row| pieces(&layout.select(0, row)?, most, visit)),
         step => (0..rows)
             .step_by(step)
             .try_for_each(|row| visit(&layout.slice(0, row..rows.min(row + step), 1)?)),

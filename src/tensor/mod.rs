@@ -1,12 +1,15 @@
 //! [`Tensor`]: a buffer, an element type and a layout.
 
 mod copy;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod debug;
 pub mod group;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod options;
 mod shape;
+mod transfer;
 mod values;
 mod view;
 

@@ -42,6 +42,8 @@ pub struct Options {
     pub(crate) fill: Option<Scalar>,
     pub(crate) copy: CopyPolicy,
     pub(crate) allocator: Option<Arc<dyn Allocator>>,
+    #[cfg(feature = "cuda")]
+    pub(crate) stream: Option<Arc<cudarc::driver::CudaStream>>,
 }
 
 impl Options {
@@ -71,5 +73,22 @@ impl Options {
     /// Takes the memory of a copy from this allocator.
     pub fn allocator(self, allocator: Arc<dyn Allocator>) -> Self {
         Self { allocator: Some(allocator), ..self }
+    }
+
+    /// Queues transfers on this stream, of the device at either end, and not on one of our own.
+    #[cfg(feature = "cuda")]
+    pub fn stream(self, stream: Arc<cudarc::driver::CudaStream>) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+
+    /// The options for a copy that is only a step on the way: nothing but the stream.
+    pub(crate) fn for_step(&self) -> Self {
+        Self {
+            dtype: None,
+            fill: None,
+            copy: CopyPolicy::IfNeeded,
+            allocator: None,
+            ..self.clone()
+        }
     }
 }

@@ -1,6 +1,8 @@
 //! Helpers that several test files share.
 #![allow(dead_code, unreachable_pub, reason = "each test file uses a few of them")]
 
+pub mod arrays;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

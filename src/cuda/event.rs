@@ -1,0 +1,105 @@
+//! Points in a stream's work.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, result, sys};
+
+use super::{Stream, check, enter, insist};
+use crate::error::Result;
+
+/// The end of the work that was queued on a stream at one time. It is recorded only once.
+#[derive(Debug)]
+pub(crate) struct Event {
+    handle: sys::CUevent,
+    context: Arc<CudaContext>,
+}
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Event {}
+// SAFETY: the driver's event calls are thread-safe.
+unsafe impl Sync for Event {}
+
+/// Lets `work` queue on `stream`, and returns the event that ends it. On an error, whatever was
+/// queued has finished, so the memory that it uses can be freed.
+pub(crate) fn enqueue(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Arc<Event>> {
+    enter(stream.context(), || {
+        let handle = check(
+            "cuEventCreate",
+            result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING),
+        )?;
+        let event = Event { handle, context: Arc::clone(stream.context()) };
+        // SAFETY: both handles are live and of the current context.
+        let record =
+            || check("cuEventRecord", unsafe { result::event::record(handle, stream.cu_stream()) });
+        if let Err(error) = work().and_then(|()| record()) {
+            // SAFETY: the stream is live.
+            insist(|| {
+                check("cuStreamSynchronize", unsafe {
+                    result::stream::synchronize(stream.cu_stream())
+                })
+            });
+            return Err(error);
+        }
+        Ok(Arc::new(event))
+    })
+}
+
+impl Event {
+    /// An event of our own that follows another library's, which we may not keep.
+    ///
+    /// # Safety
+    /// `foreign` is a live event.
+    pub(crate) unsafe fn after_foreign(
+        stream: &Stream,
+        foreign: sys::CUevent,
+    ) -> Result<Arc<Self>> {
+        // SAFETY: passed on from the caller.
+        enqueue(stream, || unsafe { wait_for(stream, foreign) })
+    }
+
+    /// The address of the handle, which is what Arrow's `sync_event` holds.
+    pub(crate) fn handle_ptr(&self) -> *const sys::CUevent {
+        &raw const self.handle
+    }
+
+    /// Blocks until the work is done.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        enter(&self.context, || {
+            check("cuEventSynchronize", unsafe { result::event::synchronize(self.handle) })
+        })
+    }
+
+    /// Whether the work is known to be done.
+    pub(crate) fn is_done(&self) -> bool {
+        // SAFETY: the event is live.
+        unsafe { result::event::query(self.handle) }.is_ok()
+    }
+
+    /// Makes later work on `stream` wait for this, without blocking the host.
+    pub(crate) fn precede(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the event is live.
+        enter(stream.context(), || unsafe { wait_for(stream, self.handle) })
+    }
+}
+
+/// # Safety
+/// `event` is live, and the stream's context is current.
+unsafe fn wait_for(stream: &Stream, event: sys::CUevent) -> Result<()> {
+    let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+    // SAFETY: passed on from the caller.
+    check("cuStreamWaitEvent", unsafe {
+        result::stream::wait_event(stream.cu_stream(), event, flags)
+    })
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is live. The driver keeps what pending work still needs of it.
+        insist(|| {
+            enter(&self.context, || {
+                check("cuEventDestroy", unsafe { result::event::destroy(self.handle) })
+            })
+        });
+    }
+}

@@ -1,0 +1,122 @@
+//! The device work that is pending on one allocation.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cudarc::driver::CudaContext;
+
+use super::{Event, Stream, context, synchronize};
+use crate::device::Device;
+use crate::error::{Error, Result};
+
+/// A fence with nothing pending never calls the driver. No lock is held while the host waits.
+#[derive(Debug)]
+pub(crate) struct Fence {
+    device: Device,
+    /// Where it is not the device's primary one.
+    context: Option<Arc<CudaContext>>,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// The memory is ready when all of these are done.
+    writes: Vec<Arc<Event>>,
+    /// Every one is kept, since readers on different streams finish in any order.
+    reads: Vec<Arc<Event>>,
+    /// Whether streams that we cannot see may be using the memory.
+    exported: bool,
+}
+
+impl Fence {
+    /// `None` for memory that CUDA does not manage.
+    #[inline]
+    pub(crate) fn new(device: Device, context: Option<Arc<CudaContext>>) -> Option<Box<Self>> {
+        let managed = matches!(device, Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged);
+        managed.then(|| Box::new(Self { device, context, state: Mutex::default() }))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn add_write(&self, event: &Arc<Event>) {
+        add(&mut self.state().writes, event);
+    }
+
+    pub(crate) fn add_read(&self, event: &Arc<Event>) {
+        add(&mut self.state().reads, event);
+    }
+
+    pub(crate) fn mark_exported(&self) {
+        self.state().exported = true;
+    }
+
+    /// The events that a reader has to wait for.
+    pub(crate) fn writes(&self) -> Vec<Arc<Event>> {
+        self.state().writes.clone()
+    }
+
+    /// The events that a writer has to wait for.
+    fn accesses(&self) -> Vec<Arc<Event>> {
+        let state = self.state();
+        state.writes.iter().chain(&state.reads).cloned().collect()
+    }
+
+    fn pending(&self, writing: bool) -> Vec<Arc<Event>> {
+        if writing { self.accesses() } else { self.writes() }
+    }
+
+    /// Whether none of our work on the memory is still running.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.accesses().iter().all(|event| event.is_done())
+    }
+
+    /// Makes later work on `stream` wait until it may read the memory, or also write it.
+    pub(crate) fn precede(&self, stream: &Stream, writing: bool) -> Result<()> {
+        self.pending(writing).iter().try_for_each(|event| event.precede(stream))
+    }
+
+    /// Blocks until the memory may be read, or also written, as far as our own work goes.
+    pub(crate) fn wait(&self, writing: bool) -> Result<()> {
+        for event in self.pending(writing) {
+            event.synchronize()?;
+            let mut state = self.state();
+            state.writes.retain(|other| !Arc::ptr_eq(other, &event));
+            state.reads.retain(|other| !Arc::ptr_eq(other, &event));
+        }
+        Ok(())
+    }
+
+    /// Blocks until nothing uses the memory. Only its last or only holder may ask.
+    pub(crate) fn quiesce(&self) -> Result<()> {
+        self.wait(true)?;
+        if !self.state().exported {
+            return Ok(());
+        }
+        let outcome = match (&self.context, self.device) {
+            (None, Device::Cuda(ordinal)) => {
+                context(ordinal).and_then(|context| synchronize(Some(&context)))
+            }
+            (context, _) => synchronize(context.as_ref()),
+        };
+        match outcome {
+            // Memory that only passed through a machine without this device has no work on it.
+            Ok(()) | Err(Error::CudaUnavailable { .. } | Error::NoSuchDevice { .. }) => {
+                self.state().exported = false
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+/// Forgets finished events now and then, so that memory which is used often keeps few.
+fn add(events: &mut Vec<Arc<Event>>, event: &Arc<Event>) {
+    if events.last().is_some_and(|last| Arc::ptr_eq(last, event)) {
+        return;
+    }
+    if events.len() >= 8 && events.len().is_power_of_two() {
+        events.retain(|event| !event.is_done());
+    }
+    events.push(Arc::clone(event));
+}

@@ -1,0 +1,167 @@
+//! Whole Arrow arrays on any device, and the C Device Data Interface.
+
+pub(crate) mod export;
+pub mod ffi;
+mod import;
+mod node;
+pub(crate) mod stream;
+mod tensor;
+mod transfer;
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow_array::{
+    Array, ArrayRef, RecordBatch, RecordBatchOptions, StructArray, cast::AsArray, make_array,
+};
+use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
+
+use self::node::Node;
+pub use self::stream::DeviceStream;
+use crate::column::reader::check_type;
+use crate::device::Device;
+use crate::error::{Error, Rejected, Result, or_reject};
+use crate::layout::checked_range;
+
+/// An Arrow array of any type, with its field, on any device. Cloning shares the memory.
+///
+/// A record batch is a struct array whose field carries the schema's metadata, as in Arrow's C
+/// interfaces.
+///
+/// ```
+/// use arrow_device::arrow_array::RecordBatch;
+/// use arrow_device::{Device, DeviceArray, Options, Tensor};
+///
+/// let (_, ids) = Tensor::from(vec![7_i64, 8]).into_arrow("id")?;
+/// let batch = RecordBatch::try_from_iter([("id", ids)])?;
+///
+/// let device = Device::Cpu; // or Device::Cuda(0)
+/// let there = DeviceArray::from_record_batch(batch.clone())?.to_device(device)?;
+/// assert_eq!(there.column("id")?.to_tensor(&Options::new())?.device(), device);
+/// assert_eq!(there.to_device(Device::Cpu)?.to_record_batch()?, batch);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct DeviceArray {
+    field: FieldRef,
+    device: Device,
+    node: Node,
+}
+
+impl DeviceArray {
+    /// An ordinary array, on `Device::Cpu`. Nothing is copied but bitmaps that start inside a byte.
+    pub fn from_arrow(
+        field: impl Into<FieldRef>,
+        array: ArrayRef,
+    ) -> Result<Self, Rejected<ArrayRef>> {
+        let field = field.into();
+        or_reject!(
+            node::check_depth(field.data_type())
+                .and_then(|()| check_type(&field, array.data_type())),
+            array
+        );
+        let node = or_reject!(Node::from_data(&array.to_data(), false), array);
+        Ok(Self { field, device: Device::Cpu, node })
+    }
+
+    /// A record batch, as [`from_arrow`](Self::from_arrow) takes an array.
+    pub fn from_record_batch(batch: RecordBatch) -> Result<Self, Rejected<RecordBatch>> {
+        let array = Self::from_arrow(
+            batch_field(batch.schema_ref()),
+            Arc::new(StructArray::from(batch.clone())),
+        );
+        array.map_err(|rejected| rejected.map(|_| batch))
+    }
+
+    /// The name, type and metadata.
+    pub fn field(&self) -> &FieldRef {
+        &self.field
+    }
+
+    /// Where the buffers live.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The number of rows.
+    pub fn len(&self) -> usize {
+        self.node.len
+    }
+
+    /// Whether there are no rows.
+    pub fn is_empty(&self) -> bool {
+        self.node.len == 0
+    }
+
+    /// The number of nulls in the array's own validity bitmap, where that is known without reading it.
+    pub fn null_count(&self) -> Option<usize> {
+        self.node.null_count
+    }
+
+    /// A range of the rows, sharing the memory.
+    pub fn slice(&self, rows: impl std::ops::RangeBounds<usize>) -> Result<Self> {
+        let rows = checked_range(rows, self.len())?;
+        Ok(Self { node: self.node.slice(rows.start, rows.len()), ..self.clone() })
+    }
+
+    /// The column called `name` of a record batch, or of a struct array without nulls of its own.
+    pub fn column(&self, name: &str) -> Result<Self> {
+        let fields = self.columns()?;
+        let index = crate::column::position(fields, name)?;
+        let node = self.node.children[index].slice(self.node.offset, self.node.len);
+        Ok(Self { field: Arc::clone(&fields[index]), device: self.device, node })
+    }
+
+    fn columns(&self) -> Result<&Fields> {
+        let unsupported = |hint| Err(crate::column::plan::unsupported(&self.field, hint));
+        match self.field.data_type() {
+            DataType::Struct(fields) if self.node.null_count == Some(0) => Ok(fields),
+            DataType::Struct(_) => unsupported(
+                "it may have null rows, which its columns would not show; use it as one array",
+            ),
+            _ => unsupported("only a struct or a record batch has columns"),
+        }
+    }
+
+    /// An ordinary array over memory that the host can read. Only misaligned buffers are copied.
+    pub fn to_arrow(&self) -> Result<ArrayRef> {
+        if !self.device.is_host_accessible() {
+            return Err(Error::NotOnHost { device: self.device });
+        }
+        Ok(make_array(self.node.to_data(self.field.data_type())?))
+    }
+
+    /// A struct array without nulls of its own as a record batch. See [`to_arrow`](Self::to_arrow).
+    pub fn to_record_batch(&self) -> Result<RecordBatch> {
+        let array = self.to_arrow()?;
+        let Some(array) = array.as_struct_opt() else {
+            return Err(crate::column::plan::unsupported(
+                &self.field,
+                "only a struct is a record batch",
+            ));
+        };
+        if let Some(row) = array.nulls().and_then(|nulls| nulls.iter().position(|valid| !valid)) {
+            return Err(Error::Null { column: self.field.name().clone(), row });
+        }
+        let schema =
+            Schema::new_with_metadata(array.fields().clone(), self.field.metadata().clone());
+        let options = RecordBatchOptions::new().with_row_count(Some(array.len()));
+        Ok(RecordBatch::try_new_with_options(Arc::new(schema), array.columns().to_vec(), &options)?)
+    }
+}
+
+/// The field that stands for a schema.
+pub(crate) fn batch_field(schema: &Schema) -> Field {
+    Field::new_struct("", schema.fields().clone(), false).with_metadata(schema.metadata().clone())
+}
+
+impl fmt::Debug for DeviceArray {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceArray")
+            .field("name", self.field.name())
+            .field("data_type", &format_args!("{}", self.field.data_type()))
+            .field("len", &self.len())
+            .field("device", &format_args!("{}", self.device))
+            .finish()
+    }
+}

@@ -1,0 +1,280 @@
+//! Streams of arrays, and their two C interfaces.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use arrow_array::RecordBatchReader;
+use arrow_array::ffi::FFI_ArrowSchema;
+use arrow_schema::{ArrowError, FieldRef};
+
+use super::export::export_field;
+use super::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream, describe, device_of};
+use super::import::import_field;
+use super::{DeviceArray, batch_field};
+use crate::column::reader::check_type;
+use crate::device::Device;
+use crate::error::{Error, Rejected, Result, or_reject};
+
+/// An iterator of [`DeviceArray`]s that share a field and a kind of device. It ends after an error.
+pub struct DeviceStream {
+    field: FieldRef,
+    device: Device,
+    arrays: Option<Box<dyn Iterator<Item = Result<DeviceArray>> + Send>>,
+}
+
+impl DeviceStream {
+    /// Any arrays of `field`'s type on devices of `device`'s kind. Each is checked as it comes.
+    pub fn new(
+        field: impl Into<FieldRef>,
+        device: Device,
+        arrays: impl IntoIterator<Item = Result<DeviceArray>, IntoIter: Send + 'static>,
+    ) -> Self {
+        Self { field: field.into(), device, arrays: Some(Box::new(arrays.into_iter())) }
+    }
+
+    /// The batches of `reader`, each moved to `device` when it is asked for.
+    pub fn from_reader(reader: impl RecordBatchReader + Send + 'static, device: Device) -> Self {
+        let field = batch_field(&reader.schema());
+        Self::new(
+            field,
+            device,
+            reader.map(move |batch| DeviceArray::from_record_batch(batch?)?.to_device(device)),
+        )
+    }
+
+    /// The field of every array.
+    pub fn field(&self) -> &FieldRef {
+        &self.field
+    }
+
+    /// The kind of device of every array. For an imported stream, a CUDA ordinal here is 0 and each
+    /// array has its own.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Exports the stream. An error or a panic in it reaches the consumer as an error with its text.
+    pub fn into_ffi(self) -> ArrowDeviceArrayStream {
+        let device_type = describe(self.device).0;
+        ArrowDeviceArrayStream(self.export(device_type))
+    }
+
+    /// Imports a stream, and asks it for its schema.
+    ///
+    /// # Safety
+    /// The stream follows the specification, and each array what [`DeviceArray::from_ffi`] needs.
+    pub unsafe fn from_ffi(
+        mut stream: ArrowDeviceArrayStream,
+    ) -> Result<Self, Rejected<ArrowDeviceArrayStream>> {
+        // SAFETY: passed on from the caller.
+        let field = or_reject!(unsafe { stream.0.field() }, stream);
+        let device = or_reject!(device_of(stream.0.head, 0), stream);
+        // SAFETY: passed on from the caller.
+        Ok(unsafe { Self::import(stream.0, field, device) })
+    }
+
+    /// # Safety
+    /// As for [`from_ffi`](Self::from_ffi).
+    pub(crate) unsafe fn import<Head: Send + 'static, I: Item>(
+        mut stream: RawStream<Head, I>,
+        field: FieldRef,
+        device: Device,
+    ) -> Self {
+        let each = field.clone();
+        let next = move || {
+            let mut item = I::released();
+            // SAFETY: `field` found the callbacks, and the caller vouches for the rest.
+            unsafe {
+                let status = stream.get_next?(&raw mut stream, &raw mut item);
+                let array: ArrowDeviceArray = item.into();
+                match stream.check(status) {
+                    Ok(()) if array.is_released() => None,
+                    outcome => {
+                        Some(outcome.and_then(|()| Ok(DeviceArray::import(array, each.clone())?)))
+                    }
+                }
+            }
+        };
+        Self::new(field, device, std::iter::from_fn(next))
+    }
+
+    pub(crate) fn export<Head, I: Item>(self, head: Head) -> RawStream<Head, I> {
+        RawStream {
+            head,
+            get_schema: Some(get_schema),
+            get_next: Some(get_next),
+            get_last_error: Some(get_last_error),
+            release: Some(release),
+            private_data: Box::into_raw(Box::new(Private { stream: self, error: None })).cast(),
+        }
+    }
+}
+
+impl Iterator for DeviceStream {
+    type Item = Result<DeviceArray>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut arrays = self.arrays.take()?;
+        let array = arrays.next()?.and_then(|array| {
+            check_type(&self.field, array.field.data_type())?;
+            if describe(array.device).0 != describe(self.device).0
+                && !array.device.serves(self.device)
+            {
+                return Err(Error::invalid(format!(
+                    "an array on {} is in a stream of arrays on {}",
+                    array.device, self.device
+                )));
+            }
+            Ok(array)
+        });
+        self.arrays = array.is_ok().then_some(arrays);
+        Some(array)
+    }
+}
+
+impl fmt::Debug for DeviceStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceStream")
+            .field("field", &self.field)
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What a C stream yields.
+pub(crate) trait Item: Into<ArrowDeviceArray> + 'static {
+    fn released() -> Self;
+    fn from_exported(array: ArrowDeviceArray) -> Self;
+}
+
+impl Item for ArrowDeviceArray {
+    fn released() -> Self {
+        Self::empty()
+    }
+
+    fn from_exported(array: ArrowDeviceArray) -> Self {
+        array
+    }
+}
+
+#[cfg(feature = "python")]
+impl Item for arrow_array::ffi::FFI_ArrowArray {
+    fn released() -> Self {
+        Self::empty()
+    }
+
+    fn from_exported(array: ArrowDeviceArray) -> Self {
+        array.into_plain()
+    }
+}
+
+impl<Head, I> RawStream<Head, I> {
+    /// # Safety
+    /// The stream is released, or follows the specification.
+    pub(crate) unsafe fn field(&mut self) -> Result<FieldRef> {
+        let (Some(get_schema), Some(_), Some(_)) = (self.get_schema, self.get_next, self.release)
+        else {
+            return Err(Error::descriptor("the stream has been released, or lacks a callback"));
+        };
+        let mut schema = FFI_ArrowSchema::empty();
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let status = get_schema(self, &raw mut schema);
+            self.check(status)?;
+        }
+        import_field(&schema)
+    }
+
+    /// # Safety
+    /// The stream follows the specification, and `status` is from its latest call.
+    unsafe fn check(&mut self, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: the text is null, or a string that lasts until the next call.
+        let text = unsafe {
+            self.get_last_error
+                .map(|get| get(self))
+                .filter(|text| !text.is_null())
+                .map(|text| CStr::from_ptr(text))
+        };
+        let text = text.map_or_else(
+            || format!("the stream failed with code {status}"),
+            |text| text.to_string_lossy().into_owned(),
+        );
+        Err(ArrowError::CDataInterface(text).into())
+    }
+}
+
+struct Private {
+    stream: DeviceStream,
+    error: Option<CString>,
+}
+
+/// Runs one callback of an exported stream, and writes its result to `out`.
+///
+/// # Safety
+/// `stream` is a live export of ours that nothing else is using, and `out` is valid for a write.
+unsafe fn answer<Head, I, T>(
+    stream: *mut RawStream<Head, I>,
+    out: *mut T,
+    body: impl FnOnce(&mut DeviceStream) -> Result<T>,
+) -> c_int {
+    const EIO: c_int = 5;
+    const ENOMEM: c_int = 12;
+    // SAFETY: passed on from the caller.
+    let private = unsafe { &mut *(*stream).private_data.cast::<Private>() };
+    let (status, text) = match catch_unwind(AssertUnwindSafe(|| body(&mut private.stream))) {
+        Ok(Ok(value)) => {
+            // SAFETY: passed on from the caller.
+            unsafe { out.write(value) };
+            return 0;
+        }
+        Ok(Err(error @ Error::OutOfMemory { .. })) => (ENOMEM, error.to_string()),
+        Ok(Err(error)) => (EIO, error.to_string()),
+        Err(payload) => {
+            // Dropping the payload could panic again.
+            std::mem::forget(payload);
+            (EIO, "the stream's source panicked".into())
+        }
+    };
+    private.error = CString::new(text.replace('\0', "\\0")).ok();
+    status
+}
+
+unsafe extern "C" fn get_schema<Head, I>(
+    stream: *mut RawStream<Head, I>,
+    out: *mut FFI_ArrowSchema,
+) -> c_int {
+    // SAFETY: the consumer follows the specification.
+    unsafe { answer(stream, out, |stream| export_field(&stream.field)) }
+}
+
+unsafe extern "C" fn get_next<Head, I: Item>(
+    stream: *mut RawStream<Head, I>,
+    out: *mut I,
+) -> c_int {
+    let next = |stream: &mut DeviceStream| {
+        let Some(array) = stream.next().transpose()? else { return Ok(I::released()) };
+        array
+            .export(if stream.device == Device::Cpu { Device::Cpu } else { array.device })
+            .map(I::from_exported)
+    };
+    // SAFETY: the consumer follows the specification.
+    unsafe { answer(stream, out, next) }
+}
+
+unsafe extern "C" fn get_last_error<Head, I>(stream: *mut RawStream<Head, I>) -> *const c_char {
+    // SAFETY: the consumer passes a live export of ours.
+    let private = unsafe { &*(*stream).private_data.cast::<Private>() };
+    private.error.as_deref().map_or(std::ptr::null(), CStr::as_ptr)
+}
+
+unsafe extern "C" fn release<Head, I>(stream: *mut RawStream<Head, I>) {
+    // SAFETY: the consumer passes a live export of ours, once.
+    unsafe {
+        crate::memory::drop_quietly(Box::from_raw((*stream).private_data.cast::<Private>()));
+        (*stream).release = None;
+    }
+}

@@ -1,0 +1,123 @@
+//! CUDA, on the stand-in driver or, with `ARROW_DEVICE_GPU=1`, on a real one.
+//!
+//! Tests in `counted` need the stand-in, and those named `managed` or `two_devices` need that.
+#![cfg(all(feature = "cuda", target_os = "linux"))]
+
+mod arrays;
+#[path = "../common/mod.rs"]
+mod common;
+mod counted;
+mod ordering;
+mod owners;
+#[path = "../stand_in/mod.rs"]
+mod stand_in;
+mod transfers;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use arrow_device::{Device, Options, Tensor, cuda};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result, sys};
+
+const GPU: Device = Device::Cuda(0);
+
+/// One test's turn at the driver. On the stand-in, it ends by checking for leaks and misuse.
+struct Driver {
+    context: Arc<CudaContext>,
+    /// On a real GPU, something for streams to be busy with.
+    ballast: Option<CudaSlice<u8>>,
+    /// cudarc waits for the whole context when it makes its only stream, which would hide faults.
+    _first_stream: Arc<CudaStream>,
+    _turn: MutexGuard<'static, ()>,
+}
+
+fn is_real() -> bool {
+    std::env::var_os("ARROW_DEVICE_GPU").is_some()
+}
+
+fn driver() -> Driver {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    if is_real() {
+        assert!(
+            stand_in::loaded().is_none(),
+            "ARROW_DEVICE_GPU is set and the driver is the stand-in"
+        );
+    } else {
+        stand_in::set(c"fail", -1);
+    }
+    let context = cuda::context(0).unwrap();
+    let ballast = is_real().then(|| context.default_stream().alloc_zeros(1 << 30).unwrap());
+    context.synchronize().unwrap();
+    Driver { _first_stream: context.new_stream().unwrap(), context, ballast, _turn }
+}
+
+impl Driver {
+    /// A stream whose next work will not run for a while. The stand-in's never runs by itself.
+    fn busy_stream(&self) -> Arc<CudaStream> {
+        let stream = self.context.new_stream().unwrap();
+        if let Some(ballast) = &self.ballast {
+            let address = ballast.device_ptr(ballast.stream()).0;
+            for _ in 0..100 {
+                // SAFETY: the ballast outlives the work, and nothing reads it.
+                unsafe { result::memset_d8_async(address, 0, ballast.len(), stream.cu_stream()) }
+                    .unwrap();
+            }
+        }
+        stream
+    }
+
+    /// `tensor` on the GPU, with the upload still queued.
+    fn queued_upload(&self, tensor: &Tensor) -> Tensor {
+        tensor.to_device_with(GPU, &Options::new().stream(self.busy_stream())).unwrap()
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        arrow_device::release_staging();
+        if is_real() {
+            self.context.synchronize().unwrap();
+        } else if !std::thread::panicking() {
+            assert_eq!([c"violations", c"allocations", c"events"].map(stand_in::count), [0; 3]);
+        }
+    }
+}
+
+/// A consumer that is not ours: it queues a read of `len` integers on its own stream.
+struct Reading {
+    stream: Arc<CudaStream>,
+    values: cudarc::driver::PinnedHostSlice<i32>,
+}
+
+impl Reading {
+    fn queue(stream: &Arc<CudaStream>, address: *const std::ffi::c_void, len: usize) -> Self {
+        stream.context().bind_to_thread().unwrap();
+        // SAFETY: the values are read only after the copy has filled them.
+        unsafe {
+            let mut values = stream.context().alloc_pinned_with_flags::<i32>(len, 0).unwrap();
+            sys::cuMemcpyAsync(
+                values.as_mut_ptr().unwrap() as u64,
+                address as u64,
+                len * 4,
+                stream.cu_stream(),
+            )
+            .result()
+            .unwrap();
+            Self { stream: stream.clone(), values }
+        }
+    }
+
+    fn finish(self) -> Vec<i32> {
+        self.stream.synchronize().unwrap();
+        self.values.as_slice().unwrap().to_vec()
+    }
+}
+
+fn download(tensor: &Tensor) -> Vec<i32> {
+    tensor.to_device(Device::Cpu).unwrap().to_vec().unwrap()
+}
+
+fn data(dlpack: &dlpark::versioned::Dlpack) -> *const std::ffi::c_void {
+    // SAFETY: the version is the current one.
+    unsafe { dlpack.tensor() }.data
+}
