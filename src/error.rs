@@ -154,6 +154,25 @@ pub enum Error {
     #[non_exhaustive]
     UnknownColumn { column: String, known: Vec<String> },
 
+    /// `column` has only `rows` rows, and `index` is not one.
+    #[error("column {column:?} has no row {index}; indices have to be at least 0 and below {rows}")]
+    #[non_exhaustive]
+    NoSuchRow { column: String, index: i128, rows: usize },
+
+    /// `row` of `column` has `len` items, more than the `length` to pad to.
+    #[error(
+        "column {column:?} has {len} items in row {row}, more than the `length` of {length}; raise that, or set `truncate`"
+    )]
+    #[non_exhaustive]
+    TooLong { column: String, row: usize, len: usize, length: usize },
+
+    /// No type holds both `column`'s `dtype` and the `others` before it exactly.
+    #[error(
+        "column {column:?} is {dtype} and those before it are {others}, and no type holds both exactly; choose a `dtype`"
+    )]
+    #[non_exhaustive]
+    NoCommonDType { column: String, dtype: DType, others: DType },
+
     /// The call does not serve the column's type. `hint` says what does.
     #[error("column {column:?} has type {data_type}: {hint}")]
     #[non_exhaustive]

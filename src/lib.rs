@@ -30,6 +30,7 @@ pub use self::memory::{
     AlignedAllocator, Allocator, Block, DeviceBuffer, OwnerKind, Pool, PoolStats, Request,
     VecAllocator,
 };
+pub use self::table::{Order, PadOptions, Side, Table};
 pub use self::tensor::{CopyPolicy, Options, Tensor, View, ViewMut, group};
 #[cfg(feature = "cuda")]
 pub use {

@@ -7,7 +7,9 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use arrow_device::{AlignedAllocator, DType, Device, DeviceBuffer, Error, Options, Pool, Tensor};
+use arrow_device::{
+    AlignedAllocator, ArrowOptions, DType, Device, DeviceBuffer, Error, Options, Pool, Tensor,
+};
 use common::arange;
 
 struct Audited;
@@ -105,5 +107,33 @@ fn under_a_cap_on_memory_allocations_are_errors() {
     LARGEST_ALLOWED.store(usize::MAX, Relaxed);
     for outcome in outcomes {
         assert_error!(outcome, Error::OutOfMemory { .. });
+    }
+}
+
+#[test]
+fn a_copy_needs_its_output_and_little_else() {
+    use arrow_device::{Column, Order, PadOptions, Table};
+    let _turn = alone();
+    let numbers = arange(&[400_000]).into_arrow("n").unwrap();
+    let lists = ArrowOptions::new().kind(arrow_device::ColumnKind::List);
+    let batch =
+        common::batch([numbers, arange(&[400_000, 8]).into_arrow_with("list", &lists).unwrap()]);
+    let batches: Vec<_> = (0..40).map(|chunk| batch.slice(chunk * 10_000, 10_000)).collect();
+    let (table, column) =
+        (Table::from_batches(&batches).unwrap(), Column::from_batches(&batches, "list").unwrap());
+    let (transposed, wide) =
+        (arange(&[2000, 2000]).permute(&[1, 0]).unwrap(), Options::new().dtype(DType::F64));
+    let copies: [&dyn Fn() -> Vec<Tensor>; 5] = [
+        &|| vec![table.to_matrix(Order::RowMajor, &wide).unwrap()],
+        &|| vec![table.to_matrix(Order::ColumnMajor, &wide).unwrap()],
+        &|| vec![column.to_tensor(&wide).unwrap()],
+        &|| <[_; 2]>::from(column.pad(&PadOptions::new(), &wide).unwrap()).into(),
+        &|| vec![transposed.contiguous_with(&wide).unwrap()],
+    ];
+    for copy in copies {
+        let start = LIVE.load(Relaxed);
+        PEAK.store(start, Relaxed);
+        let output: usize = copy().iter().map(|tensor| tensor.len() * tensor.dtype().size()).sum();
+        assert!(output > 24 << 20 && PEAK.load(Relaxed) - start < output as isize + (2 << 20));
     }
 }

@@ -63,6 +63,8 @@ pub(crate) struct Chunk {
     pub(crate) len: usize,
     pub(crate) levels: Vec<Level>,
     pub(crate) leaf: Leaf,
+    /// The first row's innermost slot, if every level is a fixed-size list without nulls.
+    pub(crate) dense_start: Option<usize>,
 }
 
 /// The innermost values.
@@ -80,7 +82,7 @@ pub(crate) struct Level {
     pub(crate) slots: Slots,
     /// A variable-shape tensor's shapes, and their rank.
     pub(crate) shapes: Option<(Integers, usize)>,
-    child_len: usize,
+    pub(crate) child_len: usize,
 }
 
 /// How a level's slots find their children.
@@ -114,7 +116,41 @@ impl Chunk {
             data = child;
         }
         let values = data.buffers().first().cloned().unwrap_or_default();
-        Self { len, levels, leaf: Leaf { values, offset: data.offset(), nulls: real_nulls(data) } }
+        let dense_start = levels.iter().try_fold(0, |slot, level| match level.slots {
+            Slots::Fixed { size, offset } if level.nulls.is_none() && level.shapes.is_none() => {
+                Some((offset + slot) * size)
+            }
+            _ => None,
+        });
+        Self {
+            len,
+            levels,
+            leaf: Leaf { values, offset: data.offset(), nulls: real_nulls(data) },
+            dense_start,
+        }
+    }
+
+    /// The same rows as a field of structs that have these nulls.
+    pub(crate) fn under(mut self, parent: Option<&NullBuffer>) -> Self {
+        if let Some(parent) = parent.filter(|nulls| nulls.null_count() > 0) {
+            let nulls =
+                self.levels.first_mut().map_or(&mut self.leaf.nulls, |level| &mut level.nulls);
+            *nulls = NullBuffer::union(nulls.as_ref(), Some(parent));
+            self.dense_start.take_if(|_| !self.levels.is_empty());
+        }
+        self
+    }
+
+    /// The stored bytes of a dense chunk's `rows`, each of `width` elements of `size` bytes.
+    #[inline]
+    pub(crate) fn dense_rows(
+        &self,
+        rows: Range<usize>,
+        width: usize,
+        size: usize,
+    ) -> Option<&[u8]> {
+        let start = self.dense_start?;
+        Some(self.leaf.bytes(start + rows.start * width..start + rows.end * width, size))
     }
 }
 
@@ -168,10 +204,6 @@ impl Level {
             level.nulls = NullBuffer::union(level.nulls.as_ref(), nulls.as_ref());
         }
         (level, child)
-    }
-
-    pub(crate) fn is_list(&self) -> bool {
-        !matches!(self.slots, Slots::Dictionary(_) | Slots::RunEnd { .. })
     }
 
     #[inline]

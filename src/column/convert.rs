@@ -7,7 +7,7 @@ use arrow_buffer::i256;
 use arrow_schema::Field;
 use bytemuck::pod_read_unaligned as read;
 
-use super::chunk::{Leaf, Outcome, Problem};
+use super::chunk::{Chunk, Leaf, Outcome, Problem};
 use super::plan::{Encoding, unsupported};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -79,6 +79,37 @@ impl Conversion {
 
     pub(crate) fn fill(&self) -> Option<&[u8]> {
         self.fill.as_deref()
+    }
+
+    pub(super) fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// The size of a stored value, if values are stored as a tensor's are.
+    pub(super) fn stored_size(&self) -> Option<usize> {
+        matches!(self.encoding, Some(Encoding::Plain(_))).then(|| self.cast.from.size())
+    }
+
+    /// Whether stored values are the result as they are. `arrow.bool8` may need its truths made 1.
+    pub(super) fn is_identity(&self) -> bool {
+        self.encoding == Some(Encoding::Plain(self.cast.to)) && self.cast.to != DType::Bool
+    }
+
+    /// The bytes that are moved for each byte of the result.
+    pub(crate) fn weight(&self) -> usize {
+        self.cast.from.size().div_ceil(self.cast.to.size())
+    }
+
+    /// Writes all of `out` with stored values, and tells whether all of them fit.
+    pub(super) fn convert(&self, source: &[u8], out: &mut Out) -> bool {
+        self.cast.run(source, out)
+    }
+
+    /// The bytes of `rows` of one value each, if they are the result as they lie.
+    #[inline]
+    pub(crate) fn borrow<'a>(&self, chunk: &'a Chunk, rows: Range<usize>) -> Option<&'a [u8]> {
+        (self.is_identity() && chunk.leaf.nulls.is_none())
+            .then(|| chunk.dense_rows(rows, 1, self.cast.to.size()))?
     }
 
     /// Writes all of `out` in place of nulls that start at `slot`.
@@ -153,7 +184,7 @@ impl Conversion {
         };
         self.cast(leaf, slots.start, source, out)?;
         if let (Some(nulls), Some(value)) = (&leaf.nulls, &self.fill) {
-            fill::over_nulls(nulls.validity(), nulls.offset() + slots.start, value, out);
+            fill::over_nulls(self.isa, nulls.validity(), nulls.offset() + slots.start, value, out);
         }
         Ok(())
     }

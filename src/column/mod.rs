@@ -3,12 +3,14 @@
 pub(crate) mod chunk;
 pub(crate) mod convert;
 pub(crate) mod export;
+pub(crate) mod gather;
 pub(crate) mod metadata;
 pub(crate) mod plan;
 mod ragged;
 pub(crate) mod reader;
 mod recover;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
@@ -16,6 +18,7 @@ use arrow_schema::{Field, FieldRef, Fields};
 
 use self::convert::Conversion;
 pub use self::export::{ArrowOptions, ColumnKind};
+use self::gather::Selection;
 pub use self::ragged::Ragged;
 use self::reader::Reader;
 pub use self::recover::IntoVec;
@@ -88,27 +91,47 @@ impl Column {
     /// needs a fill. Only the options' allocator is used.
     pub fn validity(&self, options: &Options) -> Result<Tensor> {
         let reader = self.reader()?;
-        reader.copy(&Conversion::validity(reader.plan.encoding), 0..reader.rows(), options)
+        reader.copy(
+            &Conversion::validity(reader.plan.encoding),
+            &Selection::Range(0..reader.rows()),
+            options,
+        )
     }
 
     pub(crate) fn reader(&self) -> Result<Reader> {
-        Reader::open(&self.field, &self.chunks)
+        Reader::new(&self.field, &self.chunks)?.measured()
+    }
+
+    pub(crate) fn ragged_reader(&self) -> Result<Reader> {
+        Reader::new(&self.field, &self.chunks)?.measured_ragged()
     }
 }
 
 /// The index of the one column called `name`.
 pub(crate) fn position(fields: &Fields, name: &str) -> Result<usize> {
-    let mut matches = fields.iter().enumerate().filter(|(_, field)| field.name() == name);
-    match (matches.next(), matches.next()) {
-        (Some((index, _)), None) => Ok(index),
-        (Some(_), Some(_)) => {
+    Ok(positions(fields, [name])?[0])
+}
+
+pub(crate) fn positions(
+    fields: &Fields,
+    names: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Result<Vec<usize>> {
+    // `None` for a name that several columns have.
+    let mut known = HashMap::with_capacity(fields.len());
+    for (index, field) in fields.iter().enumerate() {
+        known.entry(field.name().as_str()).and_modify(|only| *only = None).or_insert(Some(index));
+    }
+    let find = |name: &str| match known.get(name) {
+        Some(&Some(index)) => Ok(index),
+        Some(None) => {
             Err(Error::invalid(format!("several columns are called {name:?}; rename them")))
         }
-        (None, _) => Err(Error::UnknownColumn {
+        None => Err(Error::UnknownColumn {
             column: name.into(),
             known: fields.iter().map(|field| field.name().clone()).collect(),
         }),
-    }
+    };
+    names.into_iter().map(|name| find(name.as_ref())).collect()
 }
 
 impl Tensor {

@@ -8,16 +8,16 @@ use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field};
 
 use super::Column;
-use super::chunk::{Integers, Outcome, Problem, Slots, relocate};
+use super::chunk::{Chunk, Integers, Outcome, Problem, Slots, relocate};
 use super::convert::Conversion;
 use super::export::{ArrowOptions, ColumnKind};
 use super::metadata::{TensorMetadata, VARIABLE_SHAPE_TENSOR, extension_field};
 use super::reader::{Reader, advance};
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
-use crate::kernel::threads;
+use crate::kernel::{Out, threads};
 use crate::layout::{Axes, element_count};
-use crate::memory::{DeviceBuffer, OwnerKind};
+use crate::memory::{DeviceBuffer, OwnerKind, vec_with_capacity};
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// Lists of different lengths, or tensors of different shapes.
@@ -213,7 +213,7 @@ impl Ragged {
 }
 
 /// One entry of a tensor of offsets or extents.
-pub(crate) fn integer(tensor: &Tensor, index: &[usize]) -> Result<usize> {
+fn integer(tensor: &Tensor, index: &[usize]) -> Result<usize> {
     let value = match tensor.dtype {
         DType::I32 => tensor.view::<i32>()?.get(index).map(|&value| value.into()),
         _ => tensor.view::<i64>()?.get(index).copied(),
@@ -231,7 +231,7 @@ impl Column {
     /// The options apply to the values, which are a view where the rows are adjacent in one chunk.
     /// The offsets are a view too if they start at 0. With a fill, a null row is empty.
     pub fn to_ragged(&self, options: &Options) -> Result<Ragged> {
-        let reader = Reader::open_ragged(&self.field, &self.chunks)?;
+        let reader = self.ragged_reader()?;
         let conversion = reader.conversion(options)?;
         let rows = Rows::scan(&reader, conversion.fill().is_some())?;
         let own = reader.plan.levels[0].clone();
@@ -300,16 +300,10 @@ struct Rows {
 
 impl Rows {
     fn scan(reader: &Reader, filled: bool) -> Result<Self> {
-        let mut rows = Self { offsets: vec![0], shapes: Vec::new(), run: Ok(0..0) };
-        let entries = reader.rows().saturating_mul(1 + reader.plan.levels[0].len());
-        let reserved = rows
-            .offsets
-            .try_reserve(reader.rows())
-            .and_then(|()| rows.shapes.try_reserve(entries - reader.rows()));
-        reserved.map_err(|_| Error::OutOfMemory {
-            bytes: entries.saturating_mul(8),
-            device: crate::device::Device::Cpu,
-        })?;
+        let shapes = vec_with_capacity(reader.rows().saturating_mul(reader.plan.levels[0].len()))?;
+        let mut rows =
+            Self { offsets: vec_with_capacity(reader.rows() + 1)?, shapes, run: Ok(0..0) };
+        rows.offsets.push(0);
         if reader.chunks.len() > 1 {
             rows.run = Err(CopyReason::Chunks);
         }
@@ -402,7 +396,7 @@ impl Reader {
     /// The items and the shape of one row of a ragged column. A null that is `filled` has none.
     pub(crate) fn row_extent(
         &self,
-        chunk: &super::chunk::Chunk,
+        chunk: &Chunk,
         row: usize,
         filled: bool,
     ) -> Outcome<(Range<usize>, Axes<usize>)> {
@@ -415,6 +409,9 @@ impl Reader {
             };
         }
         let span = level.span(row)?;
+        if own.len() == 1 && level.shapes.is_none() && self.plan.dims[0].is_none() {
+            return Ok((span.clone(), Axes::from_buf_and_len([span.len(), 0, 0, 0], 1)));
+        }
         let shape = match self.plan.dims[own].iter().copied().collect::<Option<Axes<_>>>() {
             Some(fixed) if level.shapes.is_none() => {
                 if element_count(&fixed).ok() != Some(span.len()) {
@@ -429,12 +426,12 @@ impl Reader {
     }
 
     /// Writes all of `out` with some `items` of one row of a ragged column.
-    pub(crate) fn read_items(
+    fn read_items(
         &self,
         conversion: &Conversion,
         row: usize,
         items: Range<usize>,
-        out: &mut crate::kernel::Out,
+        out: &mut Out,
     ) -> Result<()> {
         if items.is_empty() {
             assert!(out.is_empty());

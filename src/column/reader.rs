@@ -6,13 +6,14 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use arrow_schema::{DataType, Field, FieldRef};
 
-use super::chunk::{Chunk, Fault, Outcome, Problem, Run, relocate};
+use super::chunk::{Chunk, Fault, Outcome, Problem, Run, Slots, relocate};
 use super::convert::Conversion;
+use super::gather::Selection;
 use super::plan::{Plan, unsupported};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
-use crate::kernel::{self, Out, fill, threads};
+use crate::kernel::{self, Out, fill};
 use crate::layout::{Axes, checked_size, element_count};
 use crate::memory::{Block, DeviceBuffer, Request, scope};
 use crate::tensor::{Options, Tensor};
@@ -30,34 +31,34 @@ pub(crate) struct Reader {
     pub(crate) dims: Axes<usize>,
     /// The elements in one slot, at each depth.
     pub(crate) widths: Axes<usize>,
+    /// Whether any chunk has a null among its innermost values.
+    pub(crate) has_null_values: bool,
 }
 
 impl Reader {
     /// For rows of one shape. That is taken from the first list at each level, and the others are
     /// checked as they are read.
-    pub(crate) fn open(field: &FieldRef, arrays: &[ArrayRef]) -> Result<Self> {
-        Self::new(field, arrays)?.measured()
-    }
-
     pub(crate) fn measured(self) -> Result<Self> {
         let dims = self.plan.dims.clone();
         self.measure(dims, |reader, chunk, dims| reader.discover(chunk, 0, 0..chunk.len, dims))
     }
 
     /// For rows that are lists or tensors of any size. The first level's axes count as 1.
-    pub(crate) fn open_ragged(field: &FieldRef, arrays: &[ArrayRef]) -> Result<Self> {
-        let reader = Self::new(field, arrays)?;
-        if reader.plan.levels.is_empty()
-            || !reader.chunks.iter().all(|chunk| chunk.levels[0].is_list())
+    pub(crate) fn measured_ragged(self) -> Result<Self> {
+        if self.plan.levels.is_empty()
+            || matches!(
+                self.field.data_type(),
+                DataType::Dictionary(..) | DataType::RunEndEncoded(..)
+            )
         {
             return Err(unsupported(
-                field,
+                &self.field,
                 "its rows are not lists or tensors; `to_tensor` serves it",
             ));
         }
-        let mut dims = reader.plan.dims.clone();
-        dims[reader.plan.levels[0].clone()].fill(Some(1));
-        reader.measure(dims, |reader, chunk, dims| {
+        let mut dims = self.plan.dims.clone();
+        dims[self.plan.levels[0].clone()].fill(Some(1));
+        self.measure(dims, |reader, chunk, dims| {
             let rows = &chunk.levels[0];
             let mut valid = (0..chunk.len).filter(|&row| !rows.is_null(row));
             valid.try_for_each(|row| {
@@ -66,7 +67,8 @@ impl Reader {
         })
     }
 
-    fn new(field: &FieldRef, arrays: &[ArrayRef]) -> Result<Self> {
+    /// The result has yet to be measured.
+    pub(crate) fn new(field: &FieldRef, arrays: &[ArrayRef]) -> Result<Self> {
         let plan = Plan::new(field)?;
         arrays.iter().try_for_each(|array| check_type(field, array.data_type()))?;
         let chunks =
@@ -86,8 +88,10 @@ impl Reader {
         for (index, chunk) in chunks.iter().enumerate() {
             starts.push(checked_size(chunk.len.checked_add(starts[index]))?);
         }
+        let has_null_values = chunks.iter().any(|chunk| chunk.leaf.nulls.is_some());
         Ok(Self {
             field: Arc::clone(field),
+            has_null_values,
             plan,
             chunks,
             starts,
@@ -223,6 +227,12 @@ impl Reader {
         let Some(level) = chunk.levels.get(depth) else {
             return conversion.read(&chunk.leaf, slots, out);
         };
+        if let Slots::Dictionary(keys) = &level.slots
+            && depth + 1 == chunk.levels.len()
+            && conversion.decode(chunk, level, keys, slots.clone(), out)
+        {
+            return Ok(());
+        }
         let size = conversion.dtype().size();
         let (slot_bytes, child_bytes) = (self.widths[depth] * size, self.widths[depth + 1] * size);
         level.runs(slots, self.shape_at(depth), &mut |run| match run {
@@ -334,7 +344,7 @@ impl Reader {
         options: &Options,
     ) -> Result<Tensor> {
         if rows.is_empty() || self.widths[0] == 0 {
-            return self.copy(conversion, rows, options);
+            return self.copy(conversion, &Selection::Range(rows), options);
         }
         let index = self.chunk_of(rows.start);
         let (start, end) = (self.starts[index], self.starts[index + 1]);
@@ -347,28 +357,8 @@ impl Reader {
         };
         match (options.copy.decide(view.as_ref().err().copied())?, view) {
             (false, Ok(buffer)) => self.finish(buffer, conversion.dtype(), &[rows.len()], 0),
-            _ => self.copy(conversion, rows, options),
+            _ => self.copy(conversion, &Selection::Range(rows), options),
         }
-    }
-
-    pub(crate) fn copy(
-        &self,
-        conversion: &Conversion,
-        rows: Range<usize>,
-        options: &Options,
-    ) -> Result<Tensor> {
-        let block = self.allocate(conversion.dtype(), &[rows.len()], 0, options)?;
-        // SAFETY: `read` writes all of each part.
-        let buffer = unsafe {
-            block.init(|out| match out {
-                // There are no values, but there may be nulls or ragged lists to report.
-                [] => self.read(conversion, rows.clone(), out),
-                _ => threads::for_rows(out, rows.len(), |part, out| {
-                    self.read(conversion, rows.start + part.start..rows.start + part.end, out)
-                }),
-            })
-        }?;
-        self.finish(buffer, conversion.dtype(), &[rows.len()], 0)
     }
 
     /// Room for `outer` slots that have the row's axes from `axis` on.

@@ -148,7 +148,7 @@ fn detach(
 
 /// The bytes of the innermost buffer that are the column's values in row-major order.
 fn locate(field: &FieldRef, array: &ArrayRef, dtype: DType) -> Result<Range<usize>> {
-    let reader = Reader::open(field, &[Arc::clone(array)])?;
+    let reader = Reader::new(field, &[Arc::clone(array)])?.measured()?;
     let found = reader.plan.encoding.dtype();
     if let Some(reason) = reader
         .plan

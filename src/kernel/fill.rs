@@ -2,7 +2,7 @@
 
 use arrow_buffer::bit_chunk_iterator::BitChunks;
 
-use super::{Out, by_width, write};
+use super::{Isa, Out, by_width, write};
 
 /// Fills `out` with copies of `value`.
 #[inline]
@@ -20,9 +20,18 @@ pub(crate) fn repeat(value: &[u8], out: &mut Out) {
 }
 
 /// Writes `value` over element `i` of `out` wherever bit `offset + i` of `validity` is clear.
-pub(crate) fn over_nulls(validity: &[u8], offset: usize, value: &[u8], out: &mut Out) {
-    fn fixed<const W: usize>(validity: &[u8], offset: usize, value: &[u8], out: &mut Out) {
-        any(validity, offset, &value[..W], out);
+pub(crate) fn over_nulls(isa: Isa, validity: &[u8], offset: usize, value: &[u8], out: &mut Out) {
+    fn fixed<const W: usize>(
+        isa: Isa,
+        validity: &[u8],
+        offset: usize,
+        value: &[u8],
+        out: &mut Out,
+    ) {
+        isa.run(
+            #[inline(always)]
+            || any(validity, offset, &value[..W], out),
+        );
     }
     #[inline(always)]
     fn any(validity: &[u8], offset: usize, value: &[u8], out: &mut Out) {
@@ -37,5 +46,9 @@ pub(crate) fn over_nulls(validity: &[u8], offset: usize, value: &[u8], out: &mut
             }
         }
     }
-    by_width!(value.len(), fixed(validity, offset, value, out), any(validity, offset, value, out));
+    by_width!(
+        value.len(),
+        fixed(isa, validity, offset, value, out),
+        any(validity, offset, value, out)
+    );
 }

@@ -1,1 +1,247 @@
+//! Every kernel, on every instruction set that this CPU has, against a naive loop.
 
+use std::mem::MaybeUninit;
+
+use half::{bf16, f16};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::cast::Cast;
+use super::{Isa, Out, as_out, bits, fill, strided, threads};
+use crate::dtype::DType;
+use crate::layout::Layout;
+
+const UNTOUCHED: u8 = 0xA5;
+
+/// What `kernel` writes to `len` bytes that start `skew` past an aligned address, and end with
+/// their allocation, where a sanitizer watches.
+fn output(len: usize, skew: usize, kernel: impl FnOnce(&mut Out)) -> Vec<u8> {
+    let mut bytes = vec![UNTOUCHED; skew + len];
+    // SAFETY: the kernels write only initialised bytes.
+    kernel(unsafe { as_out(&mut bytes[skew..]) });
+    assert!(bytes[..skew].iter().all(|&byte| byte == UNTOUCHED));
+    bytes.split_off(skew)
+}
+
+fn noise(len: usize, seed: u64) -> Vec<u8> {
+    (0..len as u64)
+        .map(|index| ((index ^ seed).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 47) as u8)
+        .collect()
+}
+
+fn bit(bytes: &[u8], index: usize) -> bool {
+    bytes[index / 8] >> (index % 8) & 1 == 1
+}
+
+fn check_strided(from: &Layout, to: &Layout, width: usize, skew: usize) {
+    let source = noise(skew + from.span().end * width, 1);
+    let mut expected = vec![UNTOUCHED; to.span().end * width];
+    for (from, to) in from.offsets().zip(to.offsets()) {
+        expected[to * width..][..width].copy_from_slice(&source[skew + from * width..][..width]);
+    }
+    for isa in Isa::all() {
+        // SAFETY: both buffers hold their layouts, and `to` addresses nothing twice.
+        let found = output(expected.len(), skew, |out| unsafe {
+            strided::copy(isa, source[skew..].as_ptr(), from, out.as_mut_ptr().cast(), to, width)
+        });
+        assert!(found == expected, "{isa:?}, width {width}, {from:?} to {to:?}");
+    }
+}
+
+const REAL: [DType; 13] = {
+    use DType::*;
+    [Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64]
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Exact {
+    Int(i128),
+    Float(f64),
+}
+
+fn decode(dtype: DType, bytes: &[u8]) -> Exact {
+    use bytemuck::pod_read_unaligned as read;
+    match dtype {
+        DType::Bool => Exact::Int((bytes[0] != 0).into()),
+        DType::F16 => Exact::Float(read::<f16>(bytes).into()),
+        DType::BF16 => Exact::Float(read::<bf16>(bytes).into()),
+        DType::F32 => Exact::Float(read::<f32>(bytes).into()),
+        DType::F64 => Exact::Float(read(bytes)),
+        _ => Exact::Int(dtype.format(bytes).parse().unwrap()),
+    }
+}
+
+/// The value that a cast has to give, or `None` if it has to refuse.
+fn reference(value: Exact, to: DType) -> Option<Exact> {
+    let (digits, least_exponent, largest) = match to {
+        DType::F16 => (11, -24, f16::MAX.into()),
+        DType::BF16 => (8, -133, bf16::MAX.into()),
+        DType::F32 => (24, -149, f32::MAX.into()),
+        DType::F64 => (53, -1074, f64::MAX),
+        _ => {
+            let whole = match value {
+                Exact::Int(whole) => whole,
+                Exact::Float(float) => (float.fract() == 0.0).then_some(float as i128)?,
+            };
+            let bits = if to == DType::Bool { 1 } else { to.size() * 8 };
+            let least = if to.to_string().starts_with("int") { -(1 << (bits - 1)) } else { 0 };
+            return (least..least + (1 << bits)).contains(&whole).then_some(Exact::Int(whole));
+        }
+    };
+    let rounded = match value {
+        Exact::Float(float) if !float.is_finite() || float == 0.0 || to == DType::F64 => {
+            return Some(value);
+        }
+        Exact::Float(float) => {
+            let unit = 2_f64.powi(
+                (((float.to_bits() >> 52) & 0x7ff) as i32 - 1022 - digits).max(least_exponent),
+            );
+            (float / unit).round_ties_even() * unit
+        }
+        Exact::Int(whole) => {
+            let unit = 1 << (128 - whole.abs().leading_zeros() as i32 - digits).max(0);
+            let (down, rest) = (whole.div_euclid(unit), whole.rem_euclid(unit));
+            ((down + i128::from(2 * rest > unit || (2 * rest == unit && down % 2 != 0))) * unit)
+                as f64
+        }
+    };
+    (rounded.abs() <= largest).then_some(Exact::Float(rounded))
+}
+
+/// Values of `dtype` from `seed`: any bits, small whole numbers, and those near a power of two.
+fn values(dtype: DType, len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = noise(len * dtype.size(), seed);
+    for (value, draw) in bytes.chunks_mut(dtype.size()).zip(noise(len, !seed)) {
+        let number = match seed % 3 {
+            0 => continue,
+            1 => i64::from(draw % 2),
+            _ => (1_i64 << (draw % 64))
+                .wrapping_add(i64::from(draw / 64) - 2)
+                .wrapping_mul(if value[0] < 128 { 1 } else { -1 }),
+        };
+        value.copy_from_slice(
+            &super::cast::encode(number.into(), dtype).unwrap_or_else(|| value.to_vec()),
+        );
+    }
+    bytes
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn bits_unpack_and_pack(len in 0..400_usize, offset in 0..70_usize, skew in 0..9_usize, seed: u64) {
+        let bitmap = noise((offset + len).div_ceil(8), seed);
+        let expected: Vec<u8> = (0..len).map(|index| bit(&bitmap, offset + index).into()).collect();
+        let truths: Vec<u8> = expected.iter().zip(noise(len, !seed)).map(|(flag, byte)| flag * byte.max(1)).collect();
+        for isa in Isa::all() {
+            prop_assert_eq!(&output(len, skew, |out| bits::unpack(isa, &bitmap, offset, out)), &expected);
+            let packed = output(len.div_ceil(8), skew, |out| bits::pack(isa, &truths, out));
+            prop_assert!((0..packed.len() * 8).all(|index| bit(&packed, index) == (expected.get(index) == Some(&1))));
+        }
+    }
+
+    #[test]
+    fn fills_write_exactly_the_nulls(len in 0..300_usize, offset in 0..70_usize, width in prop::sample::select(&[1_usize, 2, 3, 4, 8, 16][..]), skew in 0..9_usize, seed: u64) {
+        let (validity, value) = (noise((offset + len).div_ceil(8), seed), noise(width, !seed));
+        let expected: Vec<u8> = (0..len).flat_map(|index| if bit(&validity, offset + index) { vec![UNTOUCHED; width] } else { value.clone() }).collect();
+        for isa in Isa::all() {
+            prop_assert_eq!(&output(len * width, skew, |out| fill::over_nulls(isa, &validity, offset, &value, out)), &expected);
+        }
+        prop_assert_eq!(output(len * width, skew, |out| fill::repeat(&value, out)), value.repeat(len));
+    }
+
+    #[test]
+    fn transposes_of_any_size(
+        (rows, columns) in (prop_oneof![1..6_usize, 1..80_usize], prop_oneof![1..6_usize, 1..80_usize]),
+        (source_gap, out_gap) in (prop_oneof![Just(0_usize), 0..3_usize], prop_oneof![Just(0_usize), 0..3_usize]),
+        width in prop::sample::select(&[1_usize, 2, 3, 4, 8, 16][..]),
+        skew in 0..9_usize,
+    ) {
+        let from = Layout::strided(&[rows, columns], &[1, (rows + source_gap) as isize], 0).unwrap();
+        check_strided(&from, &Layout::strided(&[rows, columns], &[(columns + out_gap) as isize, 1], 0).unwrap(), width, skew);
+    }
+
+    #[test]
+    fn any_strides_to_any_order(
+        axes in prop::collection::vec((1..7_usize, -20..21_isize, prop::sample::select(&[1_isize, 1, 1, 2, -1][..])), 0..5),
+        order in Just(vec![0_usize, 1, 2, 3]).prop_shuffle(),
+        width in 1..10_usize,
+        skew in 0..9_usize,
+    ) {
+        let shape: Vec<usize> = axes.iter().map(|axis| axis.0).collect();
+        let from = Layout::from_lowest(&shape, &axes.iter().map(|axis| axis.1).collect::<Vec<_>>()).unwrap();
+        let (mut strides, mut reach) = (vec![0; shape.len()], 1);
+        for axis in order.into_iter().filter(|&axis| axis < shape.len()) {
+            strides[axis] = reach * axes[axis].2;
+            reach = strides[axis].abs() * shape[axis] as isize;
+        }
+        check_strided(&from, &Layout::from_lowest(&shape, &strides).unwrap(), width, skew);
+    }
+}
+
+#[test]
+fn large_transposes_cross_blocks_and_threads() {
+    for (shape, width) in [
+        ([1031, 1100], 4),
+        ([1024, 1024], 8),
+        ([3, 900_001], 1),
+        ([300_007, 3], 4),
+        ([17, 70_001], 4),
+        ([2051, 1500], 2),
+    ] {
+        let from = Layout::row_major(&[shape[1], shape[0]]).unwrap().permute(&[1, 0]).unwrap();
+        for skew in [0, 1] {
+            check_strided(&from, &Layout::row_major(&shape).unwrap(), width, skew);
+        }
+    }
+}
+
+#[test]
+fn every_cast_agrees_with_exact_arithmetic() {
+    for (from, to, seed) in REAL.into_iter().flat_map(|from| {
+        REAL.into_iter().flat_map(move |to| (0..6).map(move |seed| (from, to, seed)))
+    }) {
+        let (len, skew) = ([67, 301][seed as usize / 3], seed as usize);
+        let source = [vec![0; skew], values(from, len, seed)].concat();
+        let source = &source[skew..];
+        let expected: Vec<_> =
+            source.chunks(from.size()).map(|value| reference(decode(from, value), to)).collect();
+        for isa in Isa::all() {
+            let (cast, mut all_fit) = (Cast::new(isa, from, to).unwrap(), false);
+            let found = output(len * to.size(), skew, |out| all_fit = cast.run(source, out));
+            assert_eq!(all_fit, !expected.contains(&None), "{from} to {to}");
+            for (index, (found, expected)) in found.chunks(to.size()).zip(&expected).enumerate() {
+                let fits = cast.first_misfit(source, |only| only == index).is_none();
+                let found = fits.then(|| decode(to, found));
+                // As text, so that NaN equals NaN and 0 does not equal -0.
+                assert_eq!(
+                    format!("{found:?}"),
+                    format!("{expected:?}"),
+                    "{from} to {to} of {}",
+                    from.format(&source[index * from.size()..][..from.size()])
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn threads_cover_every_row_once_and_report_the_earliest_error() {
+    let rows = 700_001;
+    let found = output(rows * 8, 0, |out| {
+        let number = |rows: std::ops::Range<usize>, out: &mut Out| {
+            rows.zip(out.chunks_mut(8))
+                .for_each(|(row, out)| super::write(&(row as u64).to_ne_bytes(), out));
+            Ok::<(), ()>(())
+        };
+        threads::for_rows(out, rows, number).unwrap();
+    });
+    assert!(found.chunks(8).map(bytemuck::pod_read_unaligned::<u64>).eq(0..rows as u64));
+
+    let mut out = vec![MaybeUninit::uninit(); rows * 8];
+    let first_bad = |mut rows: std::ops::Range<usize>, _: &mut Out| {
+        rows.find(|row| *row >= 300_000).map_or(Ok(()), Err)
+    };
+    assert_eq!(threads::for_rows(&mut out, rows, first_bad), Err(300_000));
+}

@@ -22,3 +22,14 @@ pub use self::host::{AlignedAllocator, VecAllocator};
 pub use self::owner::OwnerKind;
 pub(crate) use self::owner::{Backing, Import, drop_quietly};
 pub use self::pool::{Pool, PoolStats};
+
+/// Working memory whose size comes from the input, so that its lack has to be an error.
+pub(crate) fn vec_with_capacity<T>(len: usize) -> crate::error::Result<Vec<T>> {
+    let mut values = Vec::new();
+    let lack = |_| crate::error::Error::OutOfMemory {
+        bytes: len.saturating_mul(size_of::<T>()),
+        device: crate::device::Device::Cpu,
+    };
+    values.try_reserve_exact(len).map_err(lack)?;
+    Ok(values)
+}

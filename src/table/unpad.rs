@@ -1,0 +1,73 @@
+//! A padded tensor and its mask as lists again.
+
+use crate::column::Ragged;
+use crate::column::reader::advance;
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::{CopyReason, Error, Result};
+use crate::kernel::{self, threads};
+use crate::memory::{Request, scope, vec_with_capacity};
+use crate::tensor::{CopyPolicy, Options, Tensor};
+
+impl Ragged {
+    /// The reverse of [`Column::pad`](crate::Column::pad) for lists: row `i` has the items
+    /// `values[i, j]` for which `mask[i, j]` is true, or 1. Only the options' allocator is used.
+    pub fn from_padded(values: &Tensor, mask: &Tensor, options: &Options) -> Result<Self> {
+        options.copy.decide(Some(CopyReason::NotContiguous))?;
+        let [rows, length] = mask.layout.dims()?;
+        if values.shape().get(..2) != Some(mask.shape()) {
+            return Err(Error::WrongShape {
+                expected: values.shape().iter().take(2).copied().collect(),
+                found: mask.shape().to_vec(),
+            });
+        }
+        let (values, mask) =
+            (values.contiguous()?, mask.contiguous_with(&Options::new().dtype(DType::Bool))?);
+        let (source, mask) = (values.bytes()?, mask.bytes()?);
+        let kept = |row: usize| &mask[row * length..][..length];
+
+        let mut offsets: Vec<i64> = vec_with_capacity(rows + 1)?;
+        offsets.push(0);
+        for row in 0..rows {
+            // Counted in bytes, which vectorises widely.
+            let count = kept(row)
+                .chunks(128)
+                .map(|flags| i64::from(flags.iter().map(|&flag| u8::from(flag != 0)).sum::<u8>()));
+            offsets.push(offsets[row] + count.sum::<i64>());
+        }
+        let shape = [&[offsets[rows] as usize], &values.shape()[2..]].concat();
+        let item_bytes = source.len().checked_div(mask.len()).unwrap_or(0);
+        let block = scope::allocate(
+            &Request::new(&shape, values.dtype, Device::Cpu)?,
+            options.allocator.as_ref(),
+            values.buffer.allocator(),
+        )?;
+
+        let write = |items: std::ops::Range<usize>, mut out: &mut kernel::Out| {
+            let first = offsets.partition_point(|&offset| offset as usize <= items.start) - 1;
+            let (mut skip, mut position) = (items.start - offsets[first] as usize, first * length);
+            while !out.is_empty() {
+                let changed = || Error::invalid("the mask changed while it was read");
+                position +=
+                    mask[position..].iter().position(|&flag| flag != 0).ok_or_else(changed)?;
+                let run = mask[position..]
+                    .iter()
+                    .take(skip + out.len() / item_bytes)
+                    .take_while(|&&flag| flag != 0)
+                    .count();
+                let skipped = skip.min(run);
+                let items =
+                    &source[(position + skipped) * item_bytes..(position + run) * item_bytes];
+                kernel::write(items, advance(&mut out, items.len()));
+                (skip, position) = (skip - skipped, position + run);
+            }
+            Ok(())
+        };
+        // SAFETY: `write` goes on until all of its part is written.
+        let buffer = unsafe { block.init(|out| threads::for_rows(out, shape[0], write)) }?;
+        let dtype = if i32::try_from(shape[0]).is_ok() { DType::I32 } else { DType::I64 };
+        let offsets = Tensor::from(offsets)
+            .contiguous_with(&options.clone().dtype(dtype).copy(CopyPolicy::Always))?;
+        Ok(Self::new(Tensor::row_major(buffer, values.dtype, &shape)?, offsets)?)
+    }
+}
