@@ -187,7 +187,8 @@ fn rows(c: &mut Criterion) {
         column.pad(&PadOptions::new().length(512), options).unwrap()
     });
 
-    // Fresh indices each time, or the rows would stay in the cache.
+    // With fresh indices each time the rows come from memory, while the plain copy's few megabytes
+    // stay in the cache. With the same ones, both do.
     let (indices, next) =
         (noise(200_000).take(4096 * 64).collect::<Vec<_>>(), std::cell::Cell::new(0));
     let embeddings = || column(tensor(&[200_000, 384], DType::F32), 20);
@@ -195,6 +196,9 @@ fn rows(c: &mut Criterion) {
         column
             .take(&indices[next.replace((next.get() + 1) % 64) * 4096..][..4096], options)
             .unwrap()
+    });
+    case(c, "take the same rows", 4096 * 384 * 4, embeddings, |column, options, _| {
+        column.take(&indices[..4096], options).unwrap()
     });
     case(c, "join chunks", 200_000 * 384 * 4, embeddings, |column, options, _| {
         column.to_tensor(options).unwrap()

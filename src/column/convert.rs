@@ -184,6 +184,8 @@ impl Conversion {
         };
         self.cast(leaf, slots.start, source, out)?;
         if let (Some(nulls), Some(value)) = (&leaf.nulls, &self.fill) {
+            // SAFETY: a cast writes all of `out`.
+            let out = unsafe { kernel::written_mut(out) };
             fill::over_nulls(self.isa, nulls.validity(), nulls.offset() + slots.start, value, out);
         }
         Ok(())

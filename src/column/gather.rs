@@ -119,11 +119,19 @@ impl Reader {
         let (width, row_bytes) = (self.widths[0], self.widths[0] * conversion.dtype().size());
         assert_eq!(out.len(), picks.len() * row_bytes);
         let stored = conversion.stored_size().filter(|_| width > 0);
-        for picks in picks.chunks((SCRATCH / stored.map_or(1, |size| size * width)).max(1)) {
+        let mut blocks =
+            picks.chunks((SCRATCH / stored.map_or(1, |size| size * width)).max(1)).peekable();
+        while let Some(picks) = blocks.next() {
             let out = advance(&mut out, picks.len() * row_bytes);
             let row = |Pick { chunk, row }, size| {
                 self.chunks[chunk].dense_rows(row..row + 1, width, size)
             };
+            // The processor runs ahead by itself over short rows, and not over long ones.
+            if let (Some(size), Some(next)) =
+                (stored.filter(|size| size * width >= 128), blocks.peek())
+            {
+                next.iter().filter_map(|&pick| row(pick, size)).for_each(kernel::prefetch);
+            }
             let gathered = stored.is_some_and(|size| {
                 conversion.gather(picks.len(), size * width, |index| row(picks[index], size), out)
             });
@@ -179,7 +187,9 @@ impl Conversion {
                     None => level.is_null(start + index).then(|| &NOTHING[..size]),
                 };
             let gathered = self.gather(out.len() / self.dtype().size(), size, value, out);
-            if let (Some(nulls), Some(fill)) = (&level.nulls, self.fill()) {
+            if let (true, Some(nulls), Some(fill)) = (gathered, &level.nulls, self.fill()) {
+                // SAFETY: `gather` wrote all of `out`.
+                let out = unsafe { kernel::written_mut(out) };
                 fill::over_nulls(self.isa(), nulls.validity(), nulls.offset() + start, fill, out);
             }
             gathered

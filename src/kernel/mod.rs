@@ -64,6 +64,28 @@ pub(crate) unsafe fn written(out: &Out) -> &[u8] {
     unsafe { &*(std::ptr::from_ref(out) as *const [u8]) }
 }
 
+/// [`written`], for a kernel that changes some of them.
+///
+/// # Safety
+/// Every byte of `out` is initialised.
+#[inline]
+pub(crate) unsafe fn written_mut(out: &mut Out) -> &mut [u8] {
+    // SAFETY: the layouts are equal, and the caller vouches for the contents.
+    unsafe { &mut *(std::ptr::from_mut(out) as *mut [u8]) }
+}
+
+/// Asks for the start of `bytes` to be brought into the cache. The hardware takes over from there.
+#[inline]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64).take(32) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has the instruction, and it accesses nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+    let _ = bytes;
+}
+
 /// A pointer for threads that use disjoint parts of what it points to, or only read it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SharedPtr(*mut u8);

@@ -146,7 +146,9 @@ proptest! {
         let (validity, value) = (noise((offset + len).div_ceil(8), seed), noise(width, !seed));
         let expected: Vec<u8> = (0..len).flat_map(|index| if bit(&validity, offset + index) { vec![UNTOUCHED; width] } else { value.clone() }).collect();
         for isa in Isa::all() {
-            prop_assert_eq!(&output(len * width, skew, |out| fill::over_nulls(isa, &validity, offset, &value, out)), &expected);
+            // SAFETY: `output` initialises the bytes.
+            let fill_nulls = |out: &mut Out| fill::over_nulls(isa, &validity, offset, &value, unsafe { super::written_mut(out) });
+            prop_assert_eq!(&output(len * width, skew, fill_nulls), &expected);
         }
         prop_assert_eq!(output(len * width, skew, |out| fill::repeat(&value, out)), value.repeat(len));
     }

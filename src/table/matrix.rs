@@ -99,9 +99,10 @@ pub(crate) struct Matrix {
     width: usize,
 }
 
-/// Scalar columns are transposed in blocks of this many bytes of each column and of each row.
-/// Few columns at a time keep the hardware's prefetcher following all of them.
-const BLOCK: (usize, usize) = (2048, 128);
+/// Scalar columns are transposed this many bytes of each at a time.
+const LINE: usize = 2048;
+/// And this many columns at a time, which the hardware's prefetcher can still follow.
+const GROUP: usize = 16;
 /// Any other column passes through about this many bytes of scratch at a time.
 const SCRATCH: usize = 32 << 10;
 
@@ -235,7 +236,7 @@ impl Writer<'_> {
 
     /// A block stays inside one chunk, where its columns can be read as they lie.
     fn block_end(&self, reader: &Reader, start: usize) -> usize {
-        let end = self.rows.len().min(start + BLOCK.0.div_ceil(self.size));
+        let end = self.rows.len().min(start + LINE.div_ceil(self.size));
         match &self.rows {
             Selection::Range(rows) => {
                 end.min(reader.starts[reader.chunk_of(rows.start + start) + 1] - rows.start)
@@ -261,7 +262,7 @@ impl Writer<'_> {
     unsafe fn scalars(&mut self, mut columns: &[Source], rows: Range<usize>) -> Result<()> {
         let (selection, line_bytes) = (self.rows.part(rows.clone()), rows.len() * self.size);
         let first = columns[0].reader.nth(&selection, 0);
-        let group = BLOCK.1.div_ceil(self.size);
+        let group = GROUP.max(32 / self.size);
         // The gap keeps the lines out of each other's cache sets.
         let pitch = line_bytes + 64;
         let mut lines = smallvec::SmallVec::<[*const u8; 64]>::new();
