@@ -297,6 +297,18 @@ impl Error {
         }
     }
 
+    /// Counts the row that this names from `base` rows earlier.
+    pub(crate) fn shift_row(mut self, base: usize) -> Self {
+        if let Self::Null { row, .. }
+        | Self::Cast { row, .. }
+        | Self::Ragged { row, .. }
+        | Self::TooLong { row, .. } = &mut self
+        {
+            *row += base;
+        }
+        self
+    }
+
     /// Pairs this error with the input that it refuses.
     #[cold]
     pub(crate) fn reject<T>(self, input: T) -> Rejected<T> {

@@ -11,12 +11,17 @@ pub mod env;
 mod error;
 mod kernel;
 mod layout;
+pub mod loader;
 mod memory;
+#[cfg(feature = "python")]
+pub mod python;
 mod table;
 mod tensor;
 
 #[cfg(feature = "ndarray")]
 pub use ndarray;
+#[cfg(feature = "python")]
+pub use pyo3;
 pub use {arrow_array, arrow_buffer, arrow_schema, bytemuck, bytes, dlpark, half, num_complex};
 
 pub use self::column::{ArrowOptions, Column, ColumnKind, IntoVec, Ragged};

@@ -108,6 +108,12 @@ impl Ragged {
         (self.values, self.offsets, self.shapes.map(|(shapes, _)| shapes))
     }
 
+    /// The offsets and shapes stay on the host, where they are read.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn with_values_on(self, device: crate::Device) -> Result<Self> {
+        Ok(Self { values: self.values.to_device(device)?, ..self })
+    }
+
     /// A view of one row, with the column's axis names and permutation.
     pub fn row(&self, row: usize) -> Result<Tensor> {
         if row >= self.len() {

@@ -155,6 +155,26 @@ impl Reader {
         })
     }
 
+    /// Checks every list's length now, which otherwise happens as rows are read.
+    pub(crate) fn check_lengths(&self) -> Result<()> {
+        fn visit(reader: &Reader, chunk: &Chunk, depth: usize, slots: Range<usize>) -> Outcome {
+            let Some(level) = chunk.levels.get(depth) else { return Ok(()) };
+            level.runs(slots, reader.shape_at(depth), &mut |run| match run {
+                Run::Null(_) => Ok(()),
+                Run::Child(children) => visit(reader, chunk, depth + 1, children),
+                Run::Repeat { child, .. } => visit(reader, chunk, depth + 1, child..child + 1),
+            })
+        }
+        let varying = self
+            .chunks
+            .iter()
+            .zip(&self.starts)
+            .filter(|(chunk, _)| chunk.dense_start.is_none() && !self.dims.is_empty());
+        { varying }.try_for_each(|(chunk, start)| {
+            self.explain(relocate(visit(self, chunk, 0, 0..chunk.len), |row| start + row))
+        })
+    }
+
     pub(crate) fn rows(&self) -> usize {
         self.starts[self.chunks.len()]
     }

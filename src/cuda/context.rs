@@ -65,6 +65,12 @@ pub(crate) fn default_stream(ordinal: u32) -> Result<Arc<Stream>> {
     Ok(Arc::clone(opened.entry(ordinal).or_insert(stream)))
 }
 
+/// A stream of the caller's own on a device.
+pub(crate) fn new_stream(ordinal: u32) -> Result<Arc<Stream>> {
+    let context = context(ordinal)?;
+    enter(&context, || check("cuStreamCreate", context.new_stream()))
+}
+
 /// A stream for host memory, which has no device. One in use is preferred, because opening a
 /// device costs it hundreds of megabytes.
 pub(crate) fn any_stream() -> Result<Arc<Stream>> {
@@ -76,6 +82,7 @@ pub(crate) fn any_stream() -> Result<Arc<Stream>> {
 ///
 /// # Safety
 /// `handle` is 0, 1, 2, or a stream of the device's primary context that outlives the result.
+#[cfg(feature = "python")]
 pub(crate) unsafe fn foreign_stream(ordinal: u32, handle: usize) -> Result<Arc<Stream>> {
     // SAFETY: passed on from the caller.
     Ok(unsafe {

@@ -66,6 +66,12 @@ impl Fence {
         if writing { self.accesses() } else { self.writes() }
     }
 
+    #[cfg(feature = "python")]
+    pub(crate) fn has_events(&self) -> bool {
+        let state = self.state();
+        !state.writes.is_empty() || !state.reads.is_empty()
+    }
+
     /// Whether none of our work on the memory is still running.
     pub(crate) fn is_idle(&self) -> bool {
         self.accesses().iter().all(|event| event.is_done())

@@ -15,7 +15,9 @@ pub(crate) mod memory;
 pub(crate) use cudarc::driver::CudaStream as Stream;
 use cudarc::driver::DriverError;
 
-pub(crate) use self::context::{any_stream, default_stream, enter, foreign_stream, synchronize};
+#[cfg(feature = "python")]
+pub(crate) use self::context::foreign_stream;
+pub(crate) use self::context::{any_stream, default_stream, enter, new_stream, synchronize};
 pub use self::context::{context, device_count, stream_handle};
 pub(crate) use self::event::{Event, enqueue};
 pub(crate) use self::fence::Fence;

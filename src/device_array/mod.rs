@@ -125,10 +125,20 @@ impl DeviceArray {
 
     /// An ordinary array over memory that the host can read. Only misaligned buffers are copied.
     pub fn to_arrow(&self) -> Result<ArrayRef> {
+        self.to_data().map(make_array)
+    }
+
+    /// The same struct array under the field of a record batch.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn into_batch(self) -> Self {
+        Self { field: self.field.as_ref().clone().with_nullable(false).into(), ..self }
+    }
+
+    pub(crate) fn to_data(&self) -> Result<arrow_data::ArrayData> {
         if !self.device.is_host_accessible() {
             return Err(Error::NotOnHost { device: self.device });
         }
-        Ok(make_array(self.node.to_data(self.field.data_type())?))
+        self.node.to_data(self.field.data_type())
     }
 
     /// A struct array without nulls of its own as a record batch. See [`to_arrow`](Self::to_arrow).

@@ -50,7 +50,7 @@ impl Tensor {
     }
 
     #[inline]
-    fn can_give_away(&mut self) -> bool {
+    pub(crate) fn can_give_away(&mut self) -> bool {
         self.buffer.can_give_away() && (self.is_contiguous() || self.layout.is_nested())
     }
 

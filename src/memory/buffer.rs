@@ -177,6 +177,17 @@ impl DeviceBuffer {
         Ok(())
     }
 
+    /// Whether [`wait`](Self::wait) might block.
+    #[cfg(feature = "python")]
+    #[inline]
+    pub(crate) fn has_pending_work(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        if let Some(fence) = self.fence() {
+            return fence.has_events();
+        }
+        false
+    }
+
     /// Notes that streams which we cannot see may use the memory.
     #[inline]
     pub(crate) fn mark_exported(&self) {

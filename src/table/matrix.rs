@@ -34,7 +34,11 @@ impl Table {
     /// `i32` beside `f32` gives `f64`, and `i64` beside a float or a `u64` is an error.
     pub fn to_matrix(&self, order: Order, options: &Options) -> Result<Tensor> {
         options.copy.decide(Some(CopyReason::NotContiguous))?;
-        Matrix::new(self, options)?.to_tensor(&Selection::Range(0..self.rows), order, options)
+        Matrix::new(self.readers()?, options)?.to_tensor(
+            &Selection::Range(0..self.rows),
+            order,
+            options,
+        )
     }
 
     /// Like [`to_matrix`](Self::to_matrix), into a tensor of the right shape, in its type and with
@@ -58,7 +62,7 @@ impl Table {
         out.buffer.check_host()?;
         out.buffer.wait(true)?;
         out.check_dtype(options.dtype.unwrap_or(out.dtype))?;
-        let matrix = Matrix::new(self, &options.clone().dtype(out.dtype))?;
+        let matrix = Matrix::new(self.readers()?, &options.clone().dtype(out.dtype))?;
         if out.shape() != [self.rows, matrix.width] {
             return Err(Error::WrongShape {
                 expected: vec![self.rows, matrix.width],
@@ -107,10 +111,7 @@ const GROUP: usize = 16;
 const SCRATCH: usize = 32 << 10;
 
 impl Matrix {
-    pub(crate) fn new(table: &Table, options: &Options) -> Result<Self> {
-        let readers = (0..table.fields.len())
-            .map(|index| table.reader(index)?.measured())
-            .collect::<Result<Vec<_>>>()?;
+    pub(crate) fn new(readers: Vec<Reader>, options: &Options) -> Result<Self> {
         let dtype = options.dtype.map_or_else(|| common_dtype(&readers), Ok)?;
         let (mut columns, mut width) = (Vec::with_capacity(readers.len()), 0_usize);
         let typed = options.clone().dtype(dtype);

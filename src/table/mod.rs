@@ -110,6 +110,15 @@ impl Table {
         self.rows == 0
     }
 
+    pub(crate) fn batch_lengths(&self) -> impl Iterator<Item = usize> {
+        self.batches.iter().map(ArrayData::len)
+    }
+
+    /// Every column, for a matrix.
+    fn readers(&self) -> Result<Vec<Reader>> {
+        (0..self.fields.len()).map(|index| self.reader(index)?.measured()).collect()
+    }
+
     /// The column at `index`, not yet measured.
     pub(crate) fn reader(&self, index: usize) -> Result<Reader> {
         let plan = Plan::new(&self.fields[index])?;

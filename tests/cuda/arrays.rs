@@ -72,13 +72,14 @@ fn the_sync_event_points_to_an_event_that_covers_every_buffer() {
     let consumer = driver.context.new_stream().unwrap();
     let lists = ArrowOptions::new().kind(ColumnKind::List);
     // One event from one upload, and two from values and offsets that travel on different streams.
-    let uploaded = upload(&driver, &batch([arange(&[2, 2]).into_arrow_with("x", &lists).unwrap()]))
-        .column("x")
-        .unwrap();
-    for array in
-        [uploaded, driver.queued_upload(&arange(&[2, 2])).into_device_array("x", &lists).unwrap()]
-    {
-        let (exported, _schema) = array.into_ffi().unwrap();
+    let one = || {
+        upload(&driver, &batch([arange(&[2, 2]).into_arrow_with("x", &lists).unwrap()]))
+            .column("x")
+            .unwrap()
+    };
+    let two = || driver.queued_upload(&arange(&[2, 2])).into_device_array("x", &lists).unwrap();
+    for array in [&one as &dyn Fn() -> DeviceArray, &two] {
+        let (exported, _schema) = array().into_ffi().unwrap();
         let c = CArray::of(&exported);
         assert_eq!((c.device_type, c.device_id, c.reserved), (2, 0, [0; 3]));
         // SAFETY: this is how the specification has a consumer wait.
@@ -109,7 +110,8 @@ fn an_import_waits_for_the_sync_event() {
     let uploaded = upload(&driver, &columns);
     // The second column starts inside its allocation, so the import cannot know its owner.
     let tensor = through_c(uploaded.column("b").unwrap()).to_tensor(&Options::new()).unwrap();
-    assert_eq!(download(&tensor), [0, 1, 2, 3]);
+    let elsewhere = Options::new().stream(driver.context.new_stream().unwrap());
+    assert_eq!(download(&tensor.to_device_with(Device::Cpu, &elsewhere).unwrap()), [0, 1, 2, 3]);
 }
 
 #[test]

@@ -36,7 +36,7 @@ impl CudaAllocator {
     }
 
     /// The allocator for `device` when nobody chose one.
-    pub(in crate::memory) fn default_for(device: Device) -> Result<Self> {
+    pub(crate) fn default_for(device: Device) -> Result<Self> {
         let ordinal = match device {
             Device::Cuda(ordinal) => ordinal,
             Device::CudaPinned | Device::CudaManaged => {

@@ -1,0 +1,212 @@
+"""From Arrow data to a training loop."""
+
+import atexit
+import secrets
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from . import _native
+
+
+@dataclass(frozen=True)
+class Column:
+    """A loader's output from one column, by default the one with the output's name."""
+
+    column: str | None = None
+    _: KW_ONLY
+    dtype: object = None
+    fill: float | None = None
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A loader's output from a ragged column, as `pad` makes it.
+
+    The mask comes under the output's name followed by `_mask`.
+    """
+
+    column: str | None = None
+    _: KW_ONLY
+    length: int | None = None
+    fill: float = 0
+    dtype: object = None
+    side: Literal["left", "right"] = "right"
+    truncate: Literal["left", "right"] | bool | None = None
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A loader's output from several columns, as `to_matrix` makes it."""
+
+    columns: Sequence[str]
+    _: KW_ONLY
+    dtype: object = None
+    fill: float | None = None
+
+
+Output = Column | Padded | Matrix
+
+_epochs: "weakref.WeakSet[_native.Epoch]" = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_epochs() -> None:
+    # A thread that enters Python code while the interpreter ends would be killed in mid-call.
+    for epoch in list(_epochs):
+        with suppress(RuntimeError):  # another thread is inside it
+            epoch.close()
+    _native.wait_for_loaders()
+
+
+def _outputs(columns: Sequence[str] | Mapping[str, Output | str] | None) -> dict[str, Output]:
+    if columns is None:
+        return {}
+    if isinstance(columns, str) or not len(columns):
+        raise TypeError("`columns` has to be a list of names or a dict, with at least one entry")
+    if not isinstance(columns, Mapping):
+        return {name: Column() for name in columns}
+    outputs = {name: Column(it) if isinstance(it, str) else it for name, it in columns.items()}
+    for name, output in outputs.items():
+        if not isinstance(output, Output):
+            raise TypeError(f"columns[{name!r}] has to be a name, Column, Padded or Matrix")
+    return outputs
+
+
+def _is_in_memory(source: object) -> bool:
+    # Record batches, and the tables of pyarrow, Polars and pandas.
+    marks = ("__arrow_c_array__", "__arrow_c_device_array__", "num_rows", "height", "iloc")
+    return any(hasattr(type(source), mark) for mark in marks)
+
+
+def _torch_data() -> Any:
+    return sys.modules.get("torch.utils.data")
+
+
+class Loader:
+    """Batches of named tensors with a fixed number of rows. Each iteration is one epoch.
+
+    Args:
+        source: a table, any Arrow stream, or a function that opens a stream for each epoch.
+        batch_size: the rows in each batch but perhaps the last.
+        shuffle: shuffle all of a table's rows, or a stream's within each window.
+        seed: makes the shuffle repeatable. It still differs by epoch.
+        device: "cpu" or "cuda:N".
+        columns: the columns to yield, or a dict from output names to a column's name, `Column`,
+            `Padded` or `Matrix`. By default each column is its own tensor.
+        drop_last: drop the last batch if it is short.
+        window: how many of a stream's rows are held and shuffled together.
+        rank, world_size: yield only this worker's share of the rows.
+        prefetch: how many batches a background thread makes ahead, or 0 for no thread.
+        rows: how many rows a stream has, so that `len` works.
+        convert: applied to each tensor, such as `torch.from_dlpack`.
+
+    Made after PyTorch is imported, it is an `IterableDataset` for a `DataLoader` with
+    `batch_size=None`, whose workers share the rows among them.
+    """
+
+    def __init__(
+        self,
+        source: object,
+        *,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int | None = None,
+        device: object = "cpu",
+        columns: Sequence[str] | Mapping[str, Output | str] | None = None,
+        drop_last: bool = False,
+        window: int = 65_536,
+        rank: int = 0,
+        world_size: int = 1,
+        prefetch: int = 2,
+        rows: int | None = None,
+        convert: Callable[[_native.Tensor], Any] | None = None,
+    ) -> None:
+        if seed is None:
+            seed = secrets.randbits(64) if world_size == 1 else 0
+        self._settings = SimpleNamespace(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=int(seed) % 2**64,
+            device=str(device),
+            columns=_outputs(columns),
+            drop_last=drop_last,
+            window=window,
+            rank=rank,
+            world_size=world_size,
+            prefetch=prefetch,
+            rows=rows,
+        )
+        streams = ("__arrow_c_stream__", "__arrow_c_device_stream__")
+        self._opens = not any(hasattr(source, name) for name in streams) and callable(source)
+        if not (self._opens or _is_in_memory(source) or any(hasattr(source, s) for s in streams)):
+            raise TypeError(
+                f"`source` is a {type(source).__name__}; give a table, an Arrow stream such as a "
+                "pyarrow.RecordBatchReader, or a function that returns one"
+            )
+        self._source = source
+        self._convert = convert
+        self._epoch = 0
+        self._epoch_was_set = False
+        self._started = False
+        self._build()
+
+    def _build(self) -> None:
+        table = self._source if _is_in_memory(self._source) else None
+        self._native = _native.Loader(table, self._settings)
+        if data := _torch_data():
+            data.IterableDataset.register(Loader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_native"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._build()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next iteration's shuffle. Otherwise epochs count up from 0."""
+        self._epoch, self._epoch_was_set = epoch % 2**64, True
+
+    def __len__(self) -> int:
+        batches = self._native.batches()
+        if batches is None:
+            raise TypeError("a stream's length is unknown; pass `rows` to state it")
+        return batches
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        number, worker = self._epoch, (0, 1)
+        if (data := _torch_data()) and (info := data.get_worker_info()):
+            worker = (info.id, info.num_workers)
+            if not self._epoch_was_set and self._settings.world_size == 1:
+                # A worker has a fresh copy of the count. Its seed tells the epochs apart.
+                number = (number + info.seed - info.id) % 2**64
+        epoch = self._native.epoch(self._open(), number, worker)
+        _epochs.add(epoch)
+        self._epoch = (self._epoch + 1) % 2**64
+        if (convert := self._convert) is None:
+            return epoch
+        return ({name: convert(tensor) for name, tensor in batch.items()} for batch in epoch)
+
+    def _open(self) -> object:
+        source: Any = self._source
+        if _is_in_memory(source):
+            return None
+        if self._opens:
+            stream = source()
+            if stream is None:
+                raise TypeError("the function given as `source` has to return an Arrow stream")
+            return stream
+        if self._started and (hasattr(source, "__next__") or hasattr(source, "read_next_batch")):
+            raise ValueError(
+                "the stream has been read; as `source`, give a function that opens one for each epoch"
+            )
+        self._started = True
+        return source

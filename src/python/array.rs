@@ -1,0 +1,163 @@
+//! The Python `Array` and `Batch`.
+
+use std::ffi::CStr;
+
+use arrow_array::ffi::FFI_ArrowArray;
+use pyo3::exceptions::PyNotImplementedError;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict, PyTuple};
+
+use super::capsules::columns;
+use super::run;
+use crate::device::Device;
+use crate::device_array::export::export_field;
+use crate::device_array::{DeviceArray, DeviceStream};
+use crate::error::Error;
+
+/// An Arrow array with its field, on any device. `pyarrow.array` takes it without a copy.
+#[pyclass(name = "Array", module = "arrow_device", frozen, weakref)]
+pub(super) struct PyArray(pub(super) DeviceArray);
+
+/// An Arrow record batch on any device. `pyarrow.record_batch` takes it without a copy.
+#[pyclass(name = "Batch", module = "arrow_device", frozen, weakref)]
+pub(super) struct PyBatch(pub(super) DeviceArray);
+
+/// A struct that cannot be null is a record batch, as in Arrow's C interface.
+impl<'py> IntoPyObject<'py> for DeviceArray {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        if columns(self.field()).is_ok() && !self.field().is_nullable() {
+            Ok(Bound::new(py, PyBatch(self))?.into_any())
+        } else {
+            Ok(Bound::new(py, PyArray(self))?.into_any())
+        }
+    }
+}
+
+type Capsule<'py> = Bound<'py, PyCapsule>;
+
+/// Dropping the value releases it, unless a consumer has moved it out.
+fn capsule<'py>(
+    py: Python<'py>,
+    value: impl Send + 'static,
+    name: &'static CStr,
+) -> PyResult<Capsule<'py>> {
+    PyCapsule::new_with_value(py, value, name)
+}
+
+/// What the device protocols call the memory. pyarrow refuses pinned memory under its own name.
+fn label(array: &DeviceArray) -> Device {
+    if array.device().is_host_accessible() { Device::Cpu } else { array.device() }
+}
+
+fn check_host(array: &DeviceArray) -> PyResult<()> {
+    if array.device().is_host_accessible() {
+        Ok(())
+    } else {
+        Err(Error::NotOnHost { device: array.device() }.into())
+    }
+}
+
+fn check_keywords(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
+    match keywords.into_iter().flatten().find(|(_, value)| !value.is_none()) {
+        Some((name, _)) => {
+            Err(PyNotImplementedError::new_err(format!("the keyword {name} is not supported")))
+        }
+        None => Ok(()),
+    }
+}
+
+fn stream(array: &DeviceArray) -> DeviceStream {
+    DeviceStream::new(array.field().clone(), label(array), [Ok(array.clone())])
+}
+
+/// A requested schema is a wish, which the protocol lets a producer pass over.
+macro_rules! arrow_methods {
+    ($class:ident { $($own:tt)* }) => {
+        #[pymethods]
+        impl $class {
+            $($own)*
+
+            /// Where the buffers live, such as "cpu" or "cuda:0".
+            #[getter]
+            fn device(&self) -> String {
+                self.0.device().to_string()
+            }
+
+            fn __len__(&self) -> usize {
+                self.0.len()
+            }
+
+            fn __arrow_c_schema__<'py>(&self, py: Python<'py>) -> PyResult<Capsule<'py>> {
+                capsule(py, export_field(self.0.field())?, c"arrow_schema")
+            }
+
+            #[pyo3(signature = (requested_schema=None))]
+            fn __arrow_c_array__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
+                let _ = (requested_schema, check_host(&self.0)?);
+                let array = run(py, || self.0.export(Device::Cpu))?.into_plain();
+                Ok((self.__arrow_c_schema__(py)?, capsule(py, array, c"arrow_array")?))
+            }
+
+            #[pyo3(signature = (requested_schema=None, **kwargs))]
+            fn __arrow_c_device_array__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
+                let _ = (requested_schema, check_keywords(kwargs)?);
+                let array = run(py, || self.0.export(label(&self.0)))?;
+                Ok((self.__arrow_c_schema__(py)?, capsule(py, array, c"arrow_device_array")?))
+            }
+
+            #[pyo3(signature = (requested_schema=None))]
+            fn __arrow_c_stream__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>) -> PyResult<Capsule<'py>> {
+                let _ = (requested_schema, check_host(&self.0)?);
+                capsule(py, stream(&self.0).export::<(), FFI_ArrowArray>(()), c"arrow_array_stream")
+            }
+
+            #[pyo3(signature = (requested_schema=None, **kwargs))]
+            fn __arrow_c_device_stream__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<Capsule<'py>> {
+                let _ = (requested_schema, check_keywords(kwargs)?);
+                capsule(py, stream(&self.0).into_ffi(), c"arrow_device_array_stream")
+            }
+
+            fn __reduce_ex__<'py>(&self, py: Python<'py>, protocol: u8) -> PyResult<Bound<'py, PyTuple>> {
+                super::pickle::reduce_array(py, &self.0, protocol)
+            }
+        }
+    };
+}
+
+arrow_methods!(PyArray {
+    /// The field's name.
+    #[getter]
+    fn name(&self) -> &str {
+        self.0.field().name()
+    }
+
+    fn __repr__(&self) -> String {
+        let field = self.0.field();
+        let kind = field.extension_type_name().map_or_else(|| field.data_type().to_string(), |name| format!("{name}<{}>", field.data_type()));
+        format!("Array(type={kind}, length={}, device={})", self.0.len(), self.0.device())
+    }
+});
+
+arrow_methods!(PyBatch {
+    /// The columns' names.
+    #[getter]
+    fn column_names(&self) -> PyResult<Vec<&String>> {
+        Ok(columns(self.0.field())?.iter().map(|field| field.name()).collect())
+    }
+
+    /// The column of this name, on the same device.
+    fn __getitem__(&self, name: &str) -> PyResult<PyArray> {
+        self.0.column(name).map(PyArray).map_err(|error| match error {
+            Error::UnknownColumn { .. } => pyo3::exceptions::PyKeyError::new_err(error.to_string()),
+            error => error.into(),
+        })
+    }
+
+    fn __repr__(&self) -> PyResult<String> {
+        Ok(format!("Batch(columns={:?}, length={}, device={})", self.column_names()?, self.0.len(), self.0.device()))
+    }
+});

@@ -1,0 +1,191 @@
+//! Taking Arrow data from a Python object.
+
+use std::ffi::CStr;
+use std::ptr::NonNull;
+
+use arrow_array::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
+use arrow_schema::{DataType, FieldRef, Fields};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use super::array::{PyArray, PyBatch};
+use super::{run, type_name};
+use crate::column::Column;
+use crate::column::plan::unsupported;
+use crate::device::Device;
+use crate::device_array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
+use crate::device_array::{DeviceArray, DeviceStream};
+use crate::error::Result;
+use crate::table::Table;
+
+/// Arrow data as its producer offers it.
+pub(super) enum Source {
+    Array(DeviceArray),
+    Stream(DeviceStream),
+}
+
+fn pointer<T>(capsule: &Bound<'_, PyAny>, name: &CStr) -> PyResult<NonNull<T>> {
+    Ok(capsule.cast::<PyCapsule>()?.pointer_checked(Some(name))?.cast())
+}
+
+impl Source {
+    /// `None` if the object has none of the protocols. The device ones come first, because the
+    /// others may copy or fail for data on a device.
+    pub(super) fn find(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let py = object.py();
+        if let Ok(own) = object.cast::<PyArray>() {
+            return Ok(Some(Self::Array(own.get().0.clone())));
+        }
+        if let Ok(own) = object.cast::<PyBatch>() {
+            return Ok(Some(Self::Array(own.get().0.clone())));
+        }
+        let call = |name| object.getattr_opt(name)?.map(|method| method.call0()).transpose();
+        // SAFETY: a capsule with one of these names holds that structure, whose producer keeps the
+        // specification. Each is moved out once, which leaves a released one for the capsule.
+        unsafe {
+            let array =
+                |pair: Bound<'_, PyAny>,
+                 take: &dyn Fn(&Bound<'_, PyAny>) -> PyResult<ArrowDeviceArray>| {
+                    let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) = pair.extract()?;
+                    let schema = pointer::<FFI_ArrowSchema>(&schema, c"arrow_schema")?;
+                    Ok(Some(Self::Array(DeviceArray::from_ffi(take(&array)?, schema.as_ref())?)))
+                };
+            if let Some(pair) = call(intern!(py, "__arrow_c_device_array__"))? {
+                return array(pair, &|array| {
+                    Ok(ArrowDeviceArray::from_raw(pointer(array, c"arrow_device_array")?.as_ptr()))
+                });
+            }
+            if let Some(pair) = call(intern!(py, "__arrow_c_array__"))? {
+                return array(pair, &|array| {
+                    Ok(FFI_ArrowArray::from_raw(pointer(array, c"arrow_array")?.as_ptr()).into())
+                });
+            }
+            if let Some(capsule) = call(intern!(py, "__arrow_c_device_stream__"))? {
+                let stream = ArrowDeviceArrayStream::from_raw(
+                    pointer(&capsule, c"arrow_device_array_stream")?.as_ptr(),
+                );
+                return Ok(Some(Self::Stream(py.detach(|| DeviceStream::from_ffi(stream))?)));
+            }
+            let Some(capsule) = call(intern!(py, "__arrow_c_stream__"))? else { return Ok(None) };
+            let mut stream =
+                pointer::<RawStream<(), FFI_ArrowArray>>(&capsule, c"arrow_array_stream")?
+                    .replace(RawStream::default());
+            let field = py.detach(|| stream.field())?;
+            Ok(Some(Self::Stream(DeviceStream::import(stream, field, Device::Cpu))))
+        }
+    }
+
+    pub(super) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::find(object)?.ok_or_else(|| {
+            PyTypeError::new_err(format!(
+                "{} is not Arrow data: it has neither `__arrow_c_array__` nor `__arrow_c_stream__`; for a tensor, use `from_dlpack`",
+                type_name(object)
+            ))
+        })
+    }
+
+    pub(super) fn into_stream(self) -> DeviceStream {
+        match self {
+            Self::Array(array) => {
+                DeviceStream::new(array.field().clone(), array.device(), [Ok(array)])
+            }
+            Self::Stream(stream) => stream,
+        }
+    }
+
+    /// Reads a stream to its end. Call it without the GIL, which the producer's threads may need.
+    pub(super) fn read(self) -> Result<Chunked> {
+        match self {
+            Self::Array(array) => Ok(Chunked { field: array.field().clone(), chunks: vec![array] }),
+            Self::Stream(stream) => Ok(Chunked {
+                field: stream.field().clone(),
+                chunks: stream.collect::<Result<_>>()?,
+            }),
+        }
+    }
+}
+
+/// Arrow data that has been read.
+pub(super) struct Chunked {
+    pub(super) field: FieldRef,
+    pub(super) chunks: Vec<DeviceArray>,
+}
+
+/// The columns of a record batch or a plain struct.
+pub(super) fn columns(field: &FieldRef) -> Result<&Fields> {
+    match field.data_type() {
+        DataType::Struct(fields) if field.extension_type_name().is_none() => Ok(fields),
+        _ => Err(unsupported(
+            field,
+            "a table, record batch or struct is needed here; `to_tensor` serves a single column",
+        )),
+    }
+}
+
+impl Chunked {
+    /// A table of one column stands for that column, which is how a query gives one.
+    pub(super) fn into_single_column(self) -> Result<Self> {
+        match columns(&self.field).map(|fields| &fields[..]) {
+            Ok([only]) if self.chunks.iter().all(|chunk| chunk.null_count() == Some(0)) => {
+                Ok(Self {
+                    chunks: self
+                        .chunks
+                        .iter()
+                        .map(|chunk| chunk.column(only.name()))
+                        .collect::<Result<_>>()?,
+                    field: only.clone(),
+                })
+            }
+            _ => Ok(self),
+        }
+    }
+
+    pub(super) fn to_column(&self) -> Result<Column> {
+        Ok(Column::new(
+            self.field.clone(),
+            self.chunks.iter().map(DeviceArray::to_arrow).collect::<Result<Vec<_>>>()?,
+        ))
+    }
+
+    pub(super) fn to_table(&self) -> Result<Table> {
+        Table::from_data(
+            columns(&self.field)?.clone(),
+            self.chunks.iter().map(DeviceArray::to_data).collect::<Result<Vec<_>>>()?,
+        )
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for DeviceArray {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let source = Source::new(&object)?;
+        let chunks = <[Self; 1]>::try_from(run(object.py(), || source.read())?.chunks);
+        chunks.map(|[only]| only).map_err(|chunks| {
+            PyValueError::new_err(format!(
+                "the data has {} chunks where one is needed; combine them",
+                chunks.len()
+            ))
+        })
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for Column {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let source = Source::new(&object)?;
+        run(object.py(), || source.read()?.into_single_column()?.to_column())
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for Table {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let source = Source::new(&object)?;
+        run(object.py(), || source.read()?.to_table())
+    }
+}

@@ -1,0 +1,189 @@
+//! Asking a Python object for its tensor.
+//!
+//! dlpark's own negotiation refuses null strides and never retries an old producer.
+
+use std::ffi::CStr;
+
+use dlpark::ffi::{
+    DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion,
+};
+use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
+use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+
+use super::tensor::PyTensor;
+use super::type_name;
+use crate::device::Device;
+use crate::error::Error;
+use crate::tensor::Tensor;
+
+impl<'py> FromPyObject<'_, 'py> for Tensor {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Ok(import(&object, true)?.0)
+    }
+}
+
+pub(super) fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(object.is_instance_of::<PyCapsule>()
+        || object.hasattr(intern!(object.py(), "__dlpack__"))?)
+}
+
+/// The object's tensor, and whether its producer says that writing it changes the object.
+pub(super) fn import(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, bool)> {
+    let py = object.py();
+    if let Ok(own) = object.cast::<PyTensor>() {
+        return Ok((own.get().tensor.clone(), own.get().writable));
+    }
+    if let Ok(capsule) = object.cast::<PyCapsule>() {
+        return consume(capsule, may_copy, &Ordering::default());
+    }
+    if !is_tensor(object)? {
+        return Err(PyTypeError::new_err(format!(
+            "{} has no `__dlpack__`; for Arrow data, use `to_tensor`",
+            type_name(object)
+        )));
+    }
+    // PyTorch conjugates and negates lazily, by flags that DLPack does not carry.
+    for (flag, resolve) in
+        [(intern!(py, "is_conj"), "resolve_conj"), (intern!(py, "is_neg"), "resolve_neg")]
+    {
+        if let Some(is_set) = object.getattr_opt(flag)?
+            && is_set.call0()?.is_truthy()?
+        {
+            if !may_copy {
+                return Err(PyBufferError::new_err(format!(
+                    "a copy is needed because the tensor's {flag}() is set; pass copy=None to allow it"
+                )));
+            }
+            return Ok((import(&object.call_method0(resolve)?, true)?.0, false));
+        }
+    }
+
+    let device = object
+        .getattr_opt(intern!(py, "__dlpack_device__"))?
+        .map(|method| parse_device(&method.call0()?))
+        .transpose()?;
+    let (ordering, arguments) = (Ordering::new(device.unwrap_or_default()), PyDict::new(py));
+    if let Some(handle) = ordering.handle() {
+        arguments.set_item(intern!(py, "stream"), handle)?;
+    }
+    let old_arguments = arguments.copy()?;
+    arguments.set_item(
+        intern!(py, "max_version"),
+        (DLPackVersion::CURRENT.major, DLPackVersion::CURRENT.minor),
+    )?;
+    if !may_copy {
+        arguments.set_item(intern!(py, "copy"), false)?;
+    }
+    let call = |arguments| object.call_method(intern!(py, "__dlpack__"), (), Some(arguments));
+    let capsule = call(&arguments).or_else(|error| {
+        if error.is_instance_of::<PyTypeError>(py) { call(&old_arguments) } else { Err(error) }
+    })?;
+    consume(capsule.cast()?, may_copy, &ordering)
+}
+
+pub(super) fn parse_device(pair: &Bound<'_, PyAny>) -> PyResult<Device> {
+    let (device_type, device_id) = pair.extract()?;
+    Ok(DLDevice { device_type: DLDeviceType(device_type), device_id }.into())
+}
+
+fn consume(
+    capsule: &Bound<'_, PyCapsule>,
+    may_copy: bool,
+    ordering: &Ordering,
+) -> PyResult<(Tensor, bool)> {
+    fn take<M: ManagedTensorBase>(
+        capsule: &Bound<'_, PyCapsule>,
+        name: &CStr,
+        used: &'static CStr,
+    ) -> PyResult<Managed<M>> {
+        let raw = capsule.pointer_checked(Some(name))?;
+        // SAFETY: the new name is static, and tells the capsule's destructor that the tensor is
+        // ours. By its old name, the capsule held a managed tensor of this type.
+        unsafe {
+            if pyo3::ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr()) != 0 {
+                return Err(PyErr::fetch(capsule.py()));
+            }
+            Managed::from_raw(raw.as_ptr().cast())
+                .map_err(|error| Error::descriptor(error.to_string()).into())
+        }
+    }
+    if capsule.is_valid_checked(Some(c"dltensor_versioned")) {
+        let managed = take::<DLManagedTensorVersioned>(
+            capsule,
+            c"dltensor_versioned",
+            c"used_dltensor_versioned",
+        )?;
+        let flags = managed.flags();
+        if flags.contains(DlpackFlags::IS_COPIED) && !may_copy {
+            return Err(PyBufferError::new_err(
+                "the producer made a copy; pass copy=None to allow it",
+            ));
+        }
+        Ok((
+            ordering.import(managed)?,
+            !flags.intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED),
+        ))
+    } else if capsule.is_valid_checked(Some(c"dltensor")) {
+        Ok((
+            ordering.import(take::<DLManagedTensor>(capsule, c"dltensor", c"used_dltensor")?)?,
+            false,
+        ))
+    } else {
+        Err(PyValueError::new_err(
+            "the capsule holds no DLPack tensor, or has been consumed; ask its producer for another",
+        ))
+    }
+}
+
+/// The stream that a producer is asked to make its data ready for.
+#[derive(Default)]
+struct Ordering {
+    #[cfg(feature = "cuda")]
+    stream: Option<std::sync::Arc<crate::cuda::Stream>>,
+}
+
+#[cfg(feature = "cuda")]
+impl Ordering {
+    /// Without a usable device there is no stream, and the tensor can only pass through.
+    fn new(device: Device) -> Self {
+        Self {
+            stream: match device {
+                Device::Cuda(ordinal) => crate::cuda::default_stream(ordinal).ok(),
+                Device::CudaManaged => crate::cuda::any_stream().ok(),
+                _ => None,
+            },
+        }
+    }
+
+    fn handle(&self) -> Option<usize> {
+        self.stream.as_deref().map(crate::cuda::stream_handle)
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+impl Ordering {
+    fn new(_: Device) -> Self {
+        Self {}
+    }
+
+    fn handle(&self) -> Option<usize> {
+        None
+    }
+}
+
+impl Ordering {
+    fn import<M: ManagedTensorBase + 'static>(&self, managed: Managed<M>) -> PyResult<Tensor> {
+        #[cfg(feature = "cuda")]
+        if let Some(stream) = &self.stream {
+            // SAFETY: a Python producer keeps DLPack's contract, and was given this stream.
+            return Ok(unsafe { Tensor::from_dlpack_on(managed, stream) }?);
+        }
+        // SAFETY: a Python producer keeps DLPack's contract.
+        Ok(unsafe { Tensor::from_dlpack(managed) }?)
+    }
+}

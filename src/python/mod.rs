@@ -1,0 +1,71 @@
+//! Our types as the arguments and results of your own PyO3 functions.
+//!
+//! | Type | Taken from | Returned as |
+//! |---|---|---|
+//! | [`Tensor`](crate::Tensor) | anything with `__dlpack__`, or a capsule | an object with `__dlpack__` |
+//! | [`DeviceArray`](crate::DeviceArray) | anything with Arrow's PyCapsule protocols, in one chunk | an object with them |
+//! | [`Column`](crate::Column), [`Table`](crate::Table) | the same on the host, in any number of chunks | |
+//!
+//! `?` turns an [`Error`](crate::Error) into the usual Python exception. A `Vec` finds its owner
+//! again only within the extension module that made it.
+
+mod array;
+mod capsules;
+mod dlpack;
+mod errors;
+#[cfg(feature = "extension-module")]
+mod module;
+mod pickle;
+mod tensor;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, LazyLock};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use crate::memory::{Pool, scope};
+
+/// Where results come from: aligned to 64 bytes, or JAX would copy them.
+static POOL: LazyLock<Arc<Pool>> = LazyLock::new(|| Arc::new(Pool::new(512 << 20)));
+
+/// Runs work that may copy or wait: without the GIL, on Python's allocator, and with a panic turned
+/// into an ordinary exception.
+fn run<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> crate::error::Result<T> + Send,
+) -> PyResult<T> {
+    let allocator = scope::allocator().unwrap_or_else(|| POOL.clone());
+    match py
+        .detach(|| catch_unwind(AssertUnwindSafe(|| scope::with_allocator(Some(allocator), work))))
+    {
+        Ok(result) => Ok(result?),
+        Err(payload) => {
+            let text = payload
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(payload.downcast_ref::<&str>().copied());
+            Err(PyRuntimeError::new_err(format!(
+                "arrow_device failed internally: {}",
+                text.unwrap_or("a panic")
+            )))
+        }
+    }
+}
+
+/// Python's `copy` argument.
+fn copy_policy(copy: Option<bool>) -> crate::CopyPolicy {
+    match copy {
+        None => crate::CopyPolicy::IfNeeded,
+        Some(false) => crate::CopyPolicy::Never,
+        Some(true) => crate::CopyPolicy::Always,
+    }
+}
+
+/// The name of an object's type, for a message.
+fn type_name(object: &Bound<'_, PyAny>) -> String {
+    object
+        .get_type()
+        .fully_qualified_name()
+        .map_or_else(|_| "this object".into(), |name| name.to_string())
+}

@@ -1,0 +1,121 @@
+//! Python's arguments as our options.
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyInt, PyString, PyType};
+
+use crate::python::{copy_policy, type_name};
+use crate::{ColumnKind, DType, Device, Options, Order, PadOptions, Scalar, Side};
+
+pub(super) type Argument<'py> = Option<Bound<'py, PyAny>>;
+
+pub(super) fn options(
+    dtype: Argument<'_>,
+    fill: Argument<'_>,
+    copy: Option<bool>,
+) -> PyResult<Options> {
+    Ok(Options {
+        dtype: dtype.as_ref().map(self::dtype).transpose()?,
+        fill: fill.as_ref().map(scalar).transpose()?,
+        ..Options::new().copy(copy_policy(copy))
+    })
+}
+
+/// A name, or a type of Python, NumPy, PyTorch or JAX. All of those print as their names.
+pub(super) fn dtype(value: &Bound<'_, PyAny>) -> PyResult<DType> {
+    let name = match value.cast::<PyType>() {
+        Ok(class) if class.is(value.py().get_type::<PyFloat>()) => "float64".into(),
+        Ok(class) if class.is(value.py().get_type::<PyInt>()) => "int64".into(),
+        Ok(class) => class.name()?.to_string(),
+        Err(_) => value.to_string(),
+    };
+    DType::from_name(name.strip_prefix("torch.").unwrap_or(&name))
+        .ok_or_else(|| PyTypeError::new_err(format!("{name:?} is not a `dtype`; give a name such as \"float32\", or a NumPy or PyTorch dtype in native byte order")))
+}
+
+pub(super) fn scalar(value: &Bound<'_, PyAny>) -> PyResult<Scalar> {
+    (value.extract::<i64>().map(Scalar::Int))
+        .or_else(|_| value.extract::<u64>().map(Scalar::UInt))
+        .or_else(|_| value.extract::<f64>().map(Scalar::Float))
+        .map_err(|_| {
+            PyTypeError::new_err(format!(
+                "`fill` has to be a real number, not {}",
+                type_name(value)
+            ))
+        })
+}
+
+/// A name, or a device of PyTorch, which prints as one.
+pub(super) fn device(value: &Bound<'_, PyAny>) -> PyResult<Device> {
+    let name = value.to_string();
+    let plain = [Device::Cpu, Device::CudaPinned, Device::CudaManaged]
+        .into_iter()
+        .find(|device| device.to_string() == name);
+    let ordinal = if name == "cuda" {
+        Some(0)
+    } else {
+        name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())
+    };
+    plain.or(ordinal.map(Device::Cuda)).ok_or_else(|| {
+        PyValueError::new_err(format!("{name:?} is not a `device`; choose \"cpu\", \"cuda:N\", \"cuda_pinned\" or \"cuda_managed\""))
+    })
+}
+
+fn choose<T: Copy>(argument: &str, value: &str, choices: &[(&str, T)]) -> PyResult<T> {
+    choices.iter().find(|(name, _)| *name == value).map(|&(_, choice)| choice).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| name).collect();
+        PyValueError::new_err(format!("`{argument}` is {value:?}; choose among {names:?}"))
+    })
+}
+
+pub(super) fn kind(value: &str) -> PyResult<ColumnKind> {
+    use ColumnKind::*;
+    choose(
+        "kind",
+        value,
+        &[
+            ("fixed_shape_tensor", FixedShapeTensor),
+            ("fixed_size_list", FixedSizeList),
+            ("list", List),
+        ],
+    )
+}
+
+pub(super) fn order(value: &str) -> PyResult<Order> {
+    choose("order", value, &[("C", Order::RowMajor), ("F", Order::ColumnMajor)])
+}
+
+pub(super) fn padding(
+    length: Option<isize>,
+    side: &str,
+    truncate: Argument<'_>,
+) -> PyResult<PadOptions> {
+    let sides = [("left", Side::Left), ("right", Side::Right)];
+    let mut padding = PadOptions::new().side(choose("side", side, &sides)?);
+    if let Some(length) = length {
+        padding = padding.length(count("length", length)?);
+    }
+    Ok(match truncate {
+        Some(side) if !side.is_instance_of::<PyBool>() => {
+            padding.truncate(choose("truncate", side.extract()?, &sides)?)
+        }
+        Some(flag) if flag.is_truthy()? => padding.truncate(Side::Right),
+        _ => padding,
+    })
+}
+
+pub(super) fn count(argument: &str, value: isize) -> PyResult<usize> {
+    usize::try_from(value).map_err(|_| {
+        PyValueError::new_err(format!("`{argument}` is {value}, and cannot be negative"))
+    })
+}
+
+/// Any iterable of names but a string, whose letters would be taken for them.
+pub(super) fn names(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
+    if value.is_instance_of::<PyString>() {
+        return Err(PyTypeError::new_err(format!(
+            "`{argument}` has to be a list of names, not one string"
+        )));
+    }
+    value.try_iter()?.map(|name| name?.extract()).collect()
+}

@@ -1,0 +1,190 @@
+//! The native half of the Python `Loader`.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::Poll;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::arguments;
+use crate::loader::schedule::Chunks;
+use crate::loader::{Epoch, Loader, LoaderOptions, Output};
+use crate::python::capsules::{Source, columns};
+use crate::python::run;
+use crate::{Device, Error, Table};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[pyclass(name = "Loader", module = "arrow_device._native")]
+pub(super) struct PyLoader(Mutex<Loader>);
+
+/// One entry of `columns`: its name, and a `Column`, `Padded` or `Matrix`.
+fn output(name: String, spec: &Bound<'_, PyAny>) -> PyResult<Output> {
+    let optional =
+        |attribute| Ok::<_, PyErr>(spec.getattr_opt(attribute)?.filter(|value| !value.is_none()));
+    let column = || optional("column")?.map_or_else(|| Ok(name.clone()), |column| column.extract());
+    let mut output = if let Some(columns) = optional("columns")? {
+        Output::matrix("", arguments::names("columns", &columns)?)
+    } else if let Some(side) = optional("side")? {
+        Output::padded(
+            column()?,
+            arguments::padding(
+                spec.getattr("length")?.extract()?,
+                side.extract()?,
+                optional("truncate")?,
+            )?,
+        )
+    } else {
+        Output::column(column()?)
+    };
+    if let Some(dtype) = optional("dtype")? {
+        output = output.dtype(arguments::dtype(&dtype)?);
+    }
+    if let Some(fill) = optional("fill")? {
+        output = output.fill(arguments::scalar(&fill)?);
+    }
+    Ok(output.named(name))
+}
+
+#[pymethods]
+impl PyLoader {
+    /// `table` is `None` for a stream. `settings` has the Python class's arguments as attributes.
+    #[new]
+    fn new(table: Option<Table>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let count = |name| arguments::count(name, settings.getattr(name)?.extract()?);
+        let mut options = LoaderOptions::new(count("batch_size")?)
+            .shuffle(settings.getattr("shuffle")?.is_truthy()?)
+            .seed(settings.getattr("seed")?.extract()?)
+            .drop_last(settings.getattr("drop_last")?.is_truthy()?)
+            .window(count("window")?)
+            .shard(count("rank")?, count("world_size")?)
+            .prefetch(count("prefetch")?)
+            .device(arguments::device(&settings.getattr("device")?)?);
+        if !settings.getattr("rows")?.is_none() {
+            options = options.rows(count("rows")?);
+        }
+        for (name, spec) in settings.getattr("columns")?.cast::<PyDict>()? {
+            options = options.output(output(name.extract()?, &spec)?);
+        }
+        let loader = run(settings.py(), || match table {
+            Some(table) => Loader::from_table(table, options),
+            None => Loader::from_chunks(
+                || Err(Error::invalid("each epoch is given its stream")),
+                options,
+            ),
+        })?;
+        Ok(Self(Mutex::new(loader)))
+    }
+
+    fn batches(&self) -> Option<usize> {
+        lock(&self.0).batches()
+    }
+
+    fn epoch(
+        &self,
+        stream: Option<Bound<'_, PyAny>>,
+        number: u64,
+        worker: (usize, usize),
+    ) -> PyResult<PyEpoch> {
+        let open = |stream: Bound<'_, PyAny>| {
+            let stream = Source::new(&stream)?.into_stream();
+            let fields = columns(stream.field())?.clone();
+            Ok::<_, PyErr>(Chunks {
+                fields,
+                batches: Box::new(stream.map(|batch| batch?.to_device(Device::Cpu)?.to_data())),
+            })
+        };
+        let stream = stream.map(open).transpose()?;
+        let epoch = lock(&self.0).epoch_of(stream, number, worker)?;
+        Ok(PyEpoch {
+            names: epoch.names.clone(),
+            epoch: Mutex::new(Some(epoch)),
+            process: std::process::id(),
+        })
+    }
+}
+
+#[pyclass(name = "Epoch", module = "arrow_device._native", weakref)]
+pub(super) struct PyEpoch {
+    names: Vec<String>,
+    /// Reached only through `&mut`. The mutex is there to be `Sync`.
+    epoch: Mutex<Option<Epoch>>,
+    process: u32,
+}
+
+/// Threads that were told to stop and may still be inside Python code, each with its process.
+static STOPPING: Mutex<Vec<(u32, JoinHandle<()>)>> = Mutex::new(Vec::new());
+
+impl PyEpoch {
+    fn epoch(&mut self) -> &mut Option<Epoch> {
+        self.epoch.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl PyEpoch {
+    fn __iter__(slf: PyRef<'_, Self>) -> PyRef<'_, Self> {
+        slf
+    }
+
+    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        if self.process != std::process::id() {
+            return Err(PyRuntimeError::new_err(
+                "this epoch was started before a fork; iterate over the loader again",
+            ));
+        }
+        while let Some(epoch) = self.epoch() {
+            match run(py, || Ok(epoch.poll(Duration::from_millis(50))))? {
+                Poll::Ready(None) => break,
+                Poll::Ready(Some(tensors)) => {
+                    return pyo3::types::IntoPyDict::into_py_dict(
+                        self.names.iter().zip(tensors?),
+                        py,
+                    )
+                    .map(Some);
+                }
+                Poll::Pending => py.check_signals().inspect_err(|_| self.close())?,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Stops the background thread without waiting for it.
+    fn close(&mut self) {
+        let (process, epoch) = (self.process, self.epoch().take());
+        if process != std::process::id() {
+            // Its thread and its channel's locks are the parent's.
+            return std::mem::forget(epoch);
+        }
+        let thread = epoch.and_then(|mut epoch| epoch.stop());
+        let mut stopping = lock(&STOPPING);
+        stopping.extract_if(.., |(owner, _)| *owner != process).for_each(std::mem::forget);
+        stopping.retain(|(_, thread)| !thread.is_finished());
+        stopping.extend(thread.map(|thread| (process, thread)));
+    }
+}
+
+impl Drop for PyEpoch {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// Gives stopped threads up to two seconds to leave Python code, before the interpreter ends.
+#[pyfunction]
+pub(super) fn wait_for_loaders(py: Python<'_>) {
+    let deadline = Instant::now() + Duration::from_secs(2);
+    let running = || {
+        lock(&STOPPING)
+            .iter()
+            .any(|(process, thread)| *process == std::process::id() && !thread.is_finished())
+    };
+    while running() && Instant::now() < deadline {
+        py.detach(|| std::thread::sleep(Duration::from_millis(2)));
+    }
+}

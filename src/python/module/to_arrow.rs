@@ -1,0 +1,166 @@
+//! The functions that make Arrow data, and the one that moves either kind.
+
+use arrow_array::{Array, new_empty_array};
+use pyo3::prelude::*;
+
+use super::arguments::{self, Argument};
+use super::to_tensors::integers;
+use crate::error::Result;
+use crate::python::array::{PyArray, PyBatch};
+use crate::python::capsules::{Chunked, Source, columns};
+use crate::python::tensor::PyTensor;
+use crate::python::{copy_policy, dlpack, run};
+use crate::{ArrowOptions, CopyPolicy, DType, Device, DeviceArray, Options, Ragged, Tensor};
+
+/// Any DLPack object as an Arrow array with one row for each index of its first axis.
+///
+/// A contiguous tensor is not copied, so later writes to it show in the array. From rank 2 the rows
+/// are `kind`: "fixed_shape_tensor" by default, "fixed_size_list" or "list". `permuted=True` keeps
+/// permuted rows a view, which pyarrow 27 misreads. `bool8=True` keeps bools a view.
+#[pyfunction(signature = (tensor, *, kind=None, permuted=false, copy=None, bool8=false, dim_names=None, name=""))]
+pub(super) fn to_arrow(
+    tensor: &Bound<'_, PyAny>,
+    kind: Option<&str>,
+    permuted: bool,
+    copy: Option<bool>,
+    bool8: bool,
+    dim_names: Argument<'_>,
+    name: &str,
+) -> PyResult<PyArray> {
+    let options = ArrowOptions {
+        kind: kind.map(arguments::kind).transpose()?,
+        ..ArrowOptions::new().permuted(permuted).bool8(bool8).copy(copy_policy(copy))
+    };
+    let (py, (mut tensor, _)) = (tensor.py(), dlpack::import(tensor, copy != Some(false))?);
+    if let Some(names) = dim_names {
+        tensor = tensor.with_dim_names(arguments::names("dim_names", &names)?)?;
+    }
+    run(py, || tensor.to_device_array(name, &options)).map(PyArray)
+}
+
+/// A matrix's columns as a record batch, one for each name.
+///
+/// They are views of a column-major matrix. Otherwise all are copied into one allocation.
+#[pyfunction(signature = (matrix, names, *, copy=None))]
+pub(super) fn from_matrix(
+    matrix: &Bound<'_, PyAny>,
+    names: &Bound<'_, PyAny>,
+    copy: Option<bool>,
+) -> PyResult<PyBatch> {
+    let (py, (matrix, _), names) = (
+        matrix.py(),
+        dlpack::import(matrix, copy != Some(false))?,
+        arguments::names("names", names)?,
+    );
+    let batch = run(py, || {
+        let on_host = matrix.to_device_with(
+            Device::Cpu,
+            &Options::new().copy(copy_policy(copy.filter(|copy| !copy))),
+        )?;
+        let batch =
+            on_host.into_record_batch(names, &ArrowOptions::new().copy(copy_policy(copy)))?;
+        DeviceArray::from_record_batch(batch)?.to_device(home(&matrix))
+    });
+    batch.map(PyBatch)
+}
+
+/// The device that a result made on the host goes back to.
+fn home(tensor: &Tensor) -> Device {
+    if tensor.device().is_host_accessible() { Device::Cpu } else { tensor.device() }
+}
+
+fn lists(ragged: &Ragged, device: Device) -> Result<PyArray> {
+    let (field, array) = ragged.to_arrow("", &ArrowOptions::new())?;
+    DeviceArray::from_arrow(field, array)?.to_device(device).map(PyArray)
+}
+
+/// The reverse of `pad`: an array of lists with the items `values[i, j]` where `mask[i, j]` is set.
+#[pyfunction]
+pub(super) fn unpad(py: Python<'_>, values: Tensor, mask: Tensor) -> PyResult<PyArray> {
+    run(py, || {
+        lists(
+            &Ragged::from_padded(
+                &values.to_device(Device::Cpu)?,
+                &mask.to_device(Device::Cpu)?,
+                &Options::new(),
+            )?,
+            home(&values),
+        )
+    })
+}
+
+/// The reverse of `to_ragged`: an array of lists, or with `shapes` of variable-shape tensors.
+///
+/// Contiguous values are not copied. int64 offsets give a large list.
+#[pyfunction(signature = (values, offsets, shapes=None))]
+pub(super) fn from_ragged(
+    values: Tensor,
+    offsets: &Bound<'_, PyAny>,
+    shapes: Argument<'_>,
+) -> PyResult<PyArray> {
+    let (py, offsets, shapes) = (
+        offsets.py(),
+        integers("offsets", offsets)?,
+        shapes.map(|shapes| integers("shapes", &shapes)).transpose()?,
+    );
+    run(py, || {
+        // Python code can write them later, and Arrow trusts them.
+        let own = |integers: Tensor| {
+            let dtype = if integers.dtype() == DType::I32 { DType::I32 } else { DType::I64 };
+            integers
+                .to_device_with(Device::Cpu, &Options::new().dtype(dtype).copy(CopyPolicy::Always))
+        };
+        let mut ragged = Ragged::new(values.to_device(Device::Cpu)?, own(offsets)?)?;
+        if let Some(shapes) = shapes {
+            ragged = ragged.with_shapes(own(shapes)?)?;
+        }
+        lists(&ragged, home(&values))
+    })
+}
+
+impl Chunked {
+    fn into_array(mut self) -> Result<DeviceArray> {
+        if self.chunks.len() == 1 {
+            return Ok(self.chunks.remove(0));
+        }
+        let chunks = self
+            .chunks
+            .iter()
+            .map(|chunk| chunk.to_device(Device::Cpu)?.to_arrow())
+            .collect::<Result<Vec<_>>>()?;
+        let array = match &chunks.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>()[..] {
+            [] => new_empty_array(self.field.data_type()),
+            chunks => arrow_select::concat::concat(chunks)?,
+        };
+        Ok(DeviceArray::from_arrow(self.field, array)?)
+    }
+}
+
+/// A tensor, an Arrow array or a table on `device`: "cpu", "cuda:N", "cuda_pinned" or "cuda_managed".
+///
+/// Data that is there already is not copied, except that chunks are joined. An upload may still be
+/// running when this returns; whatever reads the result waits for it.
+#[pyfunction]
+pub(super) fn to_device<'py>(
+    data: &Bound<'py, PyAny>,
+    device: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, device) = (data.py(), arguments::device(device)?);
+    if let Some(source) = Source::find(data)? {
+        let array = run(py, || source.read()?.into_array()?.to_device(device))?;
+        // Some libraries call their tables nullable.
+        let is_table = columns(array.field()).is_ok()
+            && array.null_count() == Some(0)
+            && (data.hasattr("columns")? || data.hasattr("schema")?);
+        return if is_table {
+            array.into_batch().into_pyobject(py)
+        } else {
+            array.into_pyobject(py)
+        };
+    }
+    let (tensor, _) = dlpack::import(data, true)?;
+    if data.is_instance_of::<PyTensor>() && tensor.device().serves(device) {
+        return Ok(data.clone());
+    }
+    run(py, || tensor.to_device(device))?.into_pyobject(py)
+}

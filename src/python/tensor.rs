@@ -1,0 +1,325 @@
+//! The Python `Tensor`.
+
+use std::ffi::c_void;
+
+use dlpark::DlpackFlags;
+use dlpark::ffi::{DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
+use dlpark::python::{DlpackExchangeProducer, install_exchange_api};
+use dlpark::versioned::Dlpack;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyTuple};
+
+use super::dlpack::parse_device;
+use super::{POOL, copy_policy, run};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::{CopyReason, Result};
+use crate::memory::scope;
+use crate::tensor::{CopyPolicy, Options, Tensor};
+
+/// A strided array of one element type, on any device.
+///
+/// Hand it to a framework with `from_dlpack`, or to NumPy with `asarray`. Neither copies.
+#[pyclass(name = "Tensor", module = "arrow_device", frozen, weakref)]
+pub(super) struct PyTensor {
+    pub(super) tensor: Tensor,
+    /// Fixed when the tensor is made, for every export.
+    pub(super) writable: bool,
+}
+
+/// It is writable if it is the only holder of its memory, as a fresh result is.
+impl<'py> IntoPyObject<'py> for Tensor {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(mut self, py: Python<'py>) -> PyResult<Self::Output> {
+        let writable = self.can_give_away();
+        PyTensor::create(py, self, writable)
+    }
+}
+
+impl PyTensor {
+    pub(super) fn create(
+        py: Python<'_>,
+        tensor: Tensor,
+        writable: bool,
+    ) -> PyResult<Bound<'_, PyAny>> {
+        Self::install(py)?;
+        Ok(Bound::new(py, Self { tensor, writable })?.into_any())
+    }
+
+    pub(super) fn install(py: Python<'_>) -> PyResult<()> {
+        static INSTALLED: PyOnceLock<()> = PyOnceLock::new();
+        INSTALLED.get_or_try_init(py, || install_exchange_api::<Self>(py)).copied()
+    }
+
+    /// PyTorch and pyarrow refuse pinned memory under its own name.
+    fn label(&self) -> Device {
+        match self.tensor.device() {
+            Device::CudaPinned => Device::Cpu,
+            device => device,
+        }
+    }
+
+    fn flags(&self) -> DlpackFlags {
+        if self.writable { DlpackFlags::empty() } else { DlpackFlags::READ_ONLY }
+    }
+}
+
+/// Makes the consumer's stream, or else the host, wait for our work on `tensor`.
+fn order(py: Python<'_>, tensor: &Tensor, device: Device, stream: Option<isize>) -> PyResult<()> {
+    match (device, stream) {
+        _ if !tensor.buffer.has_pending_work() => Ok(()),
+        (Device::Cuda(_), Some(-1)) => Ok(()),
+        #[cfg(feature = "cuda")]
+        (Device::Cuda(ordinal), stream) => {
+            // SAFETY: the protocol has the consumer pass a live stream of this device.
+            Ok(tensor.order_before(&*unsafe {
+                crate::cuda::foreign_stream(ordinal, stream.unwrap_or(1).cast_unsigned())
+            }?)?)
+        }
+        _ => run(py, || tensor.buffer.wait(true)),
+    }
+}
+
+#[pymethods]
+impl PyTensor {
+    /// The length of each axis.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.tensor.shape())
+    }
+
+    /// The step along each axis, in elements.
+    #[getter]
+    fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.tensor.strides())
+    }
+
+    /// The number of axes.
+    #[getter]
+    fn ndim(&self) -> usize {
+        self.tensor.rank()
+    }
+
+    /// The element type's name, such as "float32".
+    #[getter]
+    fn dtype(&self) -> String {
+        self.tensor.dtype().to_string()
+    }
+
+    /// Where the memory lives, such as "cpu" or "cuda:0".
+    #[getter]
+    fn device(&self) -> String {
+        self.tensor.device().to_string()
+    }
+
+    /// The name of each axis, if any has one.
+    #[getter]
+    fn dim_names<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyTuple>>> {
+        self.tensor.dim_names().map(|names| PyTuple::new(py, names)).transpose()
+    }
+
+    /// Whether consumers may write. PyTorch writes regardless, into whatever this is a view of.
+    #[getter]
+    fn writable(&self) -> bool {
+        self.writable
+    }
+
+    /// The address of the first element, on whichever device.
+    fn data_ptr(&self) -> usize {
+        self.tensor.device_ptr().map_or_else(
+            || self.tensor.host_ptr().map_or(0, <*const u8>::addr),
+            <*const c_void>::addr,
+        )
+    }
+
+    /// This tensor if its elements are adjacent in row-major order, else such a copy.
+    fn contiguous<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let tensor = &slf.get().tensor;
+        match tensor.obstacle() {
+            None => Ok(slf.clone().into_any()),
+            Some(_) => run(slf.py(), || tensor.contiguous())?.into_pyobject(slf.py()),
+        }
+    }
+
+    fn __len__(&self) -> PyResult<usize> {
+        self.tensor
+            .shape()
+            .first()
+            .copied()
+            .ok_or_else(|| PyTypeError::new_err("a tensor of rank 0 has no length"))
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        let values = run(py, || Ok(self.tensor.preview()))?
+            .map_or_else(String::new, |values| format!(", values={values}"));
+        let access = if self.writable { "" } else { ", read-only" };
+        Ok(format!(
+            "Tensor(shape={}, dtype={}, device={}{access}{values})",
+            self.shape(py)?,
+            self.dtype(),
+            self.device()
+        ))
+    }
+
+    fn __dlpack_device__(&self) -> (u32, i32) {
+        DLDevice::from(self.label()).into()
+    }
+
+    /// Exports the tensor as the array API standard describes.
+    ///
+    /// A consumer that knows only legacy capsules, which have no read-only flag, gets a copy of a
+    /// read-only tensor.
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<isize>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let device = dl_device.map_or(Ok(self.label()), |device| parse_device(&device))?;
+        match (device, stream) {
+            (Device::Cuda(_), Some(..=-2 | 0)) => {
+                return Err(PyValueError::new_err(
+                    "a CUDA stream is its handle, or 1 for the default one, 2 for the thread's, or -1 for none",
+                ));
+            }
+            (Device::Cpu, Some(_)) if self.tensor.device() == device => {
+                return Err(PyValueError::new_err("the CPU has no streams; pass stream=None"));
+            }
+            _ => {}
+        }
+        let legacy = max_version.is_none_or(|(major, _)| major == 0);
+        let obstacle = if self.tensor.device().serves(device) {
+            (legacy && !self.writable && !self.tensor.passes_as_legacy())
+                .then_some(CopyReason::ReadOnly)
+        } else {
+            Some(CopyReason::Device)
+        };
+        let copied;
+        let (tensor, flags) = if copy_policy(copy).decide(obstacle)? {
+            copied = copy_for(py, &self.tensor, device, stream)?;
+            (&copied, DlpackFlags::IS_COPIED)
+        } else {
+            (&self.tensor, self.flags())
+        };
+        order(py, tensor, device, stream)?;
+        if legacy {
+            tensor.export::<DLManagedTensor>(device, flags).into_pyobject(py)
+        } else {
+            tensor.export::<DLManagedTensorVersioned>(device, flags).into_pyobject(py)
+        }
+    }
+
+    /// The tensor as a NumPy array, without a copy. bfloat16 and the 8-bit floats need `ml_dtypes`.
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(
+        slf: &Bound<'py, Self>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, Self { tensor, writable }) = (slf.py(), slf.get());
+        if !tensor.device().is_host_accessible() {
+            return Err(PyTypeError::new_err(format!(
+                "NumPy cannot read memory on {}; use to_device(tensor, \"cpu\") first",
+                tensor.device()
+            )));
+        }
+        let (numpy, name) = (py.import("numpy")?, tensor.dtype().to_string());
+        let mut array = if name == "bfloat16" || name.starts_with("float8") {
+            let lacking = |_| {
+                PyTypeError::new_err(format!(
+                    "NumPy has {name} only with the ml_dtypes package; install it, or ask for another `dtype`"
+                ))
+            };
+            let dtype = py
+                .import("ml_dtypes")
+                .and_then(|module| module.getattr(&*name))
+                .map_err(lacking)?;
+            let bits = tensor.reinterpret(if tensor.dtype().size() == 1 {
+                DType::U8
+            } else {
+                DType::U16
+            })?;
+            numpy
+                .call_method1("from_dlpack", (Self::create(py, bits, *writable)?,))?
+                .call_method1("view", (dtype,))?
+        } else {
+            numpy.call_method1("from_dlpack", (slf,))?
+        };
+        if dtype.is_some() || copy == Some(true) {
+            array = numpy.call_method(
+                "array",
+                (array, dtype),
+                Some(&[("copy", copy)].into_py_dict(py)?),
+            )?;
+        }
+        Ok(array)
+    }
+
+    fn __reduce_ex__<'py>(&self, py: Python<'py>, protocol: u8) -> PyResult<Bound<'py, PyTuple>> {
+        super::pickle::reduce_tensor(py, self, protocol)
+    }
+}
+
+/// A copy for a consumer on `device`, made on its stream if it named one.
+fn copy_for(
+    py: Python<'_>,
+    tensor: &Tensor,
+    device: Device,
+    _stream: Option<isize>,
+) -> PyResult<Tensor> {
+    let options = Options::new().copy(CopyPolicy::Always);
+    #[cfg(feature = "cuda")]
+    let options = match (device, _stream) {
+        // SAFETY: the protocol has the consumer pass a live stream of this device.
+        (Device::Cuda(ordinal), Some(handle @ 1..)) => {
+            options.stream(unsafe { crate::cuda::foreign_stream(ordinal, handle.cast_unsigned()) }?)
+        }
+        _ => options,
+    };
+    let copy = run(py, || Ok(tensor.to_device_with(device, &options)))?;
+    copy.map_err(|error| match error {
+        crate::Error::CudaUnavailable { .. } | crate::Error::NoSuchDevice { .. } => {
+            pyo3::exceptions::PyBufferError::new_err(error.to_string())
+        }
+        error => error.into(),
+    })
+}
+
+// SAFETY: exports are valid DLPack tensors, ready on the stream that `current_work_stream` names.
+unsafe impl DlpackExchangeProducer for PyTensor {
+    fn managed_tensor_no_sync(&self, py: Python<'_>) -> PyResult<Dlpack> {
+        order(py, &self.tensor, self.label(), None)?;
+        Ok(self.tensor.export(self.label(), self.flags()))
+    }
+
+    /// The default stream.
+    fn current_work_stream(_: Python<'_>, _: DLDevice) -> PyResult<*mut c_void> {
+        Ok(std::ptr::null_mut())
+    }
+
+    fn allocate(prototype: &DLTensor) -> Result<Dlpack, String> {
+        let allocate = |request: &_| {
+            scope::with_allocator(Some(POOL.clone()), || scope::allocate(request, None, None))
+        };
+        // SAFETY: the exchange API's caller passes a valid prototype.
+        unsafe { crate::env::allocate_like(prototype, allocate) }.map_err(|error| error.to_string())
+    }
+
+    fn from_managed_tensor_no_sync(py: Python<'_>, managed: Dlpack) -> PyResult<Py<Self>> {
+        // SAFETY: the exchange API's caller passes a valid tensor, whose work is on the default stream.
+        let tensor = unsafe { Tensor::from_dlpack(managed) }?;
+        #[cfg(feature = "cuda")]
+        if let Device::Cuda(ordinal) = tensor.device() {
+            tensor.order_after(&crate::cuda::context(ordinal)?.default_stream())?;
+        }
+        Ok(tensor.into_pyobject(py)?.cast_into()?.unbind())
+    }
+}
