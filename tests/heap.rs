@@ -137,3 +137,25 @@ fn a_copy_needs_its_output_and_little_else() {
         assert!(output > 24 << 20 && PEAK.load(Relaxed) - start < output as isize + (2 << 20));
     }
 }
+
+#[test]
+fn a_loaders_peak_is_set_by_its_window_and_not_by_its_source() {
+    use arrow_device::loader::{Loader, LoaderOptions};
+    let _turn = alone();
+    let peak = |chunks: usize| {
+        let chunk = || common::batch([arange(&[1000, 64]).into_arrow("x").unwrap()]);
+        let source = arrow_array::RecordBatchIterator::new(
+            (0..chunks).map(move |_| Ok(chunk())),
+            chunk().schema(),
+        );
+        let start = LIVE.load(Relaxed);
+        PEAK.store(start, Relaxed);
+        let mut loader =
+            Loader::from_reader(source, LoaderOptions::new(100).shuffle(true).window(4000))
+                .unwrap();
+        assert_eq!(loader.epoch(0).unwrap().count(), chunks * 10);
+        PEAK.load(Relaxed) - start
+    };
+    let (short, long) = (peak(20), peak(200));
+    assert!(long < short + short / 8 && long < 6000 * 256, "{short} and {long}");
+}

@@ -114,6 +114,15 @@ impl Node {
         device: Device,
         all: &mut Vec<DeviceBuffer>,
     ) -> Result<RawArray> {
+        if matches!(data_type, DataType::Struct(_))
+            && self.null_count == Some(0)
+            && self.children.iter().any(|child| child.len != self.len)
+        {
+            // Consumers take a record batch only if its columns carry the slice.
+            let columns =
+                self.children.iter().map(|child| child.slice(self.offset, self.len)).collect();
+            return Self::new(self.len, Vec::new(), columns).export(data_type, device, all);
+        }
         let spec = layout(data_type);
         let lengths = spec.variadic.then(|| self.data_lengths(device)).transpose()?;
         let validity = spec.can_contain_null_mask.then_some(self.validity.as_ref());

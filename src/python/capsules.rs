@@ -86,6 +86,7 @@ impl Source {
         })
     }
 
+    #[cfg(feature = "extension-module")]
     pub(super) fn into_stream(self) -> DeviceStream {
         match self {
             Self::Array(array) => {

@@ -263,6 +263,15 @@ impl PyTensor {
         Ok(array)
     }
 
+    /// For `jax.numpy.asarray`, which would otherwise take `dtype` for one of NumPy's.
+    fn __jax_array__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let jax = slf.py().import("jax.numpy")?;
+        if slf.get().tensor.device().is_host_accessible() {
+            return jax.call_method1("asarray", (Self::__array__(slf, None, None)?,));
+        }
+        jax.call_method1("from_dlpack", (Self::contiguous(slf)?,))
+    }
+
     fn __reduce_ex__<'py>(&self, py: Python<'py>, protocol: u8) -> PyResult<Bound<'py, PyTuple>> {
         super::pickle::reduce_tensor(py, self, protocol)
     }

@@ -147,3 +147,53 @@ pub fn through_ipc(batch: &RecordBatch) -> RecordBatch {
     let bytes = writer.into_inner().unwrap();
     arrow_ipc::reader::StreamReader::try_new(&bytes[..], None).unwrap().next().unwrap().unwrap()
 }
+
+/// Checks that every kind of epoch over the digits yields each image once, with its own label.
+pub fn check_digits_epochs(device: arrow_device::Device) {
+    use arrow_device::loader::{Loader, LoaderOptions};
+    let open = || {
+        parquet::arrow::arrow_reader::ParquetRecordBatchReader::try_new(
+            std::fs::File::open(test_data("digits.parquet")).unwrap(),
+            450,
+        )
+    };
+    let batches: Vec<_> = open().unwrap().map(Result::unwrap).collect();
+    let rows = |images: &Tensor, labels: &Tensor| {
+        let [images, labels] =
+            [images, labels].map(|tensor| tensor.to_device(arrow_device::Device::Cpu).unwrap());
+        let images = images.to_vec::<u8>().unwrap();
+        images
+            .chunks(64)
+            .map(<[u8]>::to_vec)
+            .zip(labels.to_vec::<i64>().unwrap())
+            .collect::<Vec<_>>()
+    };
+    let [images, labels] = ["image", "label"].map(|name| {
+        Column::from_batches(&batches, name).unwrap().to_tensor(&Options::new()).unwrap()
+    });
+    let mut expected = rows(&images, &labels);
+    expected.sort();
+    for case in 0..8 {
+        let (stream, shuffle, world) =
+            (case & 1 != 0, case & 2 != 0, if case & 4 != 0 { 3 } else { 1 });
+        let mut found = Vec::new();
+        for rank in 0..world {
+            let options = LoaderOptions::new(64)
+                .shuffle(shuffle)
+                .window(500)
+                .shard(rank, world)
+                .device(device);
+            let loader = if stream {
+                Loader::from_fn(open, options)
+            } else {
+                Loader::from_table(arrow_device::Table::from_batches(&batches).unwrap(), options)
+            };
+            for batch in loader.unwrap().epoch(0).unwrap().map(Result::unwrap) {
+                assert_eq!(batch["pixels"].device(), device);
+                found.extend(rows(&batch["image"], &batch["label"]));
+            }
+        }
+        found.sort();
+        assert!(found == expected && found.len() == 1797, "case {case}");
+    }
+}

@@ -7,6 +7,7 @@ mod arrays;
 #[path = "../common/mod.rs"]
 mod common;
 mod counted;
+mod loading;
 mod ordering;
 mod owners;
 #[path = "../stand_in/mod.rs"]

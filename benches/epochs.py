@@ -1,0 +1,97 @@
+"""Shuffled epochs from Arrow data in memory to PyTorch tensors, in rows per second.
+
+python benches/epochs.py
+
+The peers are a hand-written loop over pyarrow and NumPy, and Hugging Face `datasets` in torch
+format. The loop joins chunks and stacks columns once, before the clock starts, which costs it a
+second copy of the data. Each contestant's epoch is first checked to hold every row once.
+"""
+
+import statistics
+import time
+
+import arrow_device as ad
+import datasets
+import numpy as np
+import pyarrow as pa
+import torch
+from race import pad_with_numpy, rng, token_lists
+
+BATCH = 1024
+
+
+def chunked(columns):
+    table = pa.table(columns)
+    return pa.Table.from_batches(table.append_column("id", pa.array(np.arange(len(table)))).to_batches(10_000))
+
+
+def contestants(table, outputs, by_hand, finish):
+    loader = ad.Loader(table, batch_size=BATCH, shuffle=True, columns=outputs | {"id": "id"}, convert=torch.from_dlpack)
+    dataset, ids = datasets.Dataset(table).with_format("torch"), table["id"].to_numpy()
+
+    def loop():
+        order = rng.permutation(len(table))
+        for start in range(0, len(order), BATCH):
+            rows = order[start : start + BATCH]
+            yield {name: torch.from_numpy(values) for name, values in (by_hand(rows) | {"id": ids[rows]}).items()}
+
+    return {
+        "ours": lambda: loader,
+        "pyarrow + NumPy": loop,
+        "datasets": lambda: map(finish, dataset.shuffle(keep_in_memory=True).iter(BATCH)),
+    }
+
+
+def embeddings():
+    matrix = rng.random((100_000, 384), "float32")
+    table = chunked({"x": pa.FixedSizeListArray.from_arrays(matrix.ravel(), 384)})
+    return contestants(table, {"x": "x"}, lambda rows: {"x": matrix.take(rows, 0)}, lambda batch: batch)
+
+
+def tabular():
+    columns = {f"c{i}": rng.random(200_000, "float32") for i in range(32)}
+    matrix = np.stack(list(columns.values()), 1)
+
+    def finish(batch):
+        return {"x": torch.stack([batch[name] for name in columns], 1), "id": batch["id"]}
+
+    return contestants(chunked(columns), {"x": ad.Matrix(list(columns))}, lambda rows: {"x": matrix.take(rows, 0)}, finish)
+
+
+def tokens():
+    lists = token_lists(100_000, 256)
+
+    def by_hand(rows):
+        return dict(zip(["x", "x_mask"], pad_with_numpy(lists.take(rows), 256), strict=True))
+
+    def finish(batch):
+        padded = torch.nn.utils.rnn.pad_sequence(batch["x"], batch_first=True)
+        padded = torch.nn.functional.pad(padded, (0, 256 - padded.shape[1]))
+        mask = torch.arange(256) < torch.tensor([len(row) for row in batch["x"]])[:, None]
+        return {"x": padded, "x_mask": mask, "id": batch["id"]}
+
+    return contestants(chunked({"x": lists}), {"x": ad.Padded(length=256)}, by_hand, finish)
+
+
+def in_order(epoch):
+    batches = list(epoch)
+    order = torch.cat([batch["id"] for batch in batches]).argsort()
+    return {name: torch.cat([batch[name] for batch in batches])[order] for name in batches[0]}
+
+
+def rate(open_epoch):
+    start = time.perf_counter()
+    return sum(len(batch["id"]) for batch in open_epoch()) / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    print("| Data | Ours | pyarrow + NumPy | datasets | Ours / best |\n|---|--:|--:|--:|--:|")
+    for data in [embeddings, tabular, tokens]:
+        epochs = data()
+        expected = in_order(epochs["ours"]())
+        for open_epoch in epochs.values():
+            torch.testing.assert_close(in_order(open_epoch()), expected, rtol=0, atol=0, check_dtype=False)
+        del expected
+        ours, *peers = [statistics.median(rate(epoch) for _ in range(1 if name == "datasets" else 9)) for name, epoch in epochs.items()]
+        listed = " | ".join(f"{rows / 1e6:.3g}M" for rows in [ours, *peers])
+        print(f"| {data.__name__} | {listed} | {ours / max(peers):.1f}x |", flush=True)
