@@ -2,13 +2,14 @@
 
 python benches/epochs.py
 
-The peers are a hand-written loop over pyarrow and NumPy, and Hugging Face `datasets` in torch
-format. The loop joins chunks and stacks columns once, before the clock starts, which costs it a
-second copy of the data. Each contestant's epoch is first checked to hold every row once.
+The peers are Hugging Face `datasets` in torch format and two hand-written loops. One takes each
+batch's rows with pyarrow. The other indexes NumPy arrays that it joins, stacks and pads before the
+clock starts, which costs a second copy of the data. Each epoch is first checked against ours.
 """
 
 import statistics
 import time
+import warnings
 
 import arrow_device as ad
 import datasets
@@ -18,26 +19,47 @@ import torch
 from race import pad_with_numpy, rng, token_lists
 
 BATCH = 1024
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
 def chunked(columns):
     table = pa.table(columns)
-    return pa.Table.from_batches(table.append_column("id", pa.array(np.arange(len(table)))).to_batches(10_000))
+    return pa.Table.from_batches(
+        table.append_column("id", pa.array(np.arange(len(table)))).to_batches(10_000)
+    )
 
 
-def contestants(table, outputs, by_hand, finish):
-    loader = ad.Loader(table, batch_size=BATCH, shuffle=True, columns=outputs | {"id": "id"}, convert=torch.from_dlpack)
-    dataset, ids = datasets.Dataset(table).with_format("torch"), table["id"].to_numpy()
+def contestants(table, outputs, to_numpy, finish):
+    loader = ad.Loader(
+        table,
+        batch_size=BATCH,
+        shuffle=True,
+        columns=outputs | {"id": "id"},
+        convert=torch.from_dlpack,
+    )
+    dataset, joined = (
+        datasets.Dataset(table).with_format("torch"),
+        table.combine_chunks().to_batches()[0],
+    )
 
-    def loop():
+    def convert(batch):
+        return to_numpy(batch) | {"id": batch["id"].to_numpy()}
+
+    def loop(gather):
         order = rng.permutation(len(table))
         for start in range(0, len(order), BATCH):
-            rows = order[start : start + BATCH]
-            yield {name: torch.from_numpy(values) for name, values in (by_hand(rows) | {"id": ids[rows]}).items()}
+            yield {
+                name: torch.from_numpy(values)
+                for name, values in gather(order[start : start + BATCH]).items()
+            }
 
+    arrays = convert(joined)
     return {
         "ours": lambda: loader,
-        "pyarrow + NumPy": loop,
+        "pyarrow": lambda: loop(lambda rows: convert(joined.take(rows))),
+        "NumPy": lambda: loop(
+            lambda rows: {name: values.take(rows, 0) for name, values in arrays.items()}
+        ),
         "datasets": lambda: map(finish, dataset.shuffle(keep_in_memory=True).iter(BATCH)),
     }
 
@@ -45,24 +67,31 @@ def contestants(table, outputs, by_hand, finish):
 def embeddings():
     matrix = rng.random((100_000, 384), "float32")
     table = chunked({"x": pa.FixedSizeListArray.from_arrays(matrix.ravel(), 384)})
-    return contestants(table, {"x": "x"}, lambda rows: {"x": matrix.take(rows, 0)}, lambda batch: batch)
+    return contestants(
+        table,
+        {"x": "x"},
+        lambda batch: {"x": batch["x"].flatten().to_numpy().reshape(-1, 384)},
+        lambda batch: batch,
+    )
 
 
 def tabular():
     columns = {f"c{i}": rng.random(200_000, "float32") for i in range(32)}
-    matrix = np.stack(list(columns.values()), 1)
+
+    def to_numpy(batch):
+        return {"x": batch.drop_columns("id").to_tensor(row_major=True).to_numpy()}
 
     def finish(batch):
         return {"x": torch.stack([batch[name] for name in columns], 1), "id": batch["id"]}
 
-    return contestants(chunked(columns), {"x": ad.Matrix(list(columns))}, lambda rows: {"x": matrix.take(rows, 0)}, finish)
+    return contestants(chunked(columns), {"x": ad.Matrix(list(columns))}, to_numpy, finish)
 
 
 def tokens():
     lists = token_lists(100_000, 256)
 
-    def by_hand(rows):
-        return dict(zip(["x", "x_mask"], pad_with_numpy(lists.take(rows), 256), strict=True))
+    def to_numpy(batch):
+        return dict(zip(["x", "x_mask"], pad_with_numpy(batch["x"], 256), strict=True))
 
     def finish(batch):
         padded = torch.nn.utils.rnn.pad_sequence(batch["x"], batch_first=True)
@@ -70,7 +99,7 @@ def tokens():
         mask = torch.arange(256) < torch.tensor([len(row) for row in batch["x"]])[:, None]
         return {"x": padded, "x_mask": mask, "id": batch["id"]}
 
-    return contestants(chunked({"x": lists}), {"x": ad.Padded(length=256)}, by_hand, finish)
+    return contestants(chunked({"x": lists}), {"x": ad.Padded(length=256)}, to_numpy, finish)
 
 
 def in_order(epoch):
@@ -85,13 +114,19 @@ def rate(open_epoch):
 
 
 if __name__ == "__main__":
-    print("| Data | Ours | pyarrow + NumPy | datasets | Ours / best |\n|---|--:|--:|--:|--:|")
+    print("| Data | Ours | pyarrow loop | NumPy loop | `datasets` | Ours / best |")
+    print("|---|--:|--:|--:|--:|--:|")
     for data in [embeddings, tabular, tokens]:
         epochs = data()
         expected = in_order(epochs["ours"]())
         for open_epoch in epochs.values():
-            torch.testing.assert_close(in_order(open_epoch()), expected, rtol=0, atol=0, check_dtype=False)
+            torch.testing.assert_close(
+                in_order(open_epoch()), expected, rtol=0, atol=0, check_dtype=False
+            )
         del expected
-        ours, *peers = [statistics.median(rate(epoch) for _ in range(1 if name == "datasets" else 9)) for name, epoch in epochs.items()]
+        ours, *peers = [
+            statistics.median(rate(epoch) for _ in range(1 if name == "datasets" else 9))
+            for name, epoch in epochs.items()
+        ]
         listed = " | ".join(f"{rows / 1e6:.3g}M" for rows in [ours, *peers])
         print(f"| {data.__name__} | {listed} | {ours / max(peers):.1f}x |", flush=True)

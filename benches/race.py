@@ -37,7 +37,9 @@ def seconds(contestants, rounds=5, budget=0.06):
 
 
 def to_matrix(columns, masks=None, dtype=None):
-    arrays = [pa.array(values, mask=masks[i] if masks else None) for i, values in enumerate(columns)]
+    arrays = [
+        pa.array(values, mask=masks[i] if masks else None) for i, values in enumerate(columns)
+    ]
     batch = pa.record_batch(arrays, names=[f"c{i}" for i in range(len(columns))])
     frame, tensors = pl.DataFrame(batch), [torch.from_numpy(values) for values in columns]
     floats = pa.schema([(name, pa.float32()) for name in batch.schema.names])
@@ -69,7 +71,9 @@ def floats(rows, width):
 
 def mixed():
     types = ["int32", "int64", "float64"]
-    return to_matrix([(rng.random(MILLION) * 1000).astype(types[i % 3]) for i in range(16)], dtype="float32")
+    return to_matrix(
+        [(rng.random(MILLION) * 1000).astype(types[i % 3]) for i in range(16)], dtype="float32"
+    )
 
 
 def to_columns():
@@ -172,10 +176,14 @@ CASES = {
     "100k x 256": lambda: to_matrix(floats(100_000, 256)),
     "4096 x 48": lambda: to_matrix(floats(4096, 48)),
     "1M x 16 of int32, int64 and f64 to f32": mixed,
-    "1M x 16 with 10% nulls to NaN": lambda: to_matrix(floats(MILLION, 16), list(rng.random((16, MILLION)) < 0.1)),
+    "1M x 16 with 10% nulls to NaN": lambda: to_matrix(
+        floats(MILLION, 16), list(rng.random((16, MILLION)) < 0.1)
+    ),
     "1M x 16 matrix to columns": to_columns,
     "transpose 4096 x 4096 f32": lambda: contiguous(rng.random((4096, 4096), "float32").T),
-    "256 images, HWC to CHW": lambda: contiguous(rng.integers(0, 256, (256, 224, 224, 3), "uint8").transpose(0, 3, 1, 2)),
+    "256 images, HWC to CHW": lambda: contiguous(
+        rng.integers(0, 256, (256, 224, 224, 3), "uint8").transpose(0, 3, 1, 2)
+    ),
     "unpack 64M bools": unpack,
     "pack 64M bools": pack,
     "pad 32,768 lists to 512": pad,
@@ -224,7 +232,11 @@ def overheads():
     print("\n| Call | Ours, us | Peer, us | Ours / peer |\n|---|--:|--:|--:|")
     for name, ours, peer in [
         ("`np.from_dlpack`, beside that of a NumPy array", lambda: tensor, lambda: array),
-        ("tensor column to NumPy, beside pyarrow's own export", lambda: ad.to_tensor(column), lambda: column),
+        (
+            "tensor column to NumPy, beside pyarrow's own export",
+            lambda: ad.to_tensor(column),
+            lambda: column,
+        ),
     ]:
         ours, peer = seconds({"ours": thousand(ours), "peer": thousand(peer)}).values()
         print(f"| {name} | {ours * 1e3:.2f} | {peer * 1e3:.2f} | {ours / peer:.1f}x |")
@@ -240,8 +252,11 @@ def chart(ratios):
             f'<rect x="280" y="{y}" width="{ratio * scale:.0f}" height="17" fill="#3b6ea5"/>',
             f'<text x="{286 + max(ratio, 1) * scale:.0f}" y="{y + 13}">{ratio:.1f}x</text>',
         ]
-    shapes.append(f'<path d="M{280 + scale:.0f} 28V{height - 14}" stroke="#000" stroke-dasharray="3"/>')
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" font-family="sans-serif" font-size="13">'
+    shapes.append(
+        f'<path d="M{280 + scale:.0f} 28V{height - 14}" stroke="#000" stroke-dasharray="3"/>'
+    )
+    style = 'font-family="sans-serif" font-size="13"'
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" {style}>'
     return "\n".join([start, '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>\n"])
 
 

@@ -34,7 +34,13 @@ fn main() -> Result<()> {
     }
     let context = match cuda::context(0) {
         Ok(context) => context,
-        Err(error) => return Ok(println!("skipped: {error}")),
+        Err(error) if std::env::args().any(|argument| argument == "--required") => {
+            return Err(error.to_string().into());
+        }
+        Err(error) => {
+            println!("skipped: {error}");
+            return Ok(());
+        }
     };
     println!("{}", context.name()?);
     let stream = context.new_stream()?;

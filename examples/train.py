@@ -29,7 +29,9 @@ def train(path: Path, output: Path) -> None:
         return pa.RecordBatchReader.from_batches(file.schema_arrow, file.iter_batches())
 
     columns = {"x": ad.Matrix(["image"], dtype="float32"), "y": ad.Column("label", dtype="int64")}
-    loader = ad.Loader(batches, batch_size=64, shuffle=True, seed=0, columns=columns, convert=torch.from_dlpack)
+    loader = ad.Loader(
+        batches, batch_size=64, shuffle=True, seed=0, columns=columns, convert=torch.from_dlpack
+    )
 
     body = torch.nn.Sequential(torch.nn.LazyLinear(32), torch.nn.ReLU())
     model = torch.nn.Sequential(body, torch.nn.Linear(32, 10))

@@ -1,4 +1,31 @@
-//! Zero-copy exchange.
+//! Zero-copy exchange between Apache Arrow, Rust's own memory, DLPack tensors and CUDA.
+//!
+//! ```
+//! use arrow_device::Tensor;
+//!
+//! let tensor = Tensor::from_vec(vec![0_f32; 24], &[2, 3, 4])?;
+//! let (field, array) = tensor.into_arrow("embedding")?; // an ordinary Arrow column
+//! let dlpack = Tensor::from_arrow(&field, array)?.into_dlpack()?; // for PyTorch, JAX or CuPy
+//! let values: Vec<f32> = unsafe { Tensor::from_dlpack(dlpack) }?.into_vec()?; // the same Vec
+//! # Ok::<(), arrow_device::Error>(())
+//! ```
+//!
+//! | To do this | Start at |
+//! |---|---|
+//! | put a `Vec` or any other owner into Arrow, and get it back | [`DeviceBuffer`], [`IntoVec`] |
+//! | view, rearrange, cast or export strided elements | [`Tensor`] |
+//! | turn a column into a tensor, pad it, or take rows | [`Column`], [`Ragged`] |
+//! | turn a table into a matrix | [`Table`] |
+//! | put Arrow arrays on a GPU, or pass them through C | [`DeviceArray`], [`DeviceStream`] |
+//! | feed a training loop | [`loader`] |
+//! | choose where results are allocated | [`Allocator`], [`Pool`], [`env`](mod@env) |
+//! | fill one allocation from many threads | [`group`] |
+//!
+//! A call makes a view where the layout allows one, and otherwise one copy, which [`CopyPolicy`]
+//! can forbid. A call that consumes its input and fails hands it back in a [`Rejected`].
+//!
+//! Features: `cuda`, `ndarray`, `pool` (accounting in Arrow's `MemoryPool`), and `python` (our
+//! types in your own PyO3 module).
 
 mod column;
 #[cfg(feature = "cuda")]
@@ -46,3 +73,7 @@ pub use {
 #[cfg(doctest)]
 #[doc = include_str!("../tests/compile_fail.md")]
 mod compile_fail {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}

@@ -134,14 +134,14 @@ fn copies_come_from_the_chosen_then_the_scopes_then_the_sources_allocator() {
 fn a_wrong_block_is_refused() {
     let short =
         With(|_| VecAllocator::new().allocate(&Request::new(&[1], DType::U64, Device::Cpu)?));
-    // SAFETY: the blocks below are refused before they are used.
     let misaligned = With(|request| {
+        // SAFETY: the blocks below are refused before they are used.
         Ok(unsafe {
             Block::from_raw(std::ptr::without_provenance_mut(1), request.size(), Device::Cpu, || ())
         })
     });
-    // SAFETY: as above.
     let elsewhere = With(|request| {
+        // SAFETY: as above.
         Ok(unsafe {
             Block::from_raw(
                 std::ptr::without_provenance_mut(64),

@@ -35,16 +35,16 @@ fn check_round_trips(batches: Vec<RecordBatch>) {
             let (mut exported, schema) = ours.into_ffi().unwrap();
             let c = CArray::of(&exported);
             assert_eq!((c.device_type, c.device_id, c.sync_event.is_null()), (1, -1, true));
-            // SAFETY: a device array starts with a plain one.
             assert_eq!(
+                // SAFETY: a device array starts with a plain one.
                 unsafe { from_ffi(FFI_ArrowArray::from_raw((&raw mut exported).cast()), &schema) }
                     .unwrap(),
                 expected
             );
 
             let (theirs, schema) = to_ffi(&expected).unwrap();
-            // SAFETY: Arrow's own export.
             assert_eq!(
+                // SAFETY: Arrow's own export.
                 unsafe { DeviceArray::from_ffi(theirs.into(), &schema) }
                     .unwrap()
                     .to_arrow()
@@ -144,8 +144,8 @@ fn a_malformed_array_is_handed_back() {
         FFI_ArrowSchema::empty(),
         FFI_ArrowSchema::try_from(deep).unwrap(),
     ] {
-        // SAFETY: a released array is valid.
         assert_error!(
+            // SAFETY: a released array is valid.
             unsafe { DeviceArray::from_ffi(ArrowDeviceArray::empty(), &schema) },
             Error::Descriptor { .. } | Error::Limit { .. }
         );
@@ -172,7 +172,8 @@ fn other_devices_pass_through_unread() {
 #[test]
 fn a_stream_carries_its_arrays_and_then_its_error() {
     let array = || arange(&[2]).into_device_array("x", &ArrowOptions::new()).map_err(Error::from);
-    let sources: [(fn() -> Result<DeviceArray, Error>, &str); 3] = [
+    type Next = fn() -> Result<DeviceArray, Error>;
+    let sources: [(Next, &str); 3] = [
         (|| Err(Error::External("the disk is gone".into())), "the disk is gone"),
         (|| panic!("expected by this test"), "panicked"),
         (|| Ok(DeviceArray::from_record_batch(every_type())?), "its field says Int32"),
@@ -189,8 +190,8 @@ fn a_stream_carries_its_arrays_and_then_its_error() {
         assert!(stream.next().unwrap().unwrap_err().to_string().contains(text));
         assert!(stream.next().is_none());
     }
-    // SAFETY: a released stream is valid.
     assert_error!(
+        // SAFETY: a released stream is valid.
         unsafe { DeviceStream::from_ffi(ArrowDeviceArrayStream::empty()) },
         Error::Descriptor { .. }
     );

@@ -209,12 +209,14 @@ fn a_group_freezes_into_a_batch_without_a_copy() {
     );
 }
 
+type Access = (&'static str, Range<usize>);
+
 /// Memory that is reached by copying ranges in and out, and that logs them.
 #[derive(Debug)]
 struct Remote {
     bytes: Mutex<Vec<u8>>,
     size: usize,
-    log: Arc<Mutex<Vec<(&'static str, Range<usize>)>>>,
+    log: Arc<Mutex<Vec<Access>>>,
 }
 
 struct Staged<'a> {

@@ -153,6 +153,7 @@ fn outputs_are_cast_filled_padded_and_joined() {
         .shuffle(true)
         .output(Output::column("id").named("y").dtype(DType::I64))
         .output(Output::matrix("x", ["maybe", "id"]).dtype(DType::F32).fill(-1))
+        .output(Output::matrix("wide", ["id", "id", "maybe", "id"]).fill(4))
         .output(Output::padded("tokens", PadOptions::new().length(5)).fill(9));
     let whole = RecordBatch::try_from_iter(columns).unwrap();
     for batch in loader(vec![whole.slice(0, 1), whole.slice(1, 5)], true, options)
@@ -161,10 +162,11 @@ fn outputs_are_cast_filled_padded_and_joined() {
         .unwrap()
         .map(Result::unwrap)
     {
-        assert_eq!((batch.len(), batch["x"].dtype()), (4, DType::F32));
+        assert_eq!((batch.len(), batch["x"].dtype()), (5, DType::F32));
         for (row, &id) in batch["y"].as_slice::<i64>().unwrap().iter().enumerate() {
             let (id, of) = (id as f64, |name: &str| floats(&batch[name].select(0, row).unwrap()));
             assert_eq!(of("x"), [if id == 4.0 { -1.0 } else { id }, id]);
+            assert_eq!(of("wide"), [id; 4]);
             assert_eq!(
                 of("tokens"),
                 (0..5)

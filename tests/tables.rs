@@ -27,6 +27,12 @@ fn generated(kind: usize, index: usize, rows: usize) -> (ArrayRef, Vec<Vec<f64>>
             Arc::new(Float32Array::from_iter_values(all().map(|row| value(row) as f32))),
             scalars(&|row| Some(value(row))),
         ),
+        1 if index.is_multiple_of(2) => (
+            Arc::new(Float32Array::from_iter(
+                all().map(|row| maybe(row).map(|value| value as f32)),
+            )),
+            scalars(&maybe),
+        ),
         1 => (
             Arc::new(Int64Array::from_iter(all().map(|row| maybe(row).map(i64::from)))),
             scalars(&maybe),

@@ -49,8 +49,8 @@ proptest! {
     fn reshape_is_a_view_whenever_strides_can_say_it(layout in any_layout(), cut in 1..7_usize, again in 1..4_usize) {
         let expected = positions(&layout);
         prop_assume!(!expected.is_empty());
-        let first = (1..=cut).rfind(|part| expected.len() % part == 0).unwrap();
-        let second = (1..=again).rfind(|part| expected.len() / first % part == 0).unwrap();
+        let first = (1..=cut).rfind(|part| expected.len().is_multiple_of(*part)).unwrap();
+        let second = (1..=again).rfind(|part| (expected.len() / first).is_multiple_of(*part)).unwrap();
         let shape = [first, second, expected.len() / first / second];
 
         let step = |at: usize| expected.get(at).map_or(0, |&next| next as isize - expected[0] as isize);

@@ -206,7 +206,7 @@ class Loader:
             return stream
         if self._started and (hasattr(source, "__next__") or hasattr(source, "read_next_batch")):
             raise ValueError(
-                "the stream has been read; as `source`, give a function that opens one for each epoch"
+                "the stream has been read; give a function that opens one for each epoch"
             )
         self._started = True
         return source

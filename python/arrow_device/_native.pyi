@@ -94,7 +94,9 @@ class _ArrowExport:
     def __arrow_c_device_array__(
         self, requested_schema: object = None, **kwargs: object
     ) -> tuple[Any, Any]: ...
-    def __arrow_c_device_stream__(self, requested_schema: object = None, **kwargs: object) -> Any: ...
+    def __arrow_c_device_stream__(
+        self, requested_schema: object = None, **kwargs: object
+    ) -> Any: ...
 
 @final
 class Array(_ArrowExport):

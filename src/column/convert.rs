@@ -105,11 +105,13 @@ impl Conversion {
         self.cast.run(source, out)
     }
 
-    /// The bytes of `rows` of one value each, if they are the result as they lie.
+    /// The bytes of `rows` of one value each, if they are the result as they lie, but for the nulls
+    /// of the chunk's leaf, which the caller fills.
     #[inline]
     pub(crate) fn borrow<'a>(&self, chunk: &'a Chunk, rows: Range<usize>) -> Option<&'a [u8]> {
-        (self.is_identity() && chunk.leaf.nulls.is_none())
-            .then(|| chunk.dense_rows(rows, 1, self.cast.to.size()))?
+        let can_fill =
+            chunk.leaf.nulls.is_none() || (self.fill.is_some() && chunk.levels.is_empty());
+        (self.is_identity() && can_fill).then(|| chunk.dense_rows(rows, 1, self.cast.to.size()))?
     }
 
     /// Writes all of `out` in place of nulls that start at `slot`.

@@ -41,6 +41,9 @@ impl Selection<'_> {
     }
 }
 
+/// Scattered rows cost about this many times as much as adjacent ones, and at least a cache miss.
+pub(crate) const PICK_WEIGHT: usize = 4;
+
 /// Values that need a cast are gathered into this many bytes at a time.
 const SCRATCH: usize = 8192;
 
@@ -57,6 +60,17 @@ impl Reader {
         match rows {
             Selection::Range(rows) => self.pick(rows.start + index),
             Selection::Picks(picks) => picks[index],
+        }
+    }
+
+    /// Starts fetching the values of a row that is a list of plain ones.
+    #[inline]
+    pub(crate) fn prefetch_list(&self, conversion: &Conversion, Pick { chunk, row }: Pick) {
+        let chunk = &self.chunks[chunk];
+        if let ([level], Some(size)) = (&chunk.levels[..], conversion.stored_size())
+            && let Ok(span) = level.span(row)
+        {
+            kernel::prefetch(chunk.leaf.bytes(span, size));
         }
     }
 
@@ -89,8 +103,7 @@ impl Reader {
         let block = self.allocate(conversion.dtype(), &[rows.len()], 0, options)?;
         let weight = match rows {
             Selection::Range(_) => conversion.weight(),
-            // Each row costs at least one cache miss.
-            Selection::Picks(_) => (128 * rows.len() / block.len().max(1)).max(1),
+            Selection::Picks(_) => (128 * rows.len() / block.len().max(1)).max(PICK_WEIGHT),
         };
         // SAFETY: `read_rows` writes all of each part.
         let buffer = unsafe {

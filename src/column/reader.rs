@@ -26,7 +26,7 @@ pub(crate) struct Reader {
     /// None is empty.
     pub(crate) chunks: Vec<Chunk>,
     /// The first row of each chunk, and then the number of rows.
-    pub(crate) starts: Vec<usize>,
+    pub(crate) starts: Axes<usize>,
     /// One row's physical shape.
     pub(crate) dims: Axes<usize>,
     /// The elements in one slot, at each depth.
@@ -83,7 +83,7 @@ impl Reader {
         mut chunks: Vec<Chunk>,
     ) -> Result<Self> {
         chunks.retain(|chunk| chunk.len > 0);
-        let mut starts = Vec::with_capacity(chunks.len() + 1);
+        let mut starts = Axes::with_capacity(chunks.len() + 1);
         starts.push(0);
         for (index, chunk) in chunks.iter().enumerate() {
             starts.push(checked_size(chunk.len.checked_add(starts[index]))?);

@@ -32,8 +32,8 @@ pub(crate) fn enqueue(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Res
         let record =
             || check("cuEventRecord", unsafe { result::event::record(handle, stream.cu_stream()) });
         if let Err(error) = work().and_then(|()| record()) {
-            // SAFETY: the stream is live.
             insist(|| {
+                // SAFETY: the stream is live.
                 check("cuStreamSynchronize", unsafe {
                     result::stream::synchronize(stream.cu_stream())
                 })
@@ -64,8 +64,8 @@ impl Event {
 
     /// Blocks until the work is done.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        // SAFETY: the event is live.
         enter(&self.context, || {
+            // SAFETY: the event is live.
             check("cuEventSynchronize", unsafe { result::event::synchronize(self.handle) })
         })
     }
@@ -95,9 +95,9 @@ unsafe fn wait_for(stream: &Stream, event: sys::CUevent) -> Result<()> {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: the event is live. The driver keeps what pending work still needs of it.
         insist(|| {
             enter(&self.context, || {
+                // SAFETY: the event is live. The driver keeps what pending work still needs of it.
                 check("cuEventDestroy", unsafe { result::event::destroy(self.handle) })
             })
         });

@@ -6,11 +6,12 @@ use std::ptr::null_mut;
 
 use arrow_array::ffi::FFI_ArrowSchema;
 use arrow_data::layout;
-use arrow_schema::{DataType, Field};
+use arrow_schema::DataType;
 
 use super::DeviceArray;
 use super::ffi::{ArrowDeviceArray, RawArray, describe};
 use super::node::{Node, child_types};
+use super::schema::export_field;
 use crate::device::Device;
 use crate::error::{Rejected, Result, or_reject};
 use crate::memory::DeviceBuffer;
@@ -45,11 +46,6 @@ impl DeviceArray {
         }
         Ok(exported)
     }
-}
-
-pub(crate) fn export_field(field: &Field) -> Result<FFI_ArrowSchema> {
-    super::node::check_depth(field.data_type())?;
-    Ok(FFI_ArrowSchema::try_from(field)?)
 }
 
 /// One event stands for all the tree's pending writes.

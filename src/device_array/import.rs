@@ -1,16 +1,15 @@
 //! Taking an array from a producer of the C Device Data Interface.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow_array::ffi::FFI_ArrowSchema;
 use arrow_data::{BufferSpec, layout};
-use arrow_schema::{DataType, Field, FieldRef};
+use arrow_schema::{DataType, FieldRef};
 
 use super::DeviceArray;
 use super::ffi::{ArrowDeviceArray, RawArray};
 use super::node::{Node, child_types, offset_width, slots_per_row};
-use crate::column::plan::check_nesting;
+use super::schema::import_field;
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::layout::checked_size;
@@ -39,8 +38,8 @@ impl DeviceArray {
         field: FieldRef,
     ) -> Result<Self, Rejected<ArrowDeviceArray>> {
         let array = Arc::new(array);
-        // SAFETY: passed on from the caller.
         let imported = Importer::new(&array).and_then(|importer| {
+            // SAFETY: passed on from the caller.
             Ok((importer.device, unsafe { importer.node(&array.array, field.data_type()) }?))
         });
         match imported {
@@ -51,40 +50,6 @@ impl DeviceArray {
             }
         }
     }
-}
-
-pub(super) fn import_field(schema: &FFI_ArrowSchema) -> Result<FieldRef> {
-    fn check_depth(schema: &FFI_ArrowSchema, depth: usize) -> Result<()> {
-        check_nesting(depth)?;
-        schema
-            .children()
-            .chain(schema.dictionary())
-            .try_for_each(|child| check_depth(child, depth + 1))
-    }
-    fn check_type(data_type: &DataType) -> Result<()> {
-        let valid = match data_type {
-            DataType::FixedSizeBinary(size) | DataType::FixedSizeList(_, size) => *size >= 0,
-            DataType::Dictionary(keys, _) => keys.is_dictionary_key_type(),
-            DataType::RunEndEncoded(ends, _) => ends.data_type().is_run_ends_type(),
-            DataType::Map(entries, _) => {
-                matches!(entries.data_type(), DataType::Struct(fields) if fields.len() == 2)
-            }
-            _ => true,
-        };
-        if !valid {
-            return Err(Error::descriptor(format!("{data_type} is not a valid type")));
-        }
-        child_types(data_type).into_iter().try_for_each(check_type)
-    }
-    if schema.release().is_none() {
-        return Err(Error::descriptor("the schema has been released"));
-    }
-    // Arrow panics at text that is not UTF-8, and at missing children.
-    let field = catch_unwind(AssertUnwindSafe(|| {
-        check_depth(schema, 0).and_then(|()| Ok(Field::try_from(schema)?))
-    }));
-    let field = field.unwrap_or_else(|_| Err(Error::descriptor("the schema is malformed")))?;
-    check_type(field.data_type()).map(|()| field.into())
 }
 
 struct Importer<'a> {
@@ -133,12 +98,18 @@ impl<'a> Importer<'a> {
     unsafe fn node(&self, raw: &RawArray, data_type: &DataType) -> Result<Node> {
         let malformed =
             |what: &str| Error::descriptor(format!("an array of {data_type} has {what}"));
-        let [len, offset, n_buffers, n_children] =
-            [raw.length, raw.offset, raw.n_buffers, raw.n_children]
-                .map(|count| usize::try_from(count).map_err(|_| malformed("a negative count")));
-        let (len, offset, n_buffers, n_children) = (len?, offset?, n_buffers?, n_children?);
+        let count = |count: i64| usize::try_from(count).map_err(|_| malformed("a negative count"));
+        let (len, offset) = (count(raw.length)?, count(raw.offset)?);
+        let (n_buffers, n_children) = (count(raw.n_buffers)?, count(raw.n_children)?);
         let end = checked_size(len.checked_add(offset))?;
 
+        // SAFETY: passed on from the caller.
+        if let Some(values) = unsafe { self.plain_values(raw, data_type, end) } {
+            return Ok(Node {
+                offset: if len == 0 { 0 } else { offset },
+                ..Node::new(len, vec![values], Vec::new())
+            });
+        }
         let (spec, types) = (layout(data_type), child_types(data_type));
         let first = usize::from(spec.can_contain_null_mask);
         let expected = first + spec.buffers.len() + usize::from(spec.variadic);
@@ -228,6 +199,27 @@ impl<'a> Importer<'a> {
             node.children.push(child);
         }
         Ok(node)
+    }
+
+    /// The one buffer of numbers without nulls. Most columns are that, and wide batches have many.
+    ///
+    /// # Safety
+    /// As for [`node`](Self::node), where the array's slots end at `end`.
+    unsafe fn plain_values(
+        &self,
+        raw: &RawArray,
+        data_type: &DataType,
+        end: usize,
+    ) -> Option<DeviceBuffer> {
+        let bytes = checked_size(end.checked_mul(data_type.primitive_width()?)).ok()?;
+        if (raw.null_count, raw.n_buffers, raw.n_children) != (0, 2, 0) || raw.buffers.is_null() {
+            return None;
+        }
+        // SAFETY: the table has two entries, and the second points to this many bytes.
+        unsafe {
+            let values = raw.buffers.add(1).read_unaligned();
+            (!values.is_null()).then(|| self.buffer(values.cast(), bytes))
+        }
     }
 
     /// # Safety

@@ -1,9 +1,10 @@
 //! Whole Arrow arrays on any device, and the C Device Data Interface.
 
-pub(crate) mod export;
+mod export;
 pub mod ffi;
 mod import;
 mod node;
+pub(crate) mod schema;
 pub(crate) mod stream;
 mod tensor;
 mod transfer;

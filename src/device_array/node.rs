@@ -160,7 +160,9 @@ impl Node {
     /// Checks what can be checked without reading every value, and aligns buffers that need it.
     pub(super) fn to_data(&self, data_type: &DataType) -> Result<ArrayData> {
         let data = self.to_unchecked_data(data_type)?;
-        data.validate()?;
+        if !has_only_fixed_sizes(data_type) {
+            data.validate()?;
+        }
         Ok(data)
     }
 
@@ -176,16 +178,20 @@ impl Node {
                 self.len,
             ))
         });
+        // No type asks for more than 16, and Arrow's own check allocates.
+        let misaligned = buffers.iter().any(|buffer| !buffer.as_ptr().addr().is_multiple_of(16));
         let mut offset = self.offset;
         let mut children = std::borrow::Cow::Borrowed(&self.children[..]);
         if let Some(slots) = slots_per_row(data_type) {
             // Arrow's typed arrays expect the children to carry this offset.
             let start = std::mem::take(&mut offset);
-            children = self
-                .children
-                .iter()
-                .map(|child| child.slice(start * slots, self.len * slots))
-                .collect();
+            if self.children.iter().any(|child| child.len != self.len * slots) {
+                children = self
+                    .children
+                    .iter()
+                    .map(|child| child.slice(start * slots, self.len * slots))
+                    .collect();
+            }
             buffers.iter_mut().for_each(|type_ids| *type_ids = type_ids.slice(start));
         } else if self.len == 0 && offset_width(data_type).is_some() {
             // Producers leave anything in the one offset of an empty array.
@@ -208,7 +214,7 @@ impl Node {
         Ok(unsafe {
             builder
                 .child_data(children.collect::<Result<_>>()?)
-                .align_buffers(true)
+                .align_buffers(misaligned)
                 .skip_validation(true)
         }
         .build()?)
@@ -228,6 +234,17 @@ impl Node {
                 .iter()
                 .zip(child_types(data_type))
                 .all(|(child, data_type)| child.is_aligned(data_type))
+    }
+}
+
+/// Whether every buffer's size follows from the lengths, so that an import has checked it all.
+fn has_only_fixed_sizes(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Struct(fields) => {
+            fields.iter().all(|field| has_only_fixed_sizes(field.data_type()))
+        }
+        DataType::FixedSizeList(child, _) => has_only_fixed_sizes(child.data_type()),
+        _ => data_type.is_primitive(),
     }
 }
 

@@ -8,9 +8,8 @@ use arrow_array::RecordBatchReader;
 use arrow_array::ffi::FFI_ArrowSchema;
 use arrow_schema::{ArrowError, FieldRef};
 
-use super::export::export_field;
 use super::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream, describe, device_of};
-use super::import::import_field;
+use super::schema::{export_field, import_field};
 use super::{DeviceArray, batch_field};
 use crate::column::reader::check_type;
 use crate::device::Device;

@@ -4,11 +4,11 @@ use arrow_schema::{DataType, Field};
 
 use super::DeviceArray;
 use super::node::Node;
+use crate::column::ArrowOptions;
 use crate::column::chunk::Chunk;
 use crate::column::export::list_level;
 use crate::column::plan::Plan;
 use crate::column::reader::Reader;
-use crate::column::{ArrowOptions, Column};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Rejected, Result, or_reject};
@@ -16,15 +16,18 @@ use crate::memory::DeviceBuffer;
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 impl DeviceArray {
-    /// The column as a tensor on its device, by the rules of [`Column::to_tensor`].
+    /// The column as a tensor on its device, by the rules of [`Column::to_tensor`](crate::Column::to_tensor).
     ///
     /// On a GPU, numbers, fixed-size lists and fixed-shape tensors without nulls are a view and call
     /// no driver. Other lists' offsets and any validity are fetched to be checked, and the values
     /// are still a view. What needs a copy goes by way of the host.
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
         if self.device.is_host_accessible() {
-            options.copy.decide(self.obstacle())?;
-            return Column::new(self.field.clone(), [self.to_arrow()?]).to_tensor(options);
+            self.check_alignment(options.copy)?;
+            let plan = Plan::new(&self.field)?;
+            let chunk = Chunk::new(&self.to_data()?, plan.levels.len());
+            let reader = Reader::from_chunks(&self.field, plan, vec![chunk])?.measured()?;
+            return reader.to_tensor(&reader.conversion(options)?, 0..self.len(), options);
         }
         let view = self.device_view(options)?;
         if let (false, Ok(tensor)) = (options.copy.decide(view.as_ref().err().copied())?, view) {
@@ -39,9 +42,12 @@ impl DeviceArray {
         on_host.to_device_with(self.device, options)
     }
 
-    /// What keeps [`to_arrow`](Self::to_arrow) from sharing every buffer.
-    pub(crate) fn obstacle(&self) -> Option<CopyReason> {
-        (!self.node.is_aligned(self.field.data_type())).then_some(CopyReason::Misaligned)
+    /// [`to_arrow`](Self::to_arrow) copies misaligned buffers, which `copy` may forbid.
+    pub(crate) fn check_alignment(&self, copy: CopyPolicy) -> Result<()> {
+        if copy == CopyPolicy::Never && !self.node.is_aligned(self.field.data_type()) {
+            return Err(CopyReason::Misaligned.into());
+        }
+        Ok(())
     }
 
     fn device_view(&self, options: &Options) -> Result<Result<Tensor, CopyReason>> {

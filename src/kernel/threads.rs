@@ -12,7 +12,7 @@ use super::{Out, SharedPtr};
 
 /// Below this many bytes for each thread, waking one costs more than it saves.
 const BYTES_PER_THREAD: usize = 1 << 20;
-/// Threads take work in pieces of about this size, so a late or slow one holds nobody up.
+/// Threads take work in pieces of at least this size, so a late or slow one holds nobody up.
 const TASK_BYTES: usize = 1 << 19;
 
 /// 0 means no limit.
@@ -77,7 +77,10 @@ pub(crate) fn for_ranges<E: Send>(
         return task(0..items);
     };
 
-    let step = TASK_BYTES.div_ceil(item_bytes).next_multiple_of(grain);
+    let helpers = pool.current_num_threads().min(threads - 1);
+    // Long pieces keep the prefetcher's streams going, and enough of them even out the threads.
+    let step =
+        TASK_BYTES.div_ceil(item_bytes).max(items / (12 * (helpers + 1))).next_multiple_of(grain);
     let next = AtomicUsize::new(0);
     let failure = Mutex::new(None::<(usize, E)>);
     let work = || {
@@ -95,7 +98,7 @@ pub(crate) fn for_ranges<E: Send>(
         }
     };
     pool.in_place_scope(|scope| {
-        for _ in 0..pool.current_num_threads().min(threads - 1) {
+        for _ in 0..helpers {
             scope.spawn(|_| work());
         }
         work();

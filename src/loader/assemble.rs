@@ -7,12 +7,12 @@ use arrow_schema::Fields;
 use super::options::{Form, LoaderOptions, Output};
 use crate::column::convert::Conversion;
 use crate::column::gather::Selection;
-use crate::column::positions;
 use crate::column::reader::Reader;
+use crate::column::{ArrowOptions, Column, ColumnKind, positions};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::layout::Axes;
-use crate::memory::{Allocator, Pool};
+use crate::memory::{Allocator, Pool, scope};
 use crate::table::matrix::Matrix;
 use crate::table::pad::Padder;
 use crate::table::{Order, Table};
@@ -58,11 +58,12 @@ impl Recipe {
             names,
             dims: vec![None; fields.len()],
         };
-        recipe.open(&Table::from_data(fields.clone(), [])?)?;
+        recipe.open(&Table::from_data(fields.clone(), [])?, false)?;
         Ok(recipe)
     }
 
-    pub(super) fn open(&mut self, table: &Table) -> Result<Vec<Maker>> {
+    /// With `scattered`, the rows will be asked for in a random order.
+    pub(super) fn open(&mut self, table: &Table, scattered: bool) -> Result<Vec<Maker>> {
         let mut regular = |index: usize| {
             let mut reader = table.reader(index)?;
             reader.plan.dims = self.dims[index].clone().unwrap_or(reader.plan.dims);
@@ -92,7 +93,42 @@ impl Recipe {
                 )?),
             })
         };
-        self.outputs.iter().map(maker).collect()
+        let makers = self.outputs.iter().map(maker);
+        makers
+            .map(|maker: Result<Maker>| if scattered { Ok(maker?.joined(table)) } else { maker })
+            .collect()
+    }
+}
+
+/// The largest matrix that is made whole to be shuffled.
+const MOST_JOINED: usize = 1 << 30;
+
+impl Maker {
+    /// A scattered row of many columns costs a cache miss for each. Making the whole matrix first
+    /// is many times cheaper, where there is room. If that fails, the batches report why in turn.
+    fn joined(self, table: &Table) -> Self {
+        let Self::Matrix(matrix) = &self else { return self };
+        if matrix.columns() < 4 || matrix.row_bytes().saturating_mul(table.len()) > MOST_JOINED {
+            return self;
+        }
+        let join = || {
+            let whole = matrix.to_tensor(
+                &Selection::Range(0..table.len()),
+                Order::RowMajor,
+                &Options::new(),
+            )?;
+            let (field, array) = whole
+                .to_arrow("", &ArrowOptions::new().kind(ColumnKind::FixedSizeList).bool8(true))?;
+            // The same chunks as the table's, so that its picks serve.
+            let mut end = 0;
+            let chunks = table.batch_lengths().map(|len| {
+                end += len;
+                array.slice(end - len, len)
+            });
+            let reader = Column::new(field, chunks).reader()?;
+            Ok::<_, Error>(Self::Column(reader.conversion(&Options::new())?, reader))
+        };
+        scope::with_allocator(None, join).unwrap_or(self)
     }
 }
 

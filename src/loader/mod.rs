@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatchReader, StructArray};
 
-use self::assemble::{Destination, Recipe};
+use self::assemble::{Destination, Maker, Recipe};
 pub use self::epoch::Epoch;
 pub use self::options::{LoaderOptions, Output};
 use self::schedule::{Chunks, Rows, Schedule};
@@ -44,15 +44,15 @@ pub struct Loader {
 }
 
 enum Source {
-    Table(Table),
+    Table(Table, Arc<[Maker]>),
     Stream(Box<dyn FnMut() -> Result<Chunks> + Send>),
 }
 
 impl Loader {
     /// Over rows in memory, for any number of epochs.
     pub fn from_table(table: Table, options: LoaderOptions) -> Result<Self> {
-        Recipe::new(table.fields(), &options)?.open(&table)?;
-        Self::new(Source::Table(table), options)
+        let makers = Recipe::new(table.fields(), &options)?.open(&table, options.shuffle)?;
+        Self::new(Source::Table(table, makers.into()), options)
     }
 
     /// Over a stream, for one epoch.
@@ -110,7 +110,7 @@ impl Loader {
     /// [`rows`](LoaderOptions::rows) were given.
     pub fn batches(&self) -> Option<usize> {
         match &self.source {
-            Source::Table(table) => Some(self.options.batches(table.len(), true)),
+            Source::Table(table, _) => Some(self.options.batches(table.len(), true)),
             Source::Stream(_) => self.options.rows.map(|rows| self.options.batches(rows, false)),
         }
     }
@@ -119,10 +119,10 @@ impl Loader {
     /// suit its output is reported here at the latest.
     pub fn epoch(&mut self, number: u64) -> Result<Epoch> {
         let rows = match &mut self.source {
-            Source::Table(table) => Rows::Table(table.clone()),
+            Source::Table(table, makers) => Rows::Table(table.clone(), Arc::clone(makers)),
             Source::Stream(open) => Rows::Stream(open()?),
         };
-        let known = self.batches().filter(|_| matches!(rows, Rows::Table(_)));
+        let known = self.batches().filter(|_| matches!(rows, Rows::Table(..)));
         self.start(rows, number, self.options.clone(), known)
     }
 
@@ -136,7 +136,7 @@ impl Loader {
     ) -> Result<Epoch> {
         let rows = match (&self.source, stream) {
             (_, Some(chunks)) => Rows::Stream(chunks),
-            (Source::Table(table), None) => Rows::Table(table.clone()),
+            (Source::Table(table, makers), None) => Rows::Table(table.clone(), Arc::clone(makers)),
             (Source::Stream(_), None) => return Err(Error::invalid("there is no stream to read")),
         };
         let LoaderOptions { rank, world_size, .. } = self.options;

@@ -39,7 +39,8 @@ impl Output {
     }
 
     /// Several columns as one row-major matrix, as [`Table::to_matrix`](crate::Table::to_matrix)
-    /// gives it.
+    /// gives it. To shuffle four or more columns quickly, the loader keeps a copy of the table's or
+    /// window's whole matrix, if that is at most 1 GiB.
     pub fn matrix(
         name: impl Into<String>,
         columns: impl IntoIterator<Item = impl Into<String>>,

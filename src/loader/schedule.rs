@@ -24,15 +24,16 @@ pub(crate) struct Chunks {
 }
 
 /// What one epoch reads.
-pub(crate) enum Rows {
-    Table(Table),
+pub(super) enum Rows {
+    /// With its outputs, which are opened once for all epochs.
+    Table(Table, Arc<[Maker]>),
     Stream(Chunks),
 }
 
 impl Rows {
     pub(super) fn fields(&self) -> &Fields {
         match self {
-            Self::Table(table) => table.fields(),
+            Self::Table(table, _) => table.fields(),
             Self::Stream(chunks) => &chunks.fields,
         }
     }
@@ -72,7 +73,7 @@ impl LoaderOptions {
 
 /// Rows that are in memory, and the batches that are still to be made of them.
 struct Window {
-    makers: Vec<Maker>,
+    makers: Arc<[Maker]>,
     /// The source's row at which the window's table starts.
     base: usize,
     /// Each is rows of the table, or of `shuffled` if there is that.
@@ -148,21 +149,21 @@ impl Schedule {
                 self.window = None;
             }
             self.window = Some(match self.source.take() {
-                Some(Rows::Table(table)) => self.whole(&table)?,
+                Some(Rows::Table(table, makers)) => self.whole(&table, makers)?,
                 Some(Rows::Stream(chunks)) => self.read(chunks)?,
                 None => return self.error.take().map_or(Ok(None), Err),
             });
         }
     }
 
-    fn whole(&mut self, table: &Table) -> Result<Window> {
+    fn whole(&mut self, table: &Table, makers: Arc<[Maker]>) -> Result<Window> {
         let shuffled = self
             .options
             .shuffle
             .then(|| self.shuffle(table, std::iter::once(0..table.len()), table.len()))
             .transpose()?;
         let batches = self.cut(self.options.share(table.len()));
-        Ok(Window { makers: self.recipe.open(table)?, base: 0, batches, shuffled })
+        Ok(Window { makers, base: 0, batches, shuffled })
     }
 
     /// A window ends with a round, so only an epoch's last batch can be short, and the source's
@@ -208,7 +209,10 @@ impl Schedule {
         self.source = (!ended).then_some(Rows::Stream(chunks));
 
         let table = Table::from_data(self.fields.clone(), self.held.iter().cloned())?;
-        let makers = self.recipe.open(&table).map_err(|error| error.shift_row(self.base))?;
+        let makers = self
+            .recipe
+            .open(&table, self.options.shuffle && table.len() <= wanted.saturating_mul(4));
+        let makers: Arc<[Maker]> = makers.map_err(|error| error.shift_row(self.base))?.into();
         let own: Vec<_> = self.options.dealt(rows).collect();
         if !self.options.shuffle {
             return Ok(Window {

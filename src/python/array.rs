@@ -10,7 +10,7 @@ use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use super::capsules::columns;
 use super::run;
 use crate::device::Device;
-use crate::device_array::export::export_field;
+use crate::device_array::schema::export_field;
 use crate::device_array::{DeviceArray, DeviceStream};
 use crate::error::Error;
 

@@ -115,21 +115,27 @@ pub(super) struct Chunked {
 }
 
 /// The columns of a record batch or a plain struct.
-pub(super) fn columns(field: &FieldRef) -> Result<&Fields> {
+pub(super) fn as_columns(field: &FieldRef) -> Option<&Fields> {
     match field.data_type() {
-        DataType::Struct(fields) if field.extension_type_name().is_none() => Ok(fields),
-        _ => Err(unsupported(
+        DataType::Struct(fields) if field.extension_type_name().is_none() => Some(fields),
+        _ => None,
+    }
+}
+
+pub(super) fn columns(field: &FieldRef) -> Result<&Fields> {
+    as_columns(field).ok_or_else(|| {
+        unsupported(
             field,
             "a table, record batch or struct is needed here; `to_tensor` serves a single column",
-        )),
-    }
+        )
+    })
 }
 
 impl Chunked {
     /// A table of one column stands for that column, which is how a query gives one.
     pub(super) fn into_single_column(self) -> Result<Self> {
-        match columns(&self.field).map(|fields| &fields[..]) {
-            Ok([only]) if self.chunks.iter().all(|chunk| chunk.null_count() == Some(0)) => {
+        match as_columns(&self.field).map(|fields| &fields[..]) {
+            Some([only]) if self.chunks.iter().all(|chunk| chunk.null_count() == Some(0)) => {
                 Ok(Self {
                     chunks: self
                         .chunks

@@ -287,8 +287,8 @@ fn copy_for(
     let options = Options::new().copy(CopyPolicy::Always);
     #[cfg(feature = "cuda")]
     let options = match (device, _stream) {
-        // SAFETY: the protocol has the consumer pass a live stream of this device.
         (Device::Cuda(ordinal), Some(handle @ 1..)) => {
+            // SAFETY: the protocol has the consumer pass a live stream of this device.
             options.stream(unsafe { crate::cuda::foreign_stream(ordinal, handle.cast_unsigned()) }?)
         }
         _ => options,

@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
 use crate::kernel::transpose::Transpose;
-use crate::kernel::{Isa, Out, SharedPtr, strided, threads};
+use crate::kernel::{Isa, Out, SharedPtr, fill, strided, threads};
 use crate::layout::{Axes, Layout, checked_size, overlap};
 use crate::memory::{Request, scope};
 use crate::tensor::{Options, Tensor};
@@ -125,6 +125,14 @@ impl Matrix {
             columns.push(Source { reader, conversion, place });
         }
         Ok(Self { columns, dtype, width })
+    }
+
+    pub(crate) fn columns(&self) -> usize {
+        self.columns.len()
+    }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.width.saturating_mul(self.dtype.size())
     }
 
     pub(crate) fn to_tensor(
@@ -275,14 +283,24 @@ impl Writer<'_> {
                 group
             });
             lines.clear();
-            let mut scratch = None;
+            let (mut scratch, mut with_nulls) = (None, Axes::new());
             for (index, Source { reader, conversion, .. }) in now.iter().enumerate() {
                 let as_it_lies = matches!(selection, Selection::Range(_)).then(|| {
                     conversion
                         .borrow(&reader.chunks[first.chunk], first.row..first.row + rows.len())
                 });
                 lines.push(match as_it_lies.flatten() {
-                    Some(line) => line.as_ptr(),
+                    Some(line) => {
+                        with_nulls.extend(
+                            reader.chunks[first.chunk]
+                                .leaf
+                                .nulls
+                                .as_ref()
+                                .zip(conversion.fill())
+                                .map(|nulls| (index, nulls)),
+                        );
+                        line.as_ptr()
+                    }
                     None => {
                         let scratch = *match &mut scratch {
                             Some(scratch) => scratch,
@@ -306,6 +324,14 @@ impl Writer<'_> {
                 Transpose { lines: &lines[..], count: now.len(), len: rows.len(), out, out_step }
                     .run(self.isa, self.size)
             };
+            // Filled while the block is in the cache, which spares these columns the scratch.
+            for (index, (nulls, value)) in with_nulls {
+                let validity = nulls.buffer().bit_chunks(nulls.offset() + first.row, rows.len());
+                // SAFETY: these are the column's places in the rows that were just written.
+                unsafe {
+                    fill::over_spaced_nulls(&validity, value, out.add(index * self.size), out_step)
+                };
+            }
             columns = later;
         }
         Ok(())

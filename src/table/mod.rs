@@ -116,7 +116,11 @@ impl Table {
 
     /// Every column, for a matrix.
     fn readers(&self) -> Result<Vec<Reader>> {
-        (0..self.fields.len()).map(|index| self.reader(index)?.measured()).collect()
+        let mut readers = Vec::with_capacity(self.fields.len());
+        for index in 0..self.fields.len() {
+            readers.push(self.reader(index)?.measured()?);
+        }
+        Ok(readers)
     }
 
     /// The column at `index`, not yet measured.

@@ -5,14 +5,14 @@ use std::ops::Range;
 use crate::column::Column;
 use crate::column::chunk::relocate;
 use crate::column::convert::Conversion;
-use crate::column::gather::{Pick, Selection};
+use crate::column::gather::{PICK_WEIGHT, Pick, Selection};
 use crate::column::reader::Reader;
 use crate::device::Device;
 use crate::dtype::{DType, Scalar};
 use crate::error::{CopyReason, Error, Result};
 use crate::kernel::{self, Isa, Out, fill, strided, threads};
 use crate::layout::{Axes, Layout};
-use crate::memory::{DeviceBuffer, Request, scope, vec_with_capacity};
+use crate::memory::{Block, Request, scope, vec_with_capacity};
 use crate::tensor::{Options, Tensor};
 
 /// An end of a row.
@@ -121,21 +121,11 @@ impl Padder {
         let room = self.room(rows)?;
         let outer = [&[rows.len()], &room[..]].concat();
         let (dtype, inner) = (self.values.dtype(), self.reader.plan.levels[0].end);
-        let write = |mask: bool, block: crate::memory::Block| -> Result<DeviceBuffer> {
-            // SAFETY: both functions write all of a row.
-            unsafe {
-                block.init(|out| {
-                    threads::for_rows(out, rows.len(), |part, out| {
-                        let mut scratch = Vec::new();
-                        out.chunks_exact_mut(out.len() / part.len()).zip(part).try_for_each(
-                            |(out, index)| match (self.reader.nth(rows, index), &room[..]) {
-                                (pick, &[room]) => self.list(pick, room, mask, out, &mut scratch),
-                                (pick, _) => self.tensor(pick, &room, mask, out, &mut scratch),
-                            },
-                        )
-                    })
-                })
-            }
+        let weight = if matches!(rows, Selection::Picks(_)) { PICK_WEIGHT } else { 1 };
+        let write = |mask: bool, block: Block| {
+            let part = |part, out: &mut Out| self.write(&rows.part(part), &room, mask, out);
+            // SAFETY: `Self::write` writes all of its part.
+            unsafe { block.init(|out| threads::for_rows_moving(out, rows.len(), weight, part)) }
         };
         let values = write(false, self.reader.allocate(dtype, &outer, inner, options)?)?;
         let mut values = self.reader.finish(values, dtype, &outer, inner)?;
@@ -157,6 +147,24 @@ impl Padder {
             (values, mask) = (values.with_dim_names(names())?, mask.with_dim_names(names())?);
         }
         Ok((values, mask))
+    }
+
+    /// Writes all of `out` with the values of `rows`, or their mask.
+    fn write(&self, rows: &Selection<'_>, room: &[usize], mask: bool, out: &mut Out) -> Result<()> {
+        const AHEAD: usize = 6;
+        let mut scratch = Vec::new();
+        for (index, out) in out.chunks_exact_mut(out.len() / rows.len()).enumerate() {
+            if let (Selection::Picks(picks), false) = (rows, mask)
+                && let Some(&later) = picks.get(index + AHEAD)
+            {
+                self.reader.prefetch_list(&self.values, later);
+            }
+            match (self.reader.nth(rows, index), room) {
+                (pick, &[room]) => self.list(pick, room, mask, out, &mut scratch),
+                (pick, _) => self.tensor(pick, room, mask, out, &mut scratch),
+            }?;
+        }
+        Ok(())
     }
 
     /// A row's items, and its physical shape.
@@ -223,7 +231,11 @@ impl Padder {
         out: &mut Out,
         scratch: &mut Vec<u8>,
     ) -> Result<()> {
-        let ((conversion, fill), span) = (self.conversion(mask), self.extent(pick)?.0);
+        let (conversion, fill) = self.conversion(mask);
+        let lists = &self.reader.chunks[pick.chunk].levels[0];
+        let span = if lists.is_null(pick.row) { Ok(0..0) } else { lists.span(pick.row) };
+        let span =
+            self.reader.explain(relocate(span, |row| self.reader.starts[pick.chunk] + row))?;
         let (kept, start) = self.fit(pick, span.len(), room)?;
         let (items, item_bytes) =
             (span.start + kept.start..span.start + kept.end, out.len() / room);

@@ -220,8 +220,8 @@ fn pinned_memory_in_a_cpu_stream_is_waited_for() {
     let stream =
         DeviceStream::new(pinned.field().clone(), Device::Cpu, [Ok(pinned.clone())]).into_ffi();
     let first = crate::common::arrays::next_in_c(stream);
-    // SAFETY: a CPU array of four integers.
     assert_eq!(
+        // SAFETY: a CPU array of four integers.
         unsafe { std::slice::from_raw_parts(CArray::of(&first).array.buffer(1).cast::<i32>(), 4) },
         [0, 1, 2, 3]
     );

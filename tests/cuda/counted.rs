@@ -130,8 +130,8 @@ fn failing_each_call_in_turn_gives_an_error_or_the_right_values_and_leaks_nothin
 
         let (array, schema) =
             DeviceArray::from_record_batch(columns.clone())?.to_device(GPU)?.into_ffi()?;
-        // SAFETY: our own export.
         assert_eq!(
+            // SAFETY: our own export.
             unsafe { DeviceArray::from_ffi(array, &schema) }?
                 .to_device(Device::Cpu)?
                 .to_record_batch()?,

@@ -31,7 +31,9 @@ def through_parquet(array):
 
 
 def test_a_column_reaches_each_framework_in_place():
-    column = pa.FixedShapeTensorArray.from_numpy_ndarray(np.array(ad.from_dlpack(CUBE, copy=True), copy=False))
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(
+        np.array(ad.from_dlpack(CUBE, copy=True), copy=False)
+    )
     tensor = ad.to_tensor(column, copy=False)
     assert (tensor.shape, tensor.strides, tensor.dtype) == ((2, 3, 4), (12, 4, 1), "float32")
     assert (tensor.device, len(tensor), tensor.writable) == ("cpu", 2, False)
@@ -68,16 +70,20 @@ def test_polars_in_both_directions():
     assert series.dtype == pl.Array(pl.Float32, (3, 4))
     assert ad.to_tensor(series, copy=False).data_ptr() == CUBE.ctypes.data
 
-    frame = pl.DataFrame({"a": [1, None], "s": ["x", "y" * 20], "n": [None, None], "b": [True, False]})
+    frame = pl.DataFrame(
+        {"a": [1, None], "s": ["x", "y" * 20], "n": [None, None], "b": [True, False]}
+    )
     assert_array_equal(ad.to_matrix(frame, columns=["b", "a", "n"], fill=7), [[1, 1, 7], [0, 7, 7]])
     assert pl.DataFrame(ad.to_device(frame, "cpu")).equals(frame)
-    assert pl.DataFrame(ad.from_matrix(CUBE[0].T, "a b c".split()))["b"].to_list() == [4, 5, 6, 7]
+    assert pl.DataFrame(ad.from_matrix(CUBE[0].T, ["a", "b", "c"]))["b"].to_list() == [4, 5, 6, 7]
 
 
 def test_duckdb_in_both_directions():
     embeddings = duckdb.sql("select [i, i + 0.5]::float[] as e from range(3000) t(i)")
     assert_array_equal(ad.to_tensor(embeddings), np.arange(6000).reshape(-1, 2) / 2)
-    assert_array_equal(ad.to_matrix(duckdb.sql("select 1.25 as a, 2 as b"), dtype=float), [[1.25, 2]])
+    assert_array_equal(
+        ad.to_matrix(duckdb.sql("select 1.25 as a, 2 as b"), dtype=float), [[1.25, 2]]
+    )
 
     batch = ad.from_matrix(CUBE[0], list("abcd"))  # noqa: F841
     assert duckdb.sql("select sum(b) from batch").fetchall() == [(15,)]
@@ -86,7 +92,10 @@ def test_duckdb_in_both_directions():
 
 
 # In the order of their DLPack codes.
-FLOAT8 = [f"float8_{name}" for name in "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu".split()]
+FLOAT8 = [
+    f"float8_{name}"
+    for name in ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+]
 NUMPY = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 DTYPES = [*NUMPY.split(), "complex64", "complex128", "bfloat16", *FLOAT8]
 
@@ -117,7 +126,11 @@ class Relabelled:
 def test_random_strided_views_agree_with_numpy_after_parquet(name):
     rng = np.random.default_rng(DTYPES.index(name))
     for _ in range(25):
-        base = rng.integers(0, 4, rng.integers(2, 6, rng.integers(1, 5))).astype("float32").astype(getattr(ml_dtypes, name, name))
+        base = (
+            rng.integers(0, 4, rng.integers(2, 6, rng.integers(1, 5)))
+            .astype("float32")
+            .astype(getattr(ml_dtypes, name, name))
+        )
         view = random_view(rng, base)
         source = Relabelled(view) if name in ("bfloat16", *FLOAT8) else view
         array = ad.to_arrow(source, permuted=bool(rng.integers(2)), name="x")
@@ -127,7 +140,9 @@ def test_random_strided_views_agree_with_numpy_after_parquet(name):
 
 
 def test_a_permutation_is_read_as_numpy_would():
-    kind = pa.fixed_shape_tensor(pa.float32(), [2, 3, 4], dim_names=list("abc"), permutation=[2, 0, 1])
+    kind = pa.fixed_shape_tensor(
+        pa.float32(), [2, 3, 4], dim_names=list("abc"), permutation=[2, 0, 1]
+    )
     values = np.arange(48, dtype="float32")
     column = pa.ExtensionArray.from_storage(kind, pa.FixedSizeListArray.from_arrays(values, 24))
     tensor = ad.to_tensor(through_parquet(ad.to_device(column, "cpu")))
@@ -192,7 +207,9 @@ def test_tvm_ffi_takes_a_read_only_view_through_the_exchange_api():
     column = pa.array([1.0, 2.0])
     assert tvm_ffi.from_dlpack(ad.to_tensor(column)).data_ptr() == address(column)
     seen = []
-    tvm_ffi.convert(lambda tensor: seen.append(np.from_dlpack(tensor).tolist()))(ad.to_tensor(column))
+    tvm_ffi.convert(lambda tensor: seen.append(np.from_dlpack(tensor).tolist()))(
+        ad.to_tensor(column)
+    )
     assert seen == [[1, 2]]
 
 

@@ -35,13 +35,22 @@ def test_who_may_write():
     np.from_dlpack(own)[0] = 9
     assert (column.to_pylist(), alias.to_pylist()) == ([1, 2], [9, 2])
     assert np.asarray(own).flags.writeable and ad.to_tensor(column, dtype="int8").writable
-    assert not ad.from_dlpack(np.zeros(1)).writable and ad.from_dlpack(np.zeros(1), copy=True).writable
-    assert repr(ad.to_tensor(column)) == "Tensor(shape=(2,), dtype=int64, device=cpu, read-only, values=[1, 2])"
+    assert (
+        not ad.from_dlpack(np.zeros(1)).writable and ad.from_dlpack(np.zeros(1), copy=True).writable
+    )
+    assert (
+        repr(ad.to_tensor(column))
+        == "Tensor(shape=(2,), dtype=int64, device=cpu, read-only, values=[1, 2])"
+    )
 
 
 def test_array_takes_numpys_dtype_and_copy():
     tensor = ad.to_tensor(pa.array([1, 2]))
-    assert np.array(tensor).ctypes.data != tensor.data_ptr() == np.array(tensor, copy=False).ctypes.data
+    assert (
+        np.array(tensor).ctypes.data
+        != tensor.data_ptr()
+        == np.array(tensor, copy=False).ctypes.data
+    )
     assert np.asarray(tensor, "float32").dtype == "float32"
     with pytest.raises(ValueError, match="copy"):
         np.asarray(tensor, "float32", copy=False)
@@ -87,7 +96,9 @@ def test_padding_and_its_reverse():
 def test_ragged_values_and_offsets_are_views():
     column = pa.array([[1.0], [], [2.0, 3.0]])
     ragged = ad.to_ragged(column, copy=False)
-    assert [tensor.data_ptr() for tensor in (ragged.offsets, ragged.values)] == [buffer.address for buffer in column.buffers()[1::2]]
+    assert [tensor.data_ptr() for tensor in (ragged.offsets, ragged.values)] == [
+        buffer.address for buffer in column.buffers()[1::2]
+    ]
     assert [np.asarray(row).tolist() for row in ragged] == column.to_pylist()
     back = pa.array(ad.from_ragged(ragged.values, ragged.offsets))
     assert back == column and back.buffers()[3].address == ragged.values.data_ptr()
@@ -97,7 +108,17 @@ def test_ragged_values_and_offsets_are_views():
     assert ad.pad(tensors)[0].shape == (2, 2, 2)
 
 
-@pytest.mark.parametrize("indices", [[2, 0], (2, 0), range(2, -1, -2), np.uint8([0, 2])[::-1], torch.tensor([2, 0]), pa.array([2, 0])])
+@pytest.mark.parametrize(
+    "indices",
+    [
+        [2, 0],
+        (2, 0),
+        range(2, -1, -2),
+        np.uint8([0, 2])[::-1],
+        torch.tensor([2, 0]),
+        pa.array([2, 0]),
+    ],
+)
 def test_take_with_any_indices(indices):
     assert_array_equal(ad.take(pa.chunked_array([[10], [11, 12]]), indices), [12, 10])
     assert ad.take(pa.array([1]), []).shape == (0,)
@@ -114,7 +135,11 @@ def test_to_device_on_the_host_joins_chunks_and_copies_nothing_else():
 
 OWN = np.zeros((3, 1))
 ERRORS = [
-    (lambda: ad.to_tensor(TABLE.select(["a"])), ValueError, '"a" has a null in row 2; give a `fill`'),
+    (
+        lambda: ad.to_tensor(TABLE.select(["a"])),
+        ValueError,
+        '"a" has a null in row 2; give a `fill`',
+    ),
     (lambda: ad.to_tensor(LISTS, fill=0), ValueError, "`pad` or `to_ragged`"),
     (lambda: ad.to_tensor(TABLE), TypeError, "`to_matrix`"),
     (lambda: ad.to_tensor(pa.array(["a"])), TypeError, "Utf8"),
@@ -134,7 +159,11 @@ ERRORS = [
     (lambda: ad.to_matrix(TABLE, columns=["c"]), ValueError, 'no column "c"'),
     (lambda: ad.to_matrix(TABLE["a"]), TypeError, "`to_tensor`"),
     (lambda: ad.to_matrix(TABLE, out=np.empty((2, 2))), ValueError, r"\[3, 2\] is needed"),
-    (lambda: ad.to_matrix(TABLE, out=np.broadcast_to(0.0, (3, 2))), BufferError, "`out` is read-only"),
+    (
+        lambda: ad.to_matrix(TABLE, out=np.broadcast_to(0.0, (3, 2))),
+        BufferError,
+        "`out` is read-only",
+    ),
     (lambda: ad.to_matrix(ad.from_matrix(OWN, ["a"]), out=OWN), ValueError, "shares memory"),
     (lambda: ad.from_matrix(np.zeros((2, 2)), ["a", "b"], copy=False), BufferError, "copy=None"),
     (lambda: ad.pad(LISTS, length=2), ValueError, "row 2.*`truncate`"),
@@ -159,12 +188,18 @@ def test_pickles_keep_everything(protocol):
         return pickle.loads(pickle.dumps(value, protocol))
 
     named = ad.to_arrow(np.arange(12).reshape(2, 2, 3), dim_names=["", "h", "w"], name="x")
-    for tensor in [ad.to_tensor(named), ad.to_matrix(TABLE, fill=0, order="F"), ad.from_dlpack(np.zeros((0, 2)))]:
+    for tensor in [
+        ad.to_tensor(named),
+        ad.to_matrix(TABLE, fill=0, order="F"),
+        ad.from_dlpack(np.zeros((0, 2))),
+    ]:
         back = again(tensor)
         assert (back.dim_names, back.writable) == (tensor.dim_names, tensor.writable)
         assert_array_equal(back, np.asarray(tensor), strict=True)
     assert pa.array(again(named)) == pa.array(named) and again(named).name == "x"
-    table = TABLE.append_column("s", pa.array(list("aab")).dictionary_encode()).replace_schema_metadata({"k": "v"})
+    table = TABLE.append_column(
+        "s", pa.array(list("aab")).dictionary_encode()
+    ).replace_schema_metadata({"k": "v"})
     assert pa.table(again(ad.to_device(table, "cpu"))).equals(table, check_metadata=True)
     assert len(again(ad.to_device(table[:0], "cpu"))) == 0
 
@@ -172,7 +207,9 @@ def test_pickles_keep_everything(protocol):
 def test_out_of_band_buffers_are_not_copied():
     for tensor in [ad.to_matrix(TABLE, fill=0), ad.to_tensor(TABLE["b"])]:
         buffers = []
-        back = pickle.loads(pickle.dumps(tensor, 5, buffer_callback=buffers.append), buffers=buffers)
+        back = pickle.loads(
+            pickle.dumps(tensor, 5, buffer_callback=buffers.append), buffers=buffers
+        )
         assert (back.data_ptr(), back.writable) == (tensor.data_ptr(), tensor.writable)
     with pytest.raises(ValueError, match="upgrade"):
         ad._unpickle(2, "tensor", b"")

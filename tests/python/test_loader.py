@@ -15,7 +15,9 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-TABLE = pa.table({"id": range(100), "x": np.arange(100) / 2, "tokens": [[i] * (i % 4) for i in range(100)]})
+TABLE = pa.table(
+    {"id": range(100), "x": np.arange(100) / 2, "tokens": [[i] * (i % 4) for i in range(100)]}
+)
 SOURCES = {
     "table": lambda: TABLE,
     "batch": lambda: TABLE.to_batches()[0],
@@ -37,7 +39,8 @@ def test_epochs_repeat_by_seed_and_differ_by_number(source):
     loader.set_epoch(0)
     assert ids(loader) == first
     if source in ("duckdb", "function"):
-        pytest.raises(TypeError, len, loader).match("`rows`")
+        with pytest.raises(TypeError, match="`rows`"):
+            len(loader)
     else:
         assert len(loader) == 4
 
@@ -52,9 +55,12 @@ def test_outputs_come_in_the_order_asked():
     loader = ad.Loader(TABLE.to_reader(3), batch_size=4, columns=columns, rows=100, drop_last=True)
     batch = next(iter(loader))
     assert (len(loader), list(batch)) == (25, ["y", "features", "tokens", "tokens_mask", "x"])
-    assert_array_equal(batch["features"], np.float32([[0, 0], [0.5, 1], [1, 2], [1.5, 3]]), strict=True)
+    assert_array_equal(
+        batch["features"], np.float32([[0, 0], [0.5, 1], [1, 2], [1.5, 3]]), strict=True
+    )
     assert_array_equal(batch["tokens"], [[-1, -1], [1, -1], [2, 2], [3, 3]])
-    pytest.raises(ValueError, iter, loader).match("a function that opens one")
+    with pytest.raises(ValueError, match="a function that opens one"):
+        iter(loader)
 
 
 def test_a_view_is_read_only_and_an_assembled_batch_is_not():
@@ -64,11 +70,16 @@ def test_a_view_is_read_only_and_an_assembled_batch_is_not():
 
 
 def test_mistakes_are_reported_before_the_first_batch():
-    pytest.raises(ValueError, ad.Loader, TABLE, batch_size=1).match('"tokens" holds ragged lists')
-    pytest.raises(ValueError, ad.Loader, TABLE, batch_size=-1).match("`batch_size`")
-    pytest.raises(TypeError, ad.Loader, "file.parquet", batch_size=1).match("`source`")
-    pytest.raises(TypeError, ad.Loader, TABLE, batch_size=1, columns={"id": 1}).match("Padded")
-    pytest.raises(TypeError, iter, ad.Loader(pa.table({"s": ["a"]}).to_reader(), batch_size=1)).match("Utf8")
+    with pytest.raises(ValueError, match='"tokens" holds ragged lists'):
+        ad.Loader(TABLE, batch_size=1)
+    with pytest.raises(ValueError, match="`batch_size`"):
+        ad.Loader(TABLE, batch_size=-1)
+    with pytest.raises(TypeError, match="`source`"):
+        ad.Loader("file.parquet", batch_size=1)
+    with pytest.raises(TypeError, match="Padded"):
+        ad.Loader(TABLE, batch_size=1, columns={"id": 1})
+    with pytest.raises(TypeError, match="Utf8"):
+        iter(ad.Loader(pa.table({"s": ["a"]}).to_reader(), batch_size=1))
 
 
 def test_a_python_sources_error_arrives_after_its_batches():
@@ -76,17 +87,29 @@ def test_a_python_sources_error_arrives_after_its_batches():
         yield from TABLE[:10].to_batches()
         raise OSError("the disk is gone")
 
-    epoch = iter(ad.Loader(pa.RecordBatchReader.from_batches(TABLE.schema, batches()), batch_size=5, columns=["id"]))
+    epoch = iter(
+        ad.Loader(
+            pa.RecordBatchReader.from_batches(TABLE.schema, batches()), batch_size=5, columns=["id"]
+        )
+    )
     assert ids([next(epoch), next(epoch)]) == list(range(10))
-    pytest.raises(ValueError, next, epoch).match("the disk is gone")
+    with pytest.raises(ValueError, match="the disk is gone"):
+        next(epoch)
     assert list(epoch) == []
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_it_is_a_torch_data_set(workers):
-    loader = ad.Loader(TABLE, batch_size=16, shuffle=True, columns=["id"], convert=torch.from_dlpack)
-    data = torch.utils.data.DataLoader(loader, batch_size=None, num_workers=workers, multiprocessing_context="fork" if workers else None)
+    loader = ad.Loader(
+        TABLE, batch_size=16, shuffle=True, columns=["id"], convert=torch.from_dlpack
+    )
+    data = torch.utils.data.DataLoader(
+        loader,
+        batch_size=None,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,
+    )
     first, second = ids(data), ids(data)
     assert first != second and sorted(first) == sorted(second) == list(range(100))
 
@@ -108,7 +131,8 @@ ENDLESS = """
                     time.sleep(pause)
             finally:
                 stopped.set()
-        return iter(ad.Loader(lambda: pa.RecordBatchReader.from_batches(batch.schema, batches()), batch_size=1))
+        reader = lambda: pa.RecordBatchReader.from_batches(batch.schema, batches())
+        return iter(ad.Loader(reader, batch_size=1))
 """
 
 
@@ -135,7 +159,9 @@ def test_ctrl_c_interrupts_a_wait(python):
 
 def train(folder, *arguments):
     example, output = Path(__file__).parents[2] / "examples/train.py", folder / "hidden.parquet"
-    printed = subprocess.check_output([sys.executable, example, *arguments, "--output", output], text=True)
+    printed = subprocess.check_output(
+        [sys.executable, example, *arguments, "--output", output], text=True
+    )
     assert float(printed.split("accuracy ")[-1].split()[0]) > 0.9
     return pq.read_table(output)["hidden"].combine_chunks().to_numpy_ndarray()
 

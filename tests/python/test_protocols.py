@@ -18,12 +18,17 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 
 def header(capsule):
     """A versioned capsule's flags and data pointer."""
-    return tuple((ctypes.c_uint64 * 2).from_address(capsule_pointer(capsule, b"dltensor_versioned") + 24))
+    return tuple(
+        (ctypes.c_uint64 * 2).from_address(capsule_pointer(capsule, b"dltensor_versioned") + 24)
+    )
 
 
 def test_the_four_arguments_of_dlpack():
     view, own = ad.to_tensor(pa.array([1, 2])), ad.to_tensor(pa.array([1, 2]), copy=True)
-    assert header(view.__dlpack__(max_version=(1, 0), dl_device=(1, 0), copy=False)) == (1, view.data_ptr())
+    assert header(view.__dlpack__(max_version=(1, 0), dl_device=(1, 0), copy=False)) == (
+        1,
+        view.data_ptr(),
+    )
     assert header(own.__dlpack__(max_version=(2, 0))) == (0, own.data_ptr())
     flags, data = header(view.__dlpack__(max_version=(1, 3), copy=True))
     assert flags == 2 and data != view.data_ptr()
@@ -111,7 +116,8 @@ def test_a_deleter_runs_without_the_gil_and_after_the_interpreter(python):
         assert sys.getrefcount(array) == count
 
         own = ad.to_matrix(pa.table({"a": [1]}))
-        for tensor in [own, ad.from_dlpack(array), ad.to_tensor(pa.array(array)), pickle.loads(pickle.dumps(own, 5))]:
+        unpickled = pickle.loads(pickle.dumps(own, 5))
+        for tensor in [own, ad.from_dlpack(array), ad.to_tensor(pa.array(array)), unpickled]:
             deleter, managed = steal(tensor)
             libc["__cxa_atexit"](ctypes.c_void_p(deleter), managed, None)
         print("ended")
@@ -157,7 +163,8 @@ def test_a_child_forked_while_threads_work_can_work_too(python):
                 step()
 
         # A loader's thread takes the pool's and the registry's locks without the GIL.
-        steps = [lambda: ad.to_matrix(large), lambda: sum(1 for _ in ad.Loader(small, batch_size=1, shuffle=True, prefetch=64))]
+        loader = ad.Loader(small, batch_size=1, shuffle=True, prefetch=64)
+        steps = [lambda: ad.to_matrix(large), lambda: sum(1 for _ in loader)]
         threads = [threading.Thread(target=work, args=[step]) for step in steps]
         for thread in threads:
             thread.start()
@@ -178,7 +185,8 @@ def test_a_child_forked_while_threads_work_can_work_too(python):
 def test_importing_loads_no_driver_and_no_framework(python):
     code = """
         import arrow_device, sys
-        print({"numpy", "pyarrow", "torch"} & set(sys.modules), "libcuda" in open("/proc/self/maps").read())
+        maps = open("/proc/self/maps").read()
+        print({"numpy", "pyarrow", "torch"} & set(sys.modules), "libcuda" in maps)
     """
     assert python(code) == "set() False"
 
@@ -208,7 +216,8 @@ def test_cuda_on_the_stand_in(python, stand_in):
             pytest.raises(TypeError, pickle.dumps, tensor)
             same(np.from_dlpack(tensor, device="cpu"), matrix.T)
             again = ad.from_dlpack(Foreign(tensor, "__dlpack__", "__dlpack_device__"))
-            assert again.data_ptr() == tensor.data_ptr() == ad.to_tensor(ad.to_arrow(tensor)).data_ptr()
+            column = ad.to_tensor(ad.to_arrow(tensor))
+            assert again.data_ptr() == tensor.data_ptr() == column.data_ptr()
 
             table = pa.table({"s": ["a", None], "x": pa.array(ad.to_arrow(matrix)), "l": [[1], []]})
             batch = ad.to_device(table, "cuda:0")
@@ -216,12 +225,13 @@ def test_cuda_on_the_stand_in(python, stand_in):
             pytest.raises(BufferError, batch.__arrow_c_stream__)
             for name in ["__arrow_c_device_array__", "__arrow_c_device_stream__"]:
                 assert pa.table(host(Foreign(batch, name))) == table
+            loader = ad.Loader(table, batch_size=2, columns=["x"], device="cuda:0", prefetch=0)
             for result, expected in [
                 (ad.to_tensor(batch["x"], copy=False), matrix),
                 (ad.to_matrix(batch, columns=["x"], order="F"), matrix),
                 (ad.take(batch["x"], [1]), matrix[1:]),
                 (ad.pad(batch["l"])[0], [[1], [0]]),
-                (next(iter(ad.Loader(table, batch_size=2, columns=["x"], device="cuda:0", prefetch=0)))["x"], matrix),
+                (next(iter(loader))["x"], matrix),
             ]:
                 assert result.device == "cuda:0"
                 same(host(result), expected)

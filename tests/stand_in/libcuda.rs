@@ -5,7 +5,12 @@
 //! - A stream runs only as far as something waits for it, so a missing wait reads poison.
 //! - Freeing waits for nothing. Work that then touches the memory counts as a violation.
 //! - Calls and live objects are counted, and any call can be made to fail.
-#![allow(non_snake_case, clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks, missing_docs)]
+#![allow(
+    non_snake_case,
+    clippy::missing_safety_doc,
+    clippy::undocumented_unsafe_blocks,
+    missing_docs
+)]
 #![allow(unsafe_op_in_unsafe_fn, reason = "every function trusts its caller, as the driver does")]
 
 use std::cell::Cell;
@@ -119,7 +124,9 @@ impl Driver {
             match stream.queue.pop_front().unwrap() {
                 Work::Wait(point) => self.run(point),
                 Work::Copy { to, from, len } => self.resolve(to).copy_from(self.resolve(from), len),
-                Work::Write { to, bytes } => self.resolve(to).copy_from(bytes.as_ptr(), bytes.len()),
+                Work::Write { to, bytes } => {
+                    self.resolve(to).copy_from(bytes.as_ptr(), bytes.len())
+                }
             }
         }
     }
@@ -130,7 +137,8 @@ impl Driver {
     }
 
     fn resolve(&mut self, address: usize) -> *mut u8 {
-        let found = self.find(address).map(|(offset, memory)| (memory.backing + offset, memory.freed));
+        let found =
+            self.find(address).map(|(offset, memory)| (memory.backing + offset, memory.freed));
         let (real, freed) = found.unwrap_or((address, false));
         self.violations += u64::from(freed);
         real as *mut u8
@@ -139,19 +147,35 @@ impl Driver {
     /// Checks that a range is inside one live allocation, or pageable where the host is expected.
     fn check(&self, address: usize, len: usize, on_device: Option<bool>) -> Outcome {
         let valid = match self.find(address) {
-            Some((offset, memory)) => !memory.freed && offset + len <= memory.len && (on_device != Some(false) || !memory.on_device),
+            Some((offset, memory)) => {
+                !memory.freed
+                    && offset + len <= memory.len
+                    && (on_device != Some(false) || !memory.on_device)
+            }
             None => on_device != Some(true),
         };
         if valid && len > 0 { Ok(()) } else { Err(INVALID_VALUE) }
     }
 
-    unsafe fn copy(&mut self, stream: usize, (to, to_device): (usize, Option<bool>), (from, from_device): (usize, Option<bool>), len: usize) -> Outcome {
+    unsafe fn copy(
+        &mut self,
+        stream: usize,
+        (to, to_device): (usize, Option<bool>),
+        (from, from_device): (usize, Option<bool>),
+        len: usize,
+    ) -> Outcome {
         context()?;
         self.check(to, len, to_device)?;
         self.check(from, len, from_device)?;
         match self.find(from) {
             Some(_) => self.push(stream, Work::Copy { to, from, len }),
-            None => self.push(stream, Work::Write { to, bytes: std::slice::from_raw_parts(from as *const u8, len).to_vec() }),
+            None => self.push(
+                stream,
+                Work::Write {
+                    to,
+                    bytes: std::slice::from_raw_parts(from as *const u8, len).to_vec(),
+                },
+            ),
         }
     }
 
@@ -173,7 +197,8 @@ impl Driver {
 
     unsafe fn free(&mut self, address: usize) -> Outcome {
         context()?;
-        let memory = self.memory.get_mut(&address).filter(|memory| !memory.freed).ok_or(INVALID_VALUE)?;
+        let memory =
+            self.memory.get_mut(&address).filter(|memory| !memory.freed).ok_or(INVALID_VALUE)?;
         memory.freed = true;
         (memory.backing as *mut u8).write_bytes(FREED, memory.len);
         Ok(())
@@ -184,7 +209,10 @@ impl Driver {
     }
 
     unsafe fn run_all(&mut self, context: Option<usize>) {
-        let streams = self.streams.iter().filter(|(_, stream)| context.is_none_or(|context| stream.context == context));
+        let streams = self
+            .streams
+            .iter()
+            .filter(|(_, stream)| context.is_none_or(|context| stream.context == context));
         let ends: Vec<Point> = streams.map(|(&id, _)| self.end(id)).collect();
         ends.into_iter().for_each(|end| self.run(end));
     }
@@ -313,6 +341,11 @@ pub unsafe extern "C" fn stand_in(command: *const c_void, value: i64) -> u64 {
         "devices" => std::mem::replace(&mut d.devices, value as i32) as u64,
         // Fails the call after this many, or none if negative. Tells whether one was still due.
         "fail" => u64::from(std::mem::replace(&mut d.fail_in, u64::try_from(value).ok()).is_some()),
-        prefix => d.calls.iter().filter(|(name, _)| name.starts_with(prefix)).map(|(_, calls)| calls).sum(),
+        prefix => d
+            .calls
+            .iter()
+            .filter(|(name, _)| name.starts_with(prefix))
+            .map(|(_, calls)| calls)
+            .sum(),
     }
 }

@@ -27,7 +27,12 @@ impl Drop for Slice {
     fn drop(&mut self) {
         // cudarc frees without making the context current, which fails on another thread.
         let value = std::cell::Cell::new(self.value.take());
-        cuda::insist(|| cuda::enter(&self.context, || Ok(drop(value.take()))));
+        cuda::insist(|| {
+            cuda::enter(&self.context, || {
+                drop(value.take());
+                Ok(())
+            })
+        });
     }
 }
 

@@ -69,7 +69,12 @@ impl Transfer {
             _ if source.is_empty() => Ok(()),
             (Device::Cpu, _) => source.as_slice::<u8>()?.chunks(CHUNK).try_for_each(|chunk| {
                 // SAFETY: the copy writes every byte.
-                unsafe { self.push_with(chunk.len(), |out| Ok(kernel::threads::copy(chunk, out))) }
+                unsafe {
+                    self.push_with(chunk.len(), |out| {
+                        kernel::threads::copy(chunk, out);
+                        Ok(())
+                    })
+                }
             }),
             (_, Device::Cpu) => self.download(source),
             _ => {

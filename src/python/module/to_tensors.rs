@@ -13,7 +13,7 @@ use crate::{CopyPolicy, CopyReason, DType, Device, DeviceArray, Options, Ragged,
 impl Chunked {
     /// The data on the host, and the device that results go back to.
     fn on_host(self, options: &Options) -> Result<(Self, Device)> {
-        options.copy.decide(self.chunks.iter().find_map(DeviceArray::obstacle))?;
+        self.chunks.iter().try_for_each(|chunk| chunk.check_alignment(options.copy))?;
         let Some(device) =
             self.chunks.iter().map(DeviceArray::device).find(|device| !device.is_host_accessible())
         else {
@@ -25,7 +25,7 @@ impl Chunked {
         Ok((Self { chunks, ..self }, device))
     }
 
-    fn to_tensor(self, options: &Options) -> Result<Tensor> {
+    fn into_tensor(self, options: &Options) -> Result<Tensor> {
         if let [only] = &self.chunks[..] {
             return only.to_tensor(options);
         }
@@ -63,7 +63,7 @@ pub(super) fn to_tensor(
     let (options, source) = (arguments::options(dtype, fill, copy)?, Source::new(column)?);
     run(column.py(), || {
         let copies = options.copy.decide(writable.then_some(CopyReason::ReadOnly))?;
-        source.read()?.into_single_column()?.to_tensor(&if copies {
+        source.read()?.into_single_column()?.into_tensor(&if copies {
             options.copy(CopyPolicy::Always)
         } else {
             options
@@ -123,7 +123,7 @@ pub(super) fn to_matrix<'py>(
         let (data, device) = source.read()?.on_host(&options)?;
         let table = data.to_table()?;
         Ok::<_, crate::Error>((
-            columns.map_or_else(|| Ok(table.clone()), |columns| table.select(columns))?,
+            if let Some(columns) = columns { table.select(columns)? } else { table },
             device,
         ))
     };
@@ -188,7 +188,7 @@ pub(super) fn take(
 /// Integers from a tensor, an Arrow array or a nested sequence.
 pub(super) fn integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     let tensor = match Source::find(value)? {
-        Some(source) => run(value.py(), || source.read()?.to_tensor(&Options::new()))?,
+        Some(source) => run(value.py(), || source.read()?.into_tensor(&Options::new()))?,
         None if dlpack::is_tensor(value)? => dlpack::import(value, true)?.0,
         None => match value.extract::<Vec<Vec<i64>>>() {
             Ok(rows) if !rows.is_empty() && rows.iter().all(|row| row.len() == rows[0].len()) => {

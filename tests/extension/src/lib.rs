@@ -4,7 +4,9 @@ static RELEASED: AtomicUsize = AtomicUsize::new(0);
 
 #[pyo3::pymodule]
 mod extension {
-    use arrow_device::{Column, DType, Device, DeviceArray, DeviceBuffer, Layout, Options, Order, Table, Tensor};
+    use arrow_device::{
+        Column, DType, Device, DeviceArray, DeviceBuffer, Layout, Options, Order, Table, Tensor,
+    };
     use pyo3::prelude::*;
 
     use super::{Ordering, RELEASED};
@@ -31,11 +33,12 @@ mod extension {
 
         /// The `Vec`'s address, capacity and values.
         fn recover(&mut self) -> PyResult<(usize, usize, Vec<f32>)> {
-            let values = self.0.take().expect("recovered once").into_vec::<f32>().map_err(|rejected| {
-                let (tensor, error) = rejected.into_parts();
-                self.0 = Some(tensor);
-                error
-            })?;
+            let values =
+                self.0.take().expect("recovered once").into_vec::<f32>().map_err(|rejected| {
+                    let (tensor, error) = rejected.into_parts();
+                    self.0 = Some(tensor);
+                    error
+                })?;
             Ok((values.as_ptr().addr(), values.capacity(), values))
         }
     }
@@ -55,7 +58,15 @@ mod extension {
     }
 
     #[pyfunction]
-    fn read(column: Column, table: Table, array: DeviceArray) -> PyResult<(Tensor, Tensor, DeviceArray)> {
-        Ok((column.to_tensor(&Options::new())?, table.to_matrix(Order::RowMajor, &Options::new())?, array.slice(1..)?))
+    fn read(
+        column: Column,
+        table: Table,
+        array: DeviceArray,
+    ) -> PyResult<(Tensor, Tensor, DeviceArray)> {
+        Ok((
+            column.to_tensor(&Options::new())?,
+            table.to_matrix(Order::RowMajor, &Options::new())?,
+            array.slice(1..)?,
+        ))
     }
 }
