@@ -357,6 +357,17 @@ fn nesting_and_metadata_have_limits() {
 }
 
 #[test]
+fn a_row_too_large_for_memory_is_an_error_even_without_rows() {
+    let array = new_empty_array(&DataType::new_list(DataType::Float64, true));
+    let column = Column::new(
+        extension(&array, "arrow.fixed_shape_tensor", r#"{"shape":[2305843009213693952]}"#),
+        [array],
+    );
+    assert_error!(column.to_tensor(&Options::new()), Error::Overflow);
+    assert_error!(column.take::<u32>(&[], &Options::new()), Error::Overflow);
+}
+
+#[test]
 fn a_permutation_is_read_as_the_specification_says() {
     for json in [
         r#"{"shape":[2,3,4],"permutation":[2,0,1],"dim_names":["a","b","c"]}"#,

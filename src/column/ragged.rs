@@ -17,7 +17,7 @@ use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
 use crate::kernel::{Out, threads};
 use crate::layout::{Axes, element_count};
-use crate::memory::{DeviceBuffer, OwnerKind, vec_with_capacity};
+use crate::memory::{DeviceBuffer, vec_with_capacity};
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// Lists of different lengths, or tensors of different shapes.
@@ -39,13 +39,15 @@ pub struct Ragged {
     values: Tensor,
     offsets: Tensor,
     shapes: Option<(Tensor, TensorMetadata)>,
+    /// Whether the offsets are those of an Arrow array, which Arrow trusted already.
+    from_column: bool,
 }
 
 impl Ragged {
     /// Lists over the first axis of `values`. `offsets` are `i32` or `i64` on the host, one more
     /// than there are rows, rising and within the values.
     pub fn new(values: Tensor, offsets: Tensor) -> Result<Self, Rejected<(Tensor, Tensor)>> {
-        let ragged = Self { values, offsets, shapes: None };
+        let ragged = Self { values, offsets, shapes: None, from_column: false };
         or_reject!(ragged.check(), (ragged.values, ragged.offsets));
         Ok(ragged)
     }
@@ -186,8 +188,7 @@ impl Ragged {
             (DType::I64, None) => (DataType::LargeList(item.into()), DType::I64),
             _ => (DataType::List(item.into()), DType::I32),
         };
-        let settled = self.offsets.owner_kind() == OwnerKind::Arrow
-            || self.offsets.buffer.check_readable::<bool>().is_ok();
+        let settled = self.from_column || self.offsets.buffer.is_private();
         let copy = if settled { CopyPolicy::IfNeeded } else { CopyPolicy::Always };
         let offsets = self
             .offsets
@@ -266,7 +267,7 @@ impl Column {
             _ => copy(&rows.offsets, &[reader.rows() + 1], dtype, options),
         }?;
         if own.len() == 1 && !matches!(self.field.data_type(), DataType::Struct(_)) {
-            return Ok(Ragged { values, offsets, shapes: None });
+            return Ok(Ragged { values, offsets, shapes: None, from_column: true });
         }
 
         values.check_rank(1)?;
@@ -282,7 +283,7 @@ impl Column {
             names,
             permutation: Some(reader.plan.permutation.to_vec()),
         };
-        Ok(Ragged { values, offsets, shapes: Some((shapes, metadata)) })
+        Ok(Ragged { values, offsets, shapes: Some((shapes, metadata)), from_column: true })
     }
 }
 

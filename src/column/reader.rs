@@ -180,7 +180,11 @@ impl Reader {
     }
 
     pub(crate) fn conversion(&self, options: &Options) -> Result<Conversion> {
-        Conversion::new(&self.field, self.plan.encoding, options)
+        let conversion = Conversion::new(&self.field, self.plan.encoding, options)?;
+        // Without rows, no buffer vouches for the size of one.
+        let size = conversion.dtype().size().max(self.plan.encoding.dtype().size());
+        self.widths.iter().try_for_each(|width| checked_size(width.checked_mul(size)).map(drop))?;
+        Ok(conversion)
     }
 
     /// The index of the chunk that has `row`.

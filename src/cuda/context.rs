@@ -99,7 +99,6 @@ pub fn stream_handle(stream: &Stream) -> usize {
 /// that has been used.
 pub(crate) fn synchronize(context: Option<&Arc<CudaContext>>) -> Result<()> {
     let Some(context) = context else {
-        any_stream()?;
         let streams: Vec<_> = opened().values().cloned().collect();
         return streams.iter().try_for_each(|stream| synchronize(Some(stream.context())));
     };

@@ -30,6 +30,7 @@ impl DeviceArray {
     pub(crate) fn export(&self, device: Device) -> Result<ArrowDeviceArray> {
         let mut buffers = Vec::new();
         let array = self.node.export(self.field.data_type(), device, &mut buffers)?;
+        buffers.iter().for_each(DeviceBuffer::mark_exported);
         let (device_type, device_id) = describe(device);
         let mut exported = ArrowDeviceArray {
             array,
@@ -56,7 +57,6 @@ fn attach_event(
     device: Device,
 ) -> Result<()> {
     use crate::cuda;
-    buffers.iter().for_each(DeviceBuffer::mark_exported);
     let fences = buffers.iter().filter_map(DeviceBuffer::fence);
     let mut pending: Vec<_> = fences.flat_map(|fence| fence.writes()).collect();
     pending.sort_by_key(std::sync::Arc::as_ptr);

@@ -68,9 +68,8 @@ impl Tensor {
         flags: DlpackFlags,
     ) -> Managed<M> {
         let (data, byte_offset) = self.dlpack_address();
-        if device != Device::Cpu {
-            self.buffer.mark_exported();
-        }
+        // Also under the label of the CPU, from which a consumer may upload without blocking.
+        self.buffer.mark_exported();
         let rank = self.rank();
         let allocation = Allocation::<M>::allocate(2 * rank).expect("the rank is at most 64");
         let mut export =

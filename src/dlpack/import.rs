@@ -22,6 +22,8 @@ impl Tensor {
     /// - `shape` and `strides` are null or point to `ndim` values.
     /// - The elements are initialised, lie in one allocation on the stated device, and stay valid
     ///   until the deleter is called. Pending device work on them has finished.
+    /// - If the memory is from [`env::dlpack_allocator`](crate::env::dlpack_allocator), the bytes
+    ///   between the elements are initialised too, because it becomes ours to write again.
     /// - Nothing writes them while Rust code reads or borrows them.
     pub unsafe fn from_dlpack<M: ManagedTensorBase + 'static>(
         dlpack: Managed<M>,

@@ -247,3 +247,10 @@ fn threads_cover_every_row_once_and_report_the_earliest_error() {
     };
     assert_eq!(threads::for_rows(&mut out, rows, first_bad), Err(300_000));
 }
+
+#[test]
+fn a_rayon_thread_does_its_own_work() {
+    let pool = rayon_core::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let whole = |rows| if rows == (0..1 << 24) { Ok(()) } else { Err(rows) };
+    assert_eq!(pool.install(|| threads::for_ranges(1 << 24, 8, 1, &whole)), Ok(()));
+}

@@ -21,7 +21,8 @@ static MAX_THREADS: AtomicUsize = AtomicUsize::new(0);
 /// Limits how many threads work on one copy, the caller's included, in the whole process.
 ///
 /// 1 keeps all work on the caller's thread, and 0 restores the default: one for each core, or
-/// `RAYON_NUM_THREADS` if that is set. Copies below 2 MiB never use another thread.
+/// `RAYON_NUM_THREADS` if that is set. Copies below 2 MiB never use another thread, and nor do
+/// those that are called from a rayon thread.
 pub fn set_max_threads(threads: usize) {
     MAX_THREADS.store(threads, Ordering::Relaxed);
 }
@@ -73,7 +74,9 @@ pub(crate) fn for_ranges<E: Send>(
     if let limit @ 1.. = MAX_THREADS.load(Ordering::Relaxed) {
         threads = threads.min(limit);
     }
-    let Some(pool) = (threads > 1).then(workers).flatten() else {
+    // A rayon thread would run its own pool's other jobs while it waits, under the caller's locks.
+    let shares = threads > 1 && rayon_core::current_thread_index().is_none();
+    let Some(pool) = shares.then(workers).flatten() else {
         return task(0..items);
     };
 

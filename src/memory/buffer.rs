@@ -309,10 +309,15 @@ impl DeviceBuffer {
     /// Checks that the host may borrow the memory as `T`s, but for alignment and values.
     pub(crate) fn check_readable<T: CheckedBitPattern + 'static>(&self) -> Result<()> {
         self.check_host()?;
-        if validate::has_invalid_patterns::<T>() && !self.is_empty() && !self.owner.is_private() {
+        if validate::has_invalid_patterns::<T>() && !self.is_empty() && !self.is_private() {
             return Err(Error::ForeignWritable { element: type_name::<T>() });
         }
         Ok(())
+    }
+
+    /// Whether nothing outside Rust's borrowing rules can change the bytes.
+    pub(crate) fn is_private(&self) -> bool {
+        self.owner.is_private()
     }
 
     /// Checks that this handle alone can reach the memory, for as long as it is not shared again.
@@ -363,7 +368,7 @@ impl DeviceBuffer {
         }
     }
 
-    /// The hold for a DLPack export.
+    /// The hold for an export, or for anything else that lets foreign code write.
     #[inline]
     pub(crate) fn lease(&self) -> Lease {
         Lease::new(Arc::clone(&self.owner))

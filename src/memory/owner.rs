@@ -3,6 +3,7 @@
 use std::alloc::Layout;
 use std::any::Any;
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
@@ -117,7 +118,7 @@ pub(crate) struct Owner {
     pub(super) allocator: Option<Arc<dyn Allocator>>,
     /// Changed only under the lock of the registry's shard.
     pub(super) registered: AtomicBool,
-    /// Live DLPack exports, through which foreign code might write.
+    /// The live [`Lease`]s.
     leases: AtomicUsize,
     #[cfg(feature = "cuda")]
     pub(super) fence: Option<Box<crate::cuda::Fence>>,
@@ -258,7 +259,7 @@ pub(crate) fn drop_quietly<T>(value: T) {
     }
 }
 
-/// The hold that a DLPack export has on an owner.
+/// The hold on an owner of something through which foreign code might write.
 pub(crate) struct Lease(Arc<Owner>);
 
 impl Lease {
@@ -287,13 +288,21 @@ impl Lease {
 unsafe impl OpaqueContext for Lease {
     #[inline]
     fn into_raw(self) -> *mut c_void {
-        Arc::into_raw(self.0).cast_mut().cast()
+        let this = ManuallyDrop::new(self);
+        // SAFETY: the `Arc` is moved out of a value that is never dropped.
+        Arc::into_raw(unsafe { std::ptr::read(&raw const this.0) }).cast_mut().cast()
     }
 
     #[inline]
     unsafe fn drop_raw(raw: *mut c_void) {
         // SAFETY: dlpark passes the result of `into_raw`, once.
-        let owner = unsafe { Arc::from_raw(raw.cast::<Owner>()) };
-        owner.leases.fetch_sub(1, Ordering::Release);
+        drop(Self(unsafe { Arc::from_raw(raw.cast::<Owner>()) }));
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.leases.fetch_sub(1, Ordering::Release);
     }
 }

@@ -19,7 +19,7 @@ use super::run;
 use super::tensor::PyTensor;
 use crate::device::Device;
 use crate::device_array::DeviceArray;
-use crate::memory::DeviceBuffer;
+use crate::memory::{DeviceBuffer, Lease};
 
 const VERSION: u32 = 1;
 
@@ -28,6 +28,13 @@ const VERSION: u32 = 1;
 struct Memory {
     buffer: DeviceBuffer,
     writable: bool,
+    _lease: Lease,
+}
+
+impl Memory {
+    fn new(buffer: DeviceBuffer, writable: bool) -> Self {
+        Self { _lease: buffer.lease(), buffer, writable }
+    }
 }
 
 #[pymethods]
@@ -37,7 +44,7 @@ impl Memory {
         view: *mut pyo3::ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        let Self { buffer, writable } = slf.get();
+        let Self { buffer, writable, .. } = slf.get();
         let bytes = buffer.as_slice::<u8>()?;
         let ptr = if bytes.is_empty() { bytes.as_ptr().cast_mut() } else { buffer.ptr() };
         // SAFETY: Python passes a view to fill, which then holds this object and so the bytes.
@@ -83,12 +90,11 @@ fn reduce<'py>(
 
 pub(super) fn reduce_tensor<'py>(
     py: Python<'py>,
-    PyTensor { tensor, writable }: &PyTensor,
+    PyTensor { tensor, writable, .. }: &PyTensor,
     protocol: u8,
 ) -> PyResult<Bound<'py, PyTuple>> {
     check_host(tensor.device())?;
-    let memory =
-        Memory { buffer: run(py, || tensor.contiguous())?.into_span(), writable: *writable };
+    let memory = Memory::new(run(py, || tensor.contiguous())?.into_span(), *writable);
     let details = (
         tensor.dtype().to_string(),
         PyTuple::new(py, tensor.shape())?,
@@ -116,13 +122,7 @@ pub(super) fn reduce_array<'py>(
         writer.write(&batch)?;
         Ok(writer.into_inner()?)
     })?;
-    reduce(
-        py,
-        "arrow",
-        Memory { buffer: bytes.into(), writable: false },
-        protocol,
-        PyTuple::empty(py),
-    )
+    reduce(py, "arrow", Memory::new(bytes.into(), false), protocol, PyTuple::empty(py))
 }
 
 /// Rebuilds what was pickled, without a copy where the buffer allows that.

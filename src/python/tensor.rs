@@ -16,7 +16,7 @@ use super::{POOL, copy_policy, run};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Result};
-use crate::memory::scope;
+use crate::memory::{Lease, scope};
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// A strided array of one element type, on any device.
@@ -27,6 +27,8 @@ pub(super) struct PyTensor {
     pub(super) tensor: Tensor,
     /// Fixed when the tensor is made, for every export.
     pub(super) writable: bool,
+    /// Python can start writing at any time, also while Rust code has a clone.
+    _lease: Lease,
 }
 
 /// It is writable if it is the only holder of its memory, as a fresh result is.
@@ -48,7 +50,7 @@ impl PyTensor {
         writable: bool,
     ) -> PyResult<Bound<'_, PyAny>> {
         Self::install(py)?;
-        Ok(Bound::new(py, Self { tensor, writable })?.into_any())
+        Ok(Bound::new(py, Self { _lease: tensor.buffer.lease(), tensor, writable })?.into_any())
     }
 
     pub(super) fn install(py: Python<'_>) -> PyResult<()> {
@@ -224,7 +226,7 @@ impl PyTensor {
         dtype: Option<Bound<'py, PyAny>>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, Self { tensor, writable }) = (slf.py(), slf.get());
+        let (py, Self { tensor, writable, .. }) = (slf.py(), slf.get());
         if !tensor.device().is_host_accessible() {
             return Err(PyTypeError::new_err(format!(
                 "NumPy cannot read memory on {}; use to_device(tensor, \"cpu\") first",

@@ -210,6 +210,19 @@ fn a_stream_of_batches_goes_through_the_c_interface() {
 }
 
 #[test]
+fn pinned_memory_that_left_as_the_cpus_outlives_an_upload_from_it() {
+    let driver = driver();
+    let pinned = arange(&[4]).to_device(Device::CudaPinned).unwrap();
+    let column = pinned.into_device_array("x", &ArrowOptions::new()).unwrap();
+    let stream = DeviceStream::new(column.field().clone(), Device::Cpu, [Ok(column)]);
+    let exported = crate::common::arrays::next_in_c(stream.into_ffi());
+    let reading =
+        Reading::queue(&driver.busy_stream(), CArray::of(&exported).array.buffer(1).cast(), 4);
+    drop(exported);
+    assert_eq!(reading.finish(), [0, 1, 2, 3]);
+}
+
+#[test]
 fn pinned_memory_in_a_cpu_stream_is_waited_for() {
     let driver = driver();
     let there =

@@ -230,3 +230,8 @@ def test_another_module_takes_and_returns_arrow_data(extension):
     assert_array_equal(column, [1, 2])
     assert_array_equal(ad.from_dlpack(matrix), [[1, 3], [2, 4]])
     assert pa.record_batch(tail) == batch[1:]
+
+
+def test_what_python_can_write_is_not_borrowed_as_bools(extension):
+    zero, _ = extension.make(1)
+    assert zero.writable and not extension.lends_bools(zero)

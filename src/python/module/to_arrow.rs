@@ -104,7 +104,7 @@ pub(super) fn from_ragged(
         shapes.map(|shapes| integers("shapes", &shapes)).transpose()?,
     );
     run(py, || {
-        // Python code can write them later, and Arrow trusts them.
+        // Copied once, so that what is checked is what Arrow gets.
         let own = |integers: Tensor| {
             let dtype = if integers.dtype() == DType::I32 { DType::I32 } else { DType::I64 };
             integers

@@ -52,6 +52,12 @@ mod extension {
         Ok(Tensor::new(buffer, DType::U8, Layout::row_major(&[4])?)?)
     }
 
+    /// Whether Rust may borrow the tensor as `bool`s.
+    #[pyfunction]
+    fn lends_bools(tensor: Tensor) -> PyResult<bool> {
+        Ok(tensor.into_buffer()?.as_slice::<bool>().is_ok())
+    }
+
     #[pyfunction]
     fn released() -> usize {
         RELEASED.load(Ordering::SeqCst)
