@@ -115,12 +115,12 @@ fn any_cuts() -> impl Strategy<Value = Vec<usize>> {
 }
 
 proptest! {
-    #![proptest_config(common::config(120))]
+    #![proptest_config(common::config(60))]
 
     #[test]
     fn any_table_becomes_its_matrix(
-        kinds in prop::collection::vec(prop_oneof![8 => Just(0_usize), 4 => 1..4_usize, 1 => 4..8_usize], 1..60),
-        rows in prop_oneof![0..20_usize, 0..700_usize],
+        kinds in prop::collection::vec(prop_oneof![8 => Just(0_usize), 4 => 1..4_usize, 1 => 4..8_usize], 1..150),
+        rows in prop_oneof![0..20_usize, 0..1200_usize],
         cuts in any_cuts(),
         dtype in prop::sample::select(&[DType::I8, DType::F16, DType::F32, DType::F32, DType::I64][..]),
         (down, across) in (prop::sample::select(&[1_isize, -1, 2][..]), prop::sample::select(&[1_isize, 1, -2][..])),

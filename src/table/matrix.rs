@@ -104,8 +104,9 @@ pub(crate) struct Matrix {
 }
 
 /// Scalar columns are transposed this many bytes of each at a time.
-const LINE: usize = 2048;
-/// And this many columns at a time, which the hardware's prefetcher can still follow.
+const LINE: usize = 4096;
+/// And this many columns at a time, which the hardware's prefetcher can still follow. Long output
+/// rows compete for the same cache sets, and do better with half as many.
 const GROUP: usize = 16;
 /// Any other column passes through about this many bytes of scratch at a time.
 const SCRATCH: usize = 32 << 10;
@@ -271,7 +272,8 @@ impl Writer<'_> {
     unsafe fn scalars(&mut self, mut columns: &[Source], rows: Range<usize>) -> Result<()> {
         let (selection, line_bytes) = (self.rows.part(rows.clone()), rows.len() * self.size);
         let first = columns[0].reader.nth(&selection, 0);
-        let group = GROUP.max(32 / self.size);
+        let long_rows = self.layout.shape()[1] * self.size >= 512;
+        let group = if long_rows { GROUP / 2 } else { GROUP }.max(32 / self.size);
         // The gap keeps the lines out of each other's cache sets.
         let pitch = line_bytes + 64;
         let mut lines = smallvec::SmallVec::<[*const u8; 64]>::new();
