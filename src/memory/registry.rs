@@ -97,9 +97,10 @@ pub(super) fn insert(owner: &Arc<Owner>) {
         return;
     }
     let entry = Entry { address, owner: Arc::downgrade(owner) };
-    match shard.near.iter_mut().find(|slot| slot.is_none()) {
-        Some(slot) => *slot = Some(entry),
-        None => drop(shard.far.insert_unique(hash(address), entry, |entry| hash(entry.address))),
+    // The newest entry is the likeliest to be asked for, so it is an older one that moves out.
+    let slot = shard.near.iter().position(Option::is_none).unwrap_or(0);
+    if let Some(older) = shard.near[slot].replace(entry) {
+        shard.far.insert_unique(hash(older.address), older, |entry| hash(entry.address));
     }
     owner.registered.store(true, Ordering::Release);
 }

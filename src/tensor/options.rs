@@ -84,11 +84,9 @@ impl Options {
     /// The options for a copy that is only a step on the way: nothing but the stream.
     pub(crate) fn for_step(&self) -> Self {
         Self {
-            dtype: None,
-            fill: None,
-            copy: CopyPolicy::IfNeeded,
-            allocator: None,
-            ..self.clone()
+            #[cfg(feature = "cuda")]
+            stream: self.stream.clone(),
+            ..Self::new()
         }
     }
 }
