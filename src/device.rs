@@ -7,7 +7,7 @@ use dlpark::ffi::{DLDevice, DLDeviceType};
 /// The place where memory lives.
 ///
 /// It converts to and from DLPack's [`DLDevice`], which is also how to name a device that has no
-/// variant here.
+/// variant here. It prints as, and parses from, a name such as `cpu` or `cuda:0`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
@@ -20,14 +20,17 @@ pub enum Device {
     CudaPinned,
     /// CUDA managed memory, which both the host and the devices can read.
     CudaManaged,
-    /// Any other DLPack device. Its memory is passed along and never read.
-    #[non_exhaustive]
-    Other {
-        /// DLPack's `device_type`.
-        device_type: u32,
-        /// DLPack's `device_id`.
-        id: i32,
-    },
+    /// Any other DLPack device, which [`DLDevice::from`] describes. Its memory is passed along and
+    /// never read. A later release may give such a device a variant of its own.
+    Other(Unnamed),
+}
+
+/// Opaque, because a variant's own fields could be changed to those of a device with a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(unnameable_types)]
+pub struct Unnamed {
+    device_type: u32,
+    id: i32,
 }
 
 impl Device {
@@ -52,7 +55,9 @@ impl From<DLDevice> for Device {
             (DLDeviceType::CUDA, Ok(ordinal)) => Self::Cuda(ordinal),
             (DLDeviceType::CUDAHOST, _) => Self::CudaPinned,
             (DLDeviceType::CUDAMANAGED, _) => Self::CudaManaged,
-            (DLDeviceType(device_type), _) => Self::Other { device_type, id: device.device_id },
+            (DLDeviceType(device_type), _) => {
+                Self::Other(Unnamed { device_type, id: device.device_id })
+            }
         }
     }
 }
@@ -65,7 +70,7 @@ impl From<Device> for DLDevice {
             Device::Cuda(ordinal) => (DLDeviceType::CUDA, ordinal.cast_signed()),
             Device::CudaPinned => (DLDeviceType::CUDAHOST, 0),
             Device::CudaManaged => (DLDeviceType::CUDAMANAGED, 0),
-            Device::Other { device_type, id } => (DLDeviceType(device_type), id),
+            Device::Other(Unnamed { device_type, id }) => (DLDeviceType(device_type), id),
         };
         Self { device_type, device_id }
     }
@@ -78,7 +83,7 @@ impl fmt::Display for Device {
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
             Self::CudaPinned => f.write_str("cuda_pinned"),
             Self::CudaManaged => f.write_str("cuda_managed"),
-            Self::Other { device_type, id } => write!(f, "dlpack_{device_type}:{id}"),
+            Self::Other(Unnamed { device_type, id }) => write!(f, "dlpack_{device_type}:{id}"),
         }
     }
 }

@@ -7,26 +7,28 @@ use dlpark::ffi::{DLDataType, DLDataTypeCode as Code};
 use half::{bf16, f16};
 use num_complex::Complex;
 
+/// Opaque, because a variant's own fields could be changed to those of a type without a size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(unnameable_types)]
+pub struct Unnamed {
+    code: u8,
+    bits: u8,
+    lanes: u16,
+}
+
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident = $name:literal, $code:ident, $bits:literal;)*) => {
         /// The type of a tensor's elements: any DLPack type that fills whole bytes.
         ///
-        /// It prints as NumPy and PyTorch name it, such as `float32`.
+        /// It prints as, and parses from, the name that NumPy and PyTorch use, such as `float32`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
             $($(#[$doc])* $variant,)*
             /// Any other type, such as a vector of several lanes. Its values are moved and
-            /// never interpreted. Made by [`DType::from_dlpack`].
-            #[non_exhaustive]
-            Other {
-                /// DLPack's type code.
-                code: u8,
-                /// The bits in one lane.
-                bits: u8,
-                /// The lanes in one element.
-                lanes: u16,
-            },
+            /// never interpreted. [`DType::from_dlpack`] makes one, and [`DType::to_dlpack`]
+            /// describes it. A later release may give such a type a variant of its own.
+            Other(Unnamed),
         }
 
         impl DType {
@@ -38,7 +40,7 @@ macro_rules! dtypes {
                 match (code, bits, lanes) {
                     $((Code::$code, $bits, 1) => Some(Self::$variant),)*
                     _ if total == 0 || total % 8 != 0 => None,
-                    _ => Some(Self::Other { code: code.0, bits, lanes }),
+                    _ => Some(Self::Other(Unnamed { code: code.0, bits, lanes })),
                 }
             }
 
@@ -47,12 +49,12 @@ macro_rules! dtypes {
             pub const fn to_dlpack(self) -> DLDataType {
                 match self {
                     $(Self::$variant => DLDataType { code: Code::$code, bits: $bits, lanes: 1 },)*
-                    Self::Other { code, bits, lanes } => DLDataType { code: Code(code), bits, lanes },
+                    Self::Other(Unnamed { code, bits, lanes }) => DLDataType { code: Code(code), bits, lanes },
                 }
             }
 
             /// The type that prints as `name`.
-            pub fn from_name(name: &str) -> Option<Self> {
+            pub(crate) fn from_name(name: &str) -> Option<Self> {
                 match name {
                     $($name => Some(Self::$variant),)*
                     _ => {
@@ -72,7 +74,7 @@ macro_rules! dtypes {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self {
                     $(Self::$variant => f.write_str($name),)*
-                    Self::Other { code, bits, lanes } => write!(f, "dlpack_{code}_{bits}x{lanes}"),
+                    Self::Other(Unnamed { code, bits, lanes }) => write!(f, "dlpack_{code}_{bits}x{lanes}"),
                 }
             }
         }

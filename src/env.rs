@@ -19,7 +19,6 @@
 //! ```
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::panic::catch_unwind;
 use std::sync::Arc;
 
 use dlpark::DlpackFlags;
@@ -34,6 +33,7 @@ use crate::layout::{Axes, Layout};
 pub use crate::memory::scope::{allocator, with_allocator};
 use crate::memory::{Allocator, Block, Request, scope};
 use crate::tensor::Tensor;
+use crate::unwind;
 
 /// Uninitialised memory from this thread's allocator, whose errors are returned as they are.
 pub fn allocate(request: &Request) -> Result<Block> {
@@ -58,7 +58,8 @@ pub fn dlpack_allocator() -> DLPackManagedTensorAllocator {
 }
 
 /// A C library's allocator as one of ours, or `None` for a null pointer. What it returns is checked
-/// against what was asked for, and its errors keep their kind and message.
+/// against what was asked for, and its errors keep their kind and message. A CUDA device is waited
+/// for after each allocation, because a caching allocator may have work pending on the block.
 ///
 /// # Safety
 /// `allocate` follows DLPack's contract on any thread for as long as the result lives, and each
@@ -91,7 +92,7 @@ unsafe extern "C" fn allocate_for_c(
     context: *mut c_void,
     set_error: Option<SetError>,
 ) -> c_int {
-    let outcome = catch_unwind(|| {
+    let outcome = unwind::catch(|| {
         // SAFETY: each pointer is null or valid, and so is the prototype's shape.
         let result = match unsafe { (prototype.as_ref(), out.is_null()) } {
             // SAFETY: as above.
@@ -107,11 +108,7 @@ unsafe extern "C" fn allocate_for_c(
             return 0;
         }
         Ok(Err(failure)) => failure,
-        Err(payload) => {
-            // Dropping the payload could panic again.
-            std::mem::forget(payload);
-            ("RuntimeError".into(), "the allocator panicked".into())
-        }
+        Err(text) => ("RuntimeError".into(), format!("the allocator panicked: {text}")),
     };
     if let Some(set_error) = set_error {
         let text = |text: String| CString::new(text.replace('\0', "\\0")).unwrap_or_default();
@@ -175,6 +172,9 @@ impl Allocator for Foreign {
                 request.shape(),
             )));
         }
+        // PyTorch hands a block out again while its own streams still use it.
+        #[cfg(feature = "cuda")]
+        crate::cuda::settle(request.device(), None)?;
         // SAFETY: the elements are adjacent and ours alone until the deleter runs.
         Ok(unsafe { Block::from_raw(found.lowest, found.len, found.device, move || drop(tensor)) })
     }

@@ -40,10 +40,13 @@ mod kernel;
 mod layout;
 pub mod loader;
 mod memory;
+mod names;
+mod ptr;
 #[cfg(feature = "python")]
 pub mod python;
 mod table;
 mod tensor;
+mod unwind;
 
 #[cfg(feature = "ndarray")]
 pub use ndarray;
@@ -66,7 +69,7 @@ pub use self::table::{Order, PadOptions, Side, Table};
 pub use self::tensor::{CopyPolicy, Options, Tensor, View, ViewMut, group};
 #[cfg(feature = "cuda")]
 pub use {
-    self::memory::cuda::{CudaAllocator, release_staging},
+    self::memory::cuda::{CudaAllocator, release_cuda_staging},
     cudarc,
 };
 

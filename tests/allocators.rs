@@ -431,3 +431,67 @@ fn a_c_allocator_serves_the_environment_and_is_checked() {
     });
     FOREIGN.with(|foreign| assert_eq!(foreign.allocated.get(), foreign.released.get()));
 }
+
+#[test]
+fn a_block_that_was_one_of_our_exports_has_one_owner() {
+    // SAFETY: `foreign` returns new memory.
+    let allocator = unsafe { env::from_dlpack_allocator(Some(foreign)) }.unwrap();
+    let tensor = Tensor::zeros_in(&[1, 2], DType::F32, Device::Cpu, allocator).unwrap();
+    let mut buffer = tensor.into_buffer().unwrap();
+    let arrow = buffer.clone().into_arrow().unwrap();
+    let reader = arrow_device::DeviceBuffer::from(arrow.clone());
+    drop(arrow);
+    assert_error!(buffer.as_mut_slice::<u8>(), Error::Shared);
+    drop(reader);
+    buffer.as_mut_slice::<u8>().unwrap();
+}
+
+#[test]
+fn panics_in_all_that_an_owner_holds_stay_out_of_a_deleter() {
+    #[derive(Debug)]
+    struct Bomb(Counter);
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            self.0.bump();
+            panic!("expected by this test");
+        }
+    }
+    impl Allocator for Bomb {
+        fn allocate(&self, request: &Request) -> Result<Block, Error> {
+            let bomb = Bomb(self.0.clone());
+            Ok(VecAllocator::new().allocate(request)?.on_release(move |_| drop(bomb)))
+        }
+    }
+    let panics = Counter::default();
+    let tensor = Tensor::zeros_in(&[1], DType::U8, Device::Cpu, Arc::new(Bomb(panics.clone())));
+    let tensor = tensor.unwrap();
+    #[cfg(feature = "pool")]
+    {
+        use arrow_buffer::{MemoryPool, MemoryReservation};
+        #[derive(Debug)]
+        struct Accounts(Counter);
+        impl MemoryReservation for Bomb {
+            fn size(&self) -> usize {
+                0
+            }
+            fn resize(&mut self, _: usize) {}
+        }
+        impl MemoryPool for Accounts {
+            fn reserve(&self, _: usize) -> Box<dyn MemoryReservation> {
+                Box::new(Bomb(self.0.clone()))
+            }
+            fn available(&self) -> isize {
+                0
+            }
+            fn used(&self) -> usize {
+                0
+            }
+            fn capacity(&self) -> usize {
+                0
+            }
+        }
+        tensor.clone().into_buffer().unwrap().claim(&Accounts(panics.clone()));
+    }
+    drop(tensor.into_dlpack().unwrap());
+    assert_eq!(panics.get(), if cfg!(feature = "pool") { 3 } else { 2 });
+}

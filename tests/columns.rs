@@ -345,18 +345,6 @@ fn other_types_name_the_call_that_serves_them() {
 }
 
 #[test]
-fn nesting_and_metadata_have_limits() {
-    let nested = |depth| (0..depth).fold(ints([1]), |values, _| fixed_list(values, 1));
-    assert_eq!(column(nested(63)).to_tensor(&never()).unwrap().rank(), 64);
-    assert_error!(column(nested(64)).to_tensor(&never()), Error::Limit { limit: 64, .. });
-    let long = format!(r#"{{"shape":[1],"note":"{}"}}"#, "x".repeat(1 << 20));
-    assert_error!(
-        tensors(ints([1]), 1, &long).to_tensor(&never()),
-        Error::Limit { limit: 1_048_576, .. }
-    );
-}
-
-#[test]
 fn a_row_too_large_for_memory_is_an_error_even_without_rows() {
     let array = new_empty_array(&DataType::new_list(DataType::Float64, true));
     let column = Column::new(

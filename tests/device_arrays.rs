@@ -172,8 +172,17 @@ fn other_devices_pass_through_unread() {
 #[test]
 fn a_stream_carries_its_arrays_and_then_its_error() {
     let array = || arange(&[2]).into_device_array("x", &ArrowOptions::new()).map_err(Error::from);
+    #[derive(Debug)]
+    struct Unprintable;
+    impl std::error::Error for Unprintable {}
+    impl std::fmt::Display for Unprintable {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            panic!("no text")
+        }
+    }
     type Next = fn() -> Result<DeviceArray, Error>;
-    let sources: [(Next, &str); 3] = [
+    let sources: [(Next, &str); 4] = [
+        (|| Err(Error::External(Unprintable.into())), "panicked: no text"),
         (|| Err(Error::External("the disk is gone".into())), "the disk is gone"),
         (|| panic!("expected by this test"), "panicked"),
         (|| Ok(DeviceArray::from_record_batch(every_type())?), "its field says Int32"),
@@ -195,6 +204,51 @@ fn a_stream_carries_its_arrays_and_then_its_error() {
         unsafe { DeviceStream::from_ffi(ArrowDeviceArrayStream::empty()) },
         Error::Descriptor { .. }
     );
+}
+
+#[test]
+fn no_child_is_taken_for_another_type() {
+    use arrow_array::{BinaryArray, MapArray, StringArray, UnionArray};
+    let union = |types: [(i8, DataType); 2]| {
+        let fields = types.map(|(id, data_type)| (id, Field::new("", data_type, true).into()));
+        let mut children = vec![
+            Arc::new(BinaryArray::from_vec(vec![&[0xFF]])) as _,
+            Arc::new(StringArray::from(vec!["a"])) as _,
+        ];
+        children.rotate_left(fields[0].0 as usize);
+        UnionArray::try_new(fields.into_iter().collect(), vec![0].into(), None, children).unwrap()
+    };
+    let map =
+        |types| MapArray::new_from_strings(["key"].into_iter(), &union(types), &[0, 1]).unwrap();
+    let field = |array: &dyn Array| Field::new("x", array.data_type().clone(), true);
+
+    let lying = union([(0, DataType::Utf8), (1, DataType::Utf8)]);
+    assert_error!(
+        DeviceArray::from_arrow(field(&lying), Arc::new(lying)),
+        Error::MalformedColumn { .. }
+    );
+    let honest = Arc::new(map([(0, DataType::Binary), (1, DataType::Utf8)]));
+    let swapped = field(&map([(1, DataType::Utf8), (0, DataType::Binary)]));
+    assert_error!(DeviceArray::from_arrow(swapped, honest.clone()), Error::MalformedColumn { .. });
+    DeviceArray::from_arrow(field(&*honest), honest).unwrap();
+}
+
+#[test]
+fn a_c_export_counts_as_a_foreign_writer() {
+    let flags = arrow_device::Tensor::from(vec![true]);
+    let array = flags.clone().into_device_array("x", &ArrowOptions::new().bool8(true)).unwrap();
+    let export = array.into_ffi().unwrap();
+    assert_error!(flags.as_slice::<bool>(), Error::ForeignWritable { .. });
+    drop(export);
+    assert_eq!(flags.as_slice::<bool>().unwrap(), [true]);
+}
+
+#[test]
+fn a_move_does_not_pass_over_a_cast() {
+    let array = DeviceArray::from_record_batch(every_type()).unwrap();
+    for options in [Options::new().dtype(arrow_device::DType::F32), Options::new().fill(0)] {
+        assert_error!(array.to_device_with(Device::Cpu, &options), Error::InvalidArgument { .. });
+    }
 }
 
 #[cfg(not(feature = "cuda"))]

@@ -292,7 +292,9 @@ fn unreadable_devices_pass_through_untouched() {
             (tensor.data, tensor.byte_offset, tensor.device) = (handle, 64, device)
         }))
         .unwrap();
-        assert!(matches!(tensor.device(), Device::Other { id: 3, .. }));
+        assert!(matches!(tensor.device(), Device::Other(_)));
+        assert_eq!(tensor.device(), device.into());
+        assert_eq!(DLDevice::from(tensor.device()).device_id, 3);
         assert_error!(
             tensor.contiguous(),
             Error::NotOnHost { .. } | Error::UnsupportedDevice { .. }
@@ -326,10 +328,7 @@ fn every_type_of_whole_bytes_survives_a_copy_and_a_column() {
         }))
         .unwrap();
         let dtype = tensor.dtype();
-        assert_eq!(
-            (dtype.to_dlpack(), DType::from_name(&dtype.to_string())),
-            (described, Some(dtype))
-        );
+        assert_eq!((dtype.to_dlpack(), dtype.to_string().parse().ok()), (described, Some(dtype)));
         if dtype == DType::Bool {
             continue;
         }

@@ -73,14 +73,14 @@ proptest! {
             let options = LoaderOptions::new(batch_size).shuffle(shuffle).seed(3).window(window).shard(rank, world).prefetch(prefetch).rows(rows);
             let mut own = loader(points(rows, chunk), stream, options.clone()).unwrap();
             let batches = ids(&mut own, 0);
-            prop_assert_eq!(own.batches(), Some(batches.len()));
+            prop_assert_eq!(own.num_batches(), Some(batches.len()));
             prop_assert!(batches.iter().rev().skip(1).all(|batch| batch.len() == batch_size) && batches.iter().all(|batch| !batch.is_empty()));
             prop_assert!(shuffle || batches.concat().is_sorted());
             prop_assert_eq!(&ids(&mut loader(points(rows, 1000), stream, options.clone()).unwrap(), 0), &batches);
 
             let mut full_only = loader(points(rows, chunk), stream, options.drop_last(true)).unwrap();
             let full: Vec<_> = batches.iter().filter(|batch| batch.len() == batch_size).cloned().collect();
-            prop_assert_eq!((full_only.batches(), ids(&mut full_only, 0)), (Some(full.len()), full));
+            prop_assert_eq!((full_only.num_batches(), ids(&mut full_only, 0)), (Some(full.len()), full));
             all.extend(batches.concat());
         }
         all.sort_unstable();

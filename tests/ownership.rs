@@ -127,7 +127,7 @@ fn the_first_half_comes_back_as_that_half() {
 #[test]
 fn the_second_half_is_refused_or_shifted_in_place() {
     let (values, original) = roomy();
-    let half = DeviceBuffer::from_vec(values).slice_as::<i32>(3..).unwrap();
+    let half = DeviceBuffer::from_vec(values).slice_elements::<i32>(3..).unwrap();
     let (half, error) = through_arrow(half).into_vec::<i32>().unwrap_err().into_parts();
     assert!(matches!(error, Error::PartOfAllocation { offset: 12, .. }));
     let values = half.into_vec_or_copy::<i32>().unwrap();
@@ -383,7 +383,7 @@ fn device_memory_is_never_shown_to_the_host() {
         (buffer.host_ptr(), buffer.device_ptr().map(<*const _>::addr)),
         (None, Some(0x1000))
     );
-    assert_eq!(buffer.slice_as::<f32>(1..3).unwrap().device_ptr().unwrap().addr(), 0x1004);
+    assert_eq!(buffer.slice_elements::<f32>(1..3).unwrap().device_ptr().unwrap().addr(), 0x1004);
     assert_error!(buffer.as_slice::<u8>(), Error::NotOnHost { device: Device::Cuda(1), .. });
     assert_error!(buffer.to_vec::<u8>(), Error::NotOnHost { .. });
     let buffer = buffer.into_arrow().unwrap_err().into_inner();
@@ -402,8 +402,8 @@ fn reinterpretation_checks_size_alignment_and_range() {
         buffer.slice(1..5).unwrap().as_slice::<u32>(),
         Error::Misaligned { align: 4, .. }
     );
-    assert_error!(buffer.slice_as::<u64>(..3), Error::OutOfBounds { .. });
-    assert_error!(buffer.slice_as::<u64>(..=usize::MAX), Error::Overflow);
+    assert_error!(buffer.slice_elements::<u64>(..3), Error::OutOfBounds { .. });
+    assert_error!(buffer.slice_elements::<u64>(..=usize::MAX), Error::Overflow);
 }
 
 #[test]

@@ -414,3 +414,24 @@ fn tensors_and_lists_of_vectors_are_padded() {
         &array
     );
 }
+
+#[test]
+fn an_array_whose_nested_names_contradict_its_schema_is_refused() {
+    use arrow_array::{Array, RecordBatch, RecordBatchOptions, StructArray, cast::AsArray};
+    let rows = arrow_device::Ragged::new(arange(&[2]), vec![0, 2].into()).unwrap();
+    let shapes = Tensor::from_vec(vec![2], &[1, 1]).unwrap();
+    let (field, array) = rows.with_shapes(shapes).unwrap().into_arrow("x").unwrap();
+    let parts = ["shape", "data"].into_iter().zip(array.as_struct().columns().to_vec());
+    let renamed = parts.map(|(name, part)| {
+        (arrow_schema::Field::new(name, part.data_type().clone(), true).into(), part)
+    });
+    let batch = RecordBatch::try_new_with_options(
+        arrow_schema::Schema::new(vec![field]).into(),
+        vec![Arc::new(StructArray::from(renamed.collect::<Vec<_>>()))],
+        &RecordBatchOptions::new().with_match_field_names(false),
+    );
+    assert_error!(
+        Table::from(batch.unwrap()).to_matrix(Order::RowMajor, &Options::new()),
+        Error::MalformedColumn { .. }
+    );
+}

@@ -4,10 +4,8 @@ Inputs are anything with the Arrow PyCapsule or DLPack protocol, and outputs off
 `torch.from_dlpack(tensor)`, `pyarrow.array(array)` and `pyarrow.record_batch(batch)` just work.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from . import _native
+from . import _extension_types, _native
+from ._allocator import use_allocator
 from ._extension_types import register_pyarrow_types
 from ._loader import Column, Loader, Matrix, Padded
 from ._native import (
@@ -61,20 +59,11 @@ __all__ = [
 ]
 
 
-@contextmanager
-def use_allocator(framework: object) -> Iterator[None]:
-    """Take this thread's results from a framework's allocator, as in `use_allocator(torch)`.
-
-    `framework` is a module, tensor class or tensor with DLPack's C exchange API, or None for the
-    default. Scopes nest.
-    """
-    previous = _native.Allocator(framework).install()
-    try:
-        yield
-    finally:
-        previous.install()
+# Stored pickles name these classes and the function below, so those names never move.
+Loader.__module__ = Column.__module__ = Matrix.__module__ = Padded.__module__ = __name__
 
 
 def _unpickle(version: int, kind: str, data: object, *details: object) -> object:
-    # Stored pickles call this by name, so it never moves.
+    if (version, kind) == (1, "element_type"):
+        return _extension_types.element_type(data)
     return _native.unpickle(version, kind, data, *details)

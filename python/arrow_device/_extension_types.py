@@ -15,7 +15,7 @@ _SIZES = {
 
 
 @cache
-def _element_type(name: str) -> Any:
+def element_type(name: str) -> Any:
     import pyarrow as pa
 
     class ElementType(pa.ExtensionType):  # type: ignore[misc]
@@ -32,7 +32,9 @@ def _element_type(name: str) -> Any:
             return cls()
 
         def __reduce__(self) -> tuple[Any, ...]:
-            return _element_type, (name,)
+            from . import _unpickle
+
+            return _unpickle, (1, "element_type", name)
 
     return ElementType()
 
@@ -47,4 +49,4 @@ def register_pyarrow_types() -> None:
 
     for name in _SIZES:
         with suppress(pa.ArrowKeyError):
-            pa.register_extension_type(_element_type(name))
+            pa.register_extension_type(element_type(name))

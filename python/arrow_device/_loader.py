@@ -161,11 +161,16 @@ class Loader:
         if data := _torch_data():
             data.IterableDataset.register(Loader)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_native"}
+    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+        # The attributes are a stored format. A change to them needs a new version and a migration.
+        return 1, {name: value for name, value in vars(self).items() if name != "_native"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        if state[0] != 1:
+            raise ValueError(
+                f"this pickle holds a loader of format {state[0]}; upgrade arrow_device to read it"
+            )
+        vars(self).update(state[1])
         self._build()
 
     def set_epoch(self, epoch: int) -> None:

@@ -206,6 +206,13 @@ impl Level {
         (level, child)
     }
 
+    /// Whether the level stores nothing for each slot, not even a bit.
+    pub(crate) fn is_implicit(&self) -> bool {
+        matches!(self.slots, Slots::Fixed { .. } | Slots::RunEnd { .. })
+            && self.shapes.is_none()
+            && self.nulls.is_none()
+    }
+
     #[inline]
     pub(crate) fn is_null(&self, slot: usize) -> bool {
         self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(slot))

@@ -192,6 +192,7 @@ impl Conversion {
         if level.nulls.is_some() && self.fill().is_none() {
             return false;
         }
+        assert_eq!(out.len(), slots.len() * self.dtype().size());
         let (values, block) = (chunk.leaf.bytes(0..level.child_len, size), SCRATCH / size);
         slots.step_by(block).zip(out.chunks_mut(block * self.dtype().size())).all(|(start, out)| {
             let value =

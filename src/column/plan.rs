@@ -189,7 +189,7 @@ fn variable_shape<'a>(
 }
 
 /// The positions of a variable-shape tensor's `data` and `shape`.
-pub(super) fn tensor_fields(fields: &Fields) -> Option<(usize, usize)> {
+pub(crate) fn tensor_fields(fields: &Fields) -> Option<(usize, usize)> {
     (fields.len() == 2).then_some((fields.find("data")?.0, fields.find("shape")?.0))
 }
 

@@ -77,7 +77,10 @@ impl Ragged {
                 });
             }
         }
-        (0..self.len()).try_for_each(|row| self.shape(row, self.span(row)?.len()).map(drop))
+        // Broadcast rows can be countless, and are all alike.
+        let alike = [&self.offsets].into_iter().chain(self.shapes()).all(|it| it.strides()[0] == 0);
+        let distinct = if alike { self.len().min(1) } else { self.len() };
+        (0..distinct).try_for_each(|row| self.shape(row, self.span(row)?.len()).map(drop))
     }
 
     /// The number of rows.
@@ -112,7 +115,7 @@ impl Ragged {
 
     /// The offsets and shapes stay on the host, where they are read.
     #[cfg(feature = "extension-module")]
-    pub(crate) fn with_values_on(self, device: crate::Device) -> Result<Self> {
+    pub(crate) fn with_values_on(self, device: crate::device::Device) -> Result<Self> {
         Ok(Self { values: self.values.to_device(device)?, ..self })
     }
 
@@ -175,10 +178,20 @@ impl Ragged {
     /// Contiguous values are not copied, except that `bool` is packed into bits. Offsets that
     /// foreign code could change are, because Arrow trusts them.
     pub fn into_arrow(self, name: &str) -> Result<(Field, ArrayRef), Rejected<Self>> {
-        Ok(or_reject!(self.to_arrow(name, &ArrowOptions::new()), self))
+        self.into_arrow_with(name, &ArrowOptions::new())
     }
 
-    pub(crate) fn to_arrow(&self, name: &str, options: &ArrowOptions) -> Result<(Field, ArrayRef)> {
+    /// Like [`into_arrow`](Self::into_arrow). The options apply to the values, whose inner axes
+    /// become fixed-size lists by default, and the allocator also to copied offsets and shapes.
+    pub fn into_arrow_with(
+        self,
+        name: &str,
+        options: &ArrowOptions,
+    ) -> Result<(Field, ArrayRef), Rejected<Self>> {
+        Ok(or_reject!(self.to_arrow(name, options), self))
+    }
+
+    fn to_arrow(&self, name: &str, options: &ArrowOptions) -> Result<(Field, ArrayRef)> {
         let nested = ArrowOptions {
             kind: options.kind.or(Some(ColumnKind::FixedSizeList)),
             ..options.clone()
@@ -190,18 +203,16 @@ impl Ragged {
         };
         let settled = self.from_column || self.offsets.buffer.is_private();
         let copy = if settled { CopyPolicy::IfNeeded } else { CopyPolicy::Always };
-        let offsets = self
-            .offsets
-            .contiguous_with(&Options::new().dtype(dtype).copy(copy))?
-            .into_span()
-            .into_arrow()?;
+        let integers = |dtype, copy| options.tensor.clone().dtype(dtype).copy(copy);
+        let offsets =
+            self.offsets.contiguous_with(&integers(dtype, copy))?.into_span().into_arrow()?;
         let lists = ArrayData::builder(data_type.clone()).len(self.len()).add_buffer(offsets);
         let lists = make_array(lists.add_child_data(values.to_data()).build()?);
 
         let Some((shapes, metadata)) = &self.shapes else {
             return Ok((Field::new(name, data_type, true), lists));
         };
-        let shapes = shapes.contiguous_with(&Options::new().dtype(DType::I32))?;
+        let shapes = shapes.contiguous_with(&integers(DType::I32, CopyPolicy::IfNeeded))?;
         let (shape_field, shapes) =
             shapes.to_arrow("shape", &ArrowOptions::new().kind(ColumnKind::FixedSizeList))?;
         let tensors = StructArray::try_new(

@@ -143,9 +143,11 @@ impl Reader {
             }
         }
         let shape: Axes<usize> = own.iter().flatten().copied().collect();
-        // Slot by slot, so that the usual column is settled by its first.
-        (first..slots.end).try_for_each(|slot| {
-            level.runs(slot..slot + 1, &shape, &mut |run| match run {
+        // Slot by slot, so that the usual column is settled by its first. Slots that store nothing
+        // of their own can be countless, and go at once.
+        let step = if level.is_implicit() { slots.len() } else { 1 };
+        (first..slots.end).step_by(step).try_for_each(|slot| {
+            level.runs(slot..slots.end.min(slot + step), &shape, &mut |run| match run {
                 Run::Null(_) => Ok(()),
                 Run::Child(children) => self.discover(chunk, depth + 1, children, dims),
                 Run::Repeat { child, .. } => {
@@ -443,7 +445,17 @@ fn same_storage(expected: &DataType, found: &DataType) -> bool {
         | (LargeList(a), LargeList(b))
         | (ListView(a), ListView(b))
         | (LargeListView(a), LargeListView(b)) => same(a, b),
-        (Map(a, _), Map(b, _)) => a.data_type().equals_datatype(b.data_type()),
+        // Libraries disagree on what a map's key and value are called.
+        (Map(a, _), Map(b, _)) => match (a.data_type(), b.data_type()) {
+            (Struct(a), Struct(b)) => {
+                a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b))
+            }
+            _ => false,
+        },
+        (Union(a, a_mode), Union(b, b_mode)) => {
+            (a.len(), a_mode) == (b.len(), b_mode)
+                && a.iter().zip(b.iter()).all(|(a, b)| a.0 == b.0 && same(a.1, b.1))
+        }
         (FixedSizeList(a, a_size), FixedSizeList(b, b_size)) => a_size == b_size && same(a, b),
         (RunEndEncoded(a_ends, a), RunEndEncoded(b_ends, b)) => same(a_ends, b_ends) && same(a, b),
         (Dictionary(a_keys, a), Dictionary(b_keys, b)) => a_keys == b_keys && same_storage(a, b),

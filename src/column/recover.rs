@@ -42,10 +42,18 @@ use crate::memory::DeviceBuffer;
 /// assert_eq!((ids.len(), points.len()), (2, 6));
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
-pub trait IntoVec<V>: Sized {
+///
+/// Only this crate implements it.
+pub trait IntoVec<V>: Sealed {
     /// The `Vec`s, or the input and the reason.
     fn into_vec(self) -> Result<V, Rejected<Self>>;
 }
+
+#[expect(unnameable_types)]
+pub trait Sealed: Sized {}
+impl<P: ArrowPrimitiveType> Sealed for PrimitiveArray<P> {}
+impl Sealed for ArrayRef {}
+impl Sealed for RecordBatch {}
 
 impl<P: ArrowPrimitiveType<Native: CheckedBitPattern>> IntoVec<Vec<P::Native>>
     for PrimitiveArray<P>

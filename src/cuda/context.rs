@@ -1,12 +1,14 @@
 //! Finding the driver, and each device's context and stream.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::{CudaContext, result, sys};
 
 use super::{Stream, check, insist};
+use crate::device::Device;
 use crate::error::{Error, Result};
 
 /// Our stream on each device that has been used. They last as long as the process.
@@ -95,14 +97,85 @@ pub fn stream_handle(stream: &Stream) -> usize {
     stream.cu_stream().expose_provenance().max(1)
 }
 
-/// Waits for all work in `context`, on any library's streams. For `None` that is every device
-/// that has been used.
-pub(crate) fn synchronize(context: Option<&Arc<CudaContext>>) -> Result<()> {
-    let Some(context) = context else {
-        let streams: Vec<_> = opened().values().cloned().collect();
-        return streams.iter().try_for_each(|stream| synchronize(Some(stream.context())));
+/// The default stream for memory on `device`, where frameworks work unless told otherwise. `None`
+/// if it has none, or this machine lacks the device.
+pub(crate) fn legacy_stream(device: Device) -> Result<Option<Arc<Stream>>> {
+    let own = match device {
+        Device::Cuda(ordinal) => default_stream(ordinal),
+        Device::CudaManaged => any_stream(),
+        _ => return Ok(None),
     };
+    Ok(if_present(own)?.map(|stream| stream.context().default_stream()))
+}
+
+/// Memory that only passes through a machine without its device has no work on it.
+fn if_present<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(Error::CudaUnavailable { .. } | Error::NoSuchDevice { .. }) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Waits for all work in `context`, on any library's streams.
+pub(crate) fn synchronize(context: &CudaContext) -> Result<()> {
     enter(context, || check("cuCtxSynchronize", result::ctx::synchronize()))
+}
+
+/// Waits for all work that any library might have on `device`'s memory, which belongs to the
+/// `owning` context, or else to a primary one.
+pub(crate) fn settle(device: Device, owning: Option<&CudaContext>) -> Result<()> {
+    owning.map_or(Ok(()), synchronize)?;
+    let wait_for = |ordinal| synchronize(&*context(ordinal)?);
+    match (device, owning) {
+        (Device::Cuda(ordinal), None) => if_present(wait_for(ordinal)).map(drop),
+        // Any device can reach these, also one that only another library has opened. If we have
+        // not used CUDA at all, the memory is another library's, and so is the waiting.
+        (Device::CudaPinned | Device::CudaManaged, _)
+            if owning.is_some() || !opened().is_empty() =>
+        {
+            (0..device_count()?)
+                .try_for_each(|it| if is_active(it)? { wait_for(it) } else { Ok(()) })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether anything in the process uses the device.
+fn is_active(ordinal: u32) -> Result<bool> {
+    let device = check("cuDeviceGet", result::device::get(ordinal.cast_signed()))?;
+    let (mut flags, mut active) = (0, 0);
+    // SAFETY: the device is the driver's own answer, and both pointers are valid for a write.
+    let status =
+        unsafe { sys::cuDevicePrimaryCtxGetState(device, &raw mut flags, &raw mut active) };
+    check("cuDevicePrimaryCtxGetState", status.result()).map(|()| active != 0)
+}
+
+/// A context or stream of cudarc's. Dropping the last one makes its context current, which this
+/// undoes.
+#[derive(Debug)]
+pub(crate) struct Held<T>(Option<Arc<T>>);
+
+impl<T> From<Arc<T>> for Held<T> {
+    fn from(value: Arc<T>) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T> Deref for Held<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only by the drop")
+    }
+}
+
+impl<T> Drop for Held<T> {
+    fn drop(&mut self) {
+        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
+            let _restore = Restore::current();
+            drop(last);
+        }
+    }
 }
 
 /// Runs `body` with `context` current. The thread's own is put back, or a framework would find

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, result, sys};
 
-use super::{Stream, check, enter, insist};
+use super::{Held, Stream, check, enter, insist};
 use crate::error::Result;
 
 /// The end of the work that was queued on a stream at one time. It is recorded only once.
 #[derive(Debug)]
 pub(crate) struct Event {
     handle: sys::CUevent,
-    context: Arc<CudaContext>,
+    context: Held<CudaContext>,
 }
 
 // SAFETY: the driver lets any thread use an event.
@@ -27,7 +27,7 @@ pub(crate) fn enqueue(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Res
             "cuEventCreate",
             result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING),
         )?;
-        let event = Event { handle, context: Arc::clone(stream.context()) };
+        let event = Event { handle, context: Arc::clone(stream.context()).into() };
         // SAFETY: both handles are live and of the current context.
         let record =
             || check("cuEventRecord", unsafe { result::event::record(handle, stream.cu_stream()) });

@@ -4,16 +4,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::CudaContext;
 
-use super::{Event, Stream, context, synchronize};
+use super::{Event, Held, Stream, settle};
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// A fence with nothing pending never calls the driver. No lock is held while the host waits.
 #[derive(Debug)]
 pub(crate) struct Fence {
     device: Device,
     /// Where it is not the device's primary one.
-    context: Option<Arc<CudaContext>>,
+    context: Option<Held<CudaContext>>,
     state: Mutex<State>,
 }
 
@@ -32,7 +32,9 @@ impl Fence {
     #[inline]
     pub(crate) fn new(device: Device, context: Option<Arc<CudaContext>>) -> Option<Box<Self>> {
         let managed = matches!(device, Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged);
-        managed.then(|| Box::new(Self { device, context, state: Mutex::default() }))
+        managed.then(|| {
+            Box::new(Self { device, context: context.map(Held::from), state: Mutex::default() })
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -49,6 +51,10 @@ impl Fence {
 
     pub(crate) fn mark_exported(&self) {
         self.state().exported = true;
+    }
+
+    pub(crate) fn is_exported(&self) -> bool {
+        self.state().exported
     }
 
     /// The events that a reader has to wait for.
@@ -96,22 +102,11 @@ impl Fence {
     /// Blocks until nothing uses the memory. Only its last or only holder may ask.
     pub(crate) fn quiesce(&self) -> Result<()> {
         self.wait(true)?;
-        if !self.state().exported {
+        if !self.is_exported() {
             return Ok(());
         }
-        let outcome = match (&self.context, self.device) {
-            (None, Device::Cuda(ordinal)) => {
-                context(ordinal).and_then(|context| synchronize(Some(&context)))
-            }
-            (context, _) => synchronize(context.as_ref()),
-        };
-        match outcome {
-            // Memory that only passed through a machine without this device has no work on it.
-            Ok(()) | Err(Error::CudaUnavailable { .. } | Error::NoSuchDevice { .. }) => {
-                self.state().exported = false
-            }
-            Err(error) => return Err(error),
-        }
+        settle(self.device, self.context.as_deref())?;
+        self.state().exported = false;
         Ok(())
     }
 }

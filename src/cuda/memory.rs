@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, DriverError, result, sys};
 use super::{Stream, check, context, enter, insist};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernel::SharedPtr;
+use crate::ptr::SharedPtr;
 
 /// Device, pinned or managed memory, aligned to at least 256 bytes and freed on drop.
 pub(crate) struct Allocation {
@@ -18,6 +18,9 @@ pub(crate) struct Allocation {
 
 impl Allocation {
     pub(crate) fn new(context: Arc<CudaContext>, device: Device, bytes: usize) -> Result<Self> {
+        if device == Device::CudaManaged {
+            check_managed(&context)?;
+        }
         let ptr = enter(&context, || {
             // SAFETY: a context is current, and the result is treated as uninitialised.
             let (call, outcome) = unsafe {
@@ -53,7 +56,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: the memory is ours, and its owner has waited for the work on it.
+        // SAFETY: the memory is ours. Its owner has waited for the work on it, or would have leaked it.
         let free = || unsafe {
             match self.device {
                 Device::CudaPinned => check("cuMemFreeHost", result::free_host(self.ptr().cast())),
@@ -61,6 +64,20 @@ impl Drop for Allocation {
             }
         };
         insist(|| enter(&self.context, free));
+    }
+}
+
+/// Without this ability, the host faults on any managed memory while any kernel runs.
+pub(crate) fn check_managed(context: &CudaContext) -> Result<()> {
+    let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
+    // SAFETY: the context keeps its device valid.
+    match check("cuDeviceGetAttribute", unsafe {
+        result::device::get_attribute(context.cu_device(), attribute)
+    })? {
+        0 => Err(Error::CudaUnavailable {
+            reason: "on this system the host cannot use managed memory beside a running kernel; use pinned memory",
+        }),
+        _ => Ok(()),
     }
 }
 

@@ -17,7 +17,9 @@ use cudarc::driver::DriverError;
 
 #[cfg(feature = "python")]
 pub(crate) use self::context::foreign_stream;
-pub(crate) use self::context::{any_stream, default_stream, enter, new_stream, synchronize};
+pub(crate) use self::context::{
+    Held, any_stream, default_stream, enter, legacy_stream, new_stream, settle, synchronize,
+};
 pub use self::context::{context, device_count, stream_handle};
 pub(crate) use self::event::{Event, enqueue};
 pub(crate) use self::fence::Fence;
@@ -32,8 +34,7 @@ pub(crate) fn check<T>(call: &'static str, result: Result<T, DriverError>) -> Re
     })
 }
 
-/// For cleaning up, where no error can be returned. What fails twice is taken to be a dead context
-/// or a driver that is shutting down, which run no more work and have nothing left to free.
-pub(crate) fn insist(attempt: impl Fn() -> Result<()>) {
-    let _ = attempt().or_else(|_| attempt());
+/// For cleaning up, where no error can be returned. Tells whether one of two attempts succeeded.
+pub(crate) fn insist(attempt: impl Fn() -> Result<()>) -> bool {
+    attempt().or_else(|_| attempt()).is_ok()
 }

@@ -14,7 +14,7 @@ use super::node::{Node, child_types};
 use super::schema::export_field;
 use crate::device::Device;
 use crate::error::{Rejected, Result, or_reject};
-use crate::memory::DeviceBuffer;
+use crate::memory::{DeviceBuffer, Lease};
 
 impl DeviceArray {
     /// Exports the array and its field without a copy, and without waiting: pending transfers are
@@ -86,7 +86,7 @@ fn attach_event(_: &mut ArrowDeviceArray, _: &[DeviceBuffer], _: Device) -> Resu
 
 /// What one exported array holds. Each child has its own, since a consumer may move it out.
 struct Private {
-    _buffers: Vec<DeviceBuffer>,
+    _leases: Vec<Lease>,
     _event: Option<Box<dyn Any + Send>>,
     pointers: Vec<*const c_void>,
     _children: Vec<RawArray>,
@@ -130,9 +130,8 @@ impl Node {
         };
         let pointers =
             slots.iter().map(|slot| slot.and_then(address).unwrap_or(std::ptr::null())).collect();
-        let buffers: Vec<DeviceBuffer> =
-            slots.into_iter().flatten().inspect(|buffer| buffer.publish()).cloned().collect();
-        all.extend_from_slice(&buffers);
+        let leases = slots.iter().flatten().map(|buffer| buffer.lease()).collect();
+        all.extend(slots.into_iter().flatten().cloned());
 
         let children = self
             .children
@@ -147,7 +146,7 @@ impl Node {
             if matches!(data_type, DataType::Dictionary(..)) { child_pointers.pop() } else { None };
 
         let mut private = Private {
-            _buffers: buffers,
+            _leases: leases,
             _event: None,
             pointers,
             _children: children,

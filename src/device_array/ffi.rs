@@ -49,7 +49,7 @@ pub struct ArrowDeviceArray {
     pub(super) reserved: [i64; 3],
 }
 
-// SAFETY: the specification lets any thread use and release an array.
+// SAFETY: consumers use and release an array on any thread, as Arrow's own `FFI_ArrowArray` does.
 unsafe impl Send for ArrowDeviceArray {}
 // SAFETY: through a shared reference, its fields are only read.
 unsafe impl Sync for ArrowDeviceArray {}
@@ -177,13 +177,18 @@ impl ArrowDeviceArrayStream {
         // SAFETY: passed on from the caller.
         unsafe { raw.replace(Self::empty()) }
     }
+
+    /// Whether there is no stream.
+    pub fn is_released(&self) -> bool {
+        self.0.release.is_none()
+    }
 }
 
 impl fmt::Debug for ArrowDeviceArrayStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ArrowDeviceArrayStream")
             .field("device_type", &self.0.head)
-            .field("released", &self.0.release.is_none())
+            .field("released", &self.is_released())
             .finish()
     }
 }

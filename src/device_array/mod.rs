@@ -129,6 +129,20 @@ impl DeviceArray {
         self.to_data().map(make_array)
     }
 
+    /// For Arrow's own kernels, which trust offsets and keys that Python code may have changed.
+    #[cfg(feature = "python")]
+    pub(crate) fn to_checked_arrow(&self) -> Result<ArrayRef> {
+        let data = self.to_data()?;
+        data.validate_full()?;
+        Ok(make_array(data))
+    }
+
+    /// Gives up the buffers, for an array that is about to be dropped.
+    #[cfg(feature = "python")]
+    pub(crate) fn take_memory(&mut self) -> impl Send + use<> {
+        std::mem::replace(&mut self.node, Node::new(0, Vec::new(), Vec::new()))
+    }
+
     /// The same struct array under the field of a record batch.
     #[cfg(feature = "extension-module")]
     pub(crate) fn into_batch(self) -> Self {

@@ -7,6 +7,7 @@ use arrow_data::{ArrayData, BufferSpec, layout};
 use arrow_schema::{DataType, UnionMode};
 
 use crate::column::plan::check_nesting;
+use crate::column::reader::check_type;
 use crate::error::{Error, Result};
 use crate::memory::DeviceBuffer;
 
@@ -104,6 +105,11 @@ impl Node {
     /// `data` comes from `Array::to_data`, so only bits and runs have an offset. With `trim`, what
     /// no row refers to is left out, which rewrites offsets that do not start at 0.
     pub(super) fn from_data(data: &ArrayData, trim: bool) -> Result<Self> {
+        // A node takes its type from its parent, and Arrow lets a union's children contradict that.
+        if let DataType::Union(fields, _) = data.data_type() {
+            let mut children = fields.iter().zip(data.child_data());
+            children.try_for_each(|((_, field), child)| check_type(field, child.data_type()))?;
+        }
         let (len, mut offset) = (data.len(), data.offset());
         let mut buffers = data.buffers().to_vec();
         let mut children = data.child_data().to_vec();
@@ -210,7 +216,8 @@ impl Node {
             .offset(offset)
             .nulls(nulls)
             .buffers(buffers);
-        // SAFETY: a node comes from a valid array, or from an import whose caller vouched for it.
+        // SAFETY: a node comes from a valid array of this type, whose children's types `from_data`
+        // has checked, or from an import whose caller vouched for it.
         Ok(unsafe {
             builder
                 .child_data(children.collect::<Result<_>>()?)

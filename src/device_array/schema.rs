@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use arrow_array::ffi::FFI_ArrowSchema;
 use arrow_schema::{DataType, Field, FieldRef};
@@ -51,7 +50,7 @@ pub(super) fn import_field(schema: &FFI_ArrowSchema) -> Result<FieldRef> {
         return Ok(field);
     }
     // Arrow panics at text that is not UTF-8, and at missing children.
-    let field = catch_unwind(AssertUnwindSafe(|| Field::try_from(schema)));
+    let field = crate::unwind::catch(|| Field::try_from(schema));
     let field = FieldRef::from(field.map_err(|_| Error::descriptor("the schema is malformed"))??);
     check_type(field.data_type())?;
     if bytes.len() <= MOST_REMEMBERED {

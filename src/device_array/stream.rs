@@ -2,7 +2,6 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use arrow_array::RecordBatchReader;
 use arrow_array::ffi::FFI_ArrowSchema;
@@ -14,6 +13,7 @@ use super::{DeviceArray, batch_field};
 use crate::column::reader::check_type;
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
+use crate::unwind;
 
 /// An iterator of [`DeviceArray`]s that share a field and a kind of device. It ends after an error.
 pub struct DeviceStream {
@@ -224,19 +224,23 @@ unsafe fn answer<Head, I, T>(
     const ENOMEM: c_int = 12;
     // SAFETY: passed on from the caller.
     let private = unsafe { &mut *(*stream).private_data.cast::<Private>() };
-    let (status, text) = match catch_unwind(AssertUnwindSafe(|| body(&mut private.stream))) {
+    // An error may be the user's, so it is printed and dropped in here too.
+    let outcome = unwind::catch(|| {
+        body(&mut private.stream).map_err(|error| {
+            (
+                if matches!(error, Error::OutOfMemory { .. }) { ENOMEM } else { EIO },
+                error.to_string(),
+            )
+        })
+    });
+    let (status, text) = match outcome {
         Ok(Ok(value)) => {
             // SAFETY: passed on from the caller.
             unsafe { out.write(value) };
             return 0;
         }
-        Ok(Err(error @ Error::OutOfMemory { .. })) => (ENOMEM, error.to_string()),
-        Ok(Err(error)) => (EIO, error.to_string()),
-        Err(payload) => {
-            // Dropping the payload could panic again.
-            std::mem::forget(payload);
-            (EIO, "the stream's source panicked".into())
-        }
+        Ok(Err(failure)) => failure,
+        Err(text) => (EIO, format!("the stream's source panicked: {text}")),
     };
     private.error = CString::new(text.replace('\0', "\\0")).ok();
     status
@@ -273,7 +277,7 @@ unsafe extern "C" fn get_last_error<Head, I>(stream: *mut RawStream<Head, I>) ->
 unsafe extern "C" fn release<Head, I>(stream: *mut RawStream<Head, I>) {
     // SAFETY: the consumer passes a live export of ours, once.
     unsafe {
-        crate::memory::drop_quietly(Box::from_raw((*stream).private_data.cast::<Private>()));
+        unwind::drop_quietly(Box::from_raw((*stream).private_data.cast::<Private>()));
         (*stream).release = None;
     }
 }

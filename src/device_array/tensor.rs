@@ -7,7 +7,7 @@ use super::node::Node;
 use crate::column::ArrowOptions;
 use crate::column::chunk::Chunk;
 use crate::column::export::list_level;
-use crate::column::plan::Plan;
+use crate::column::plan::{Plan, tensor_fields};
 use crate::column::reader::Reader;
 use crate::device::Device;
 use crate::dtype::DType;
@@ -58,10 +58,9 @@ impl DeviceArray {
         }
         // Everything but the values comes to the host, where the usual checks find the rows.
         let mut skeleton = self.node.clone();
-        let values = skeleton.take_values(self.field.data_type());
+        let (values, data_type) = skeleton.take_values(self.field.data_type());
         skeleton.move_to(self.device, Device::Cpu, &options.for_step())?;
-        let chunk =
-            Chunk::new(&skeleton.to_unchecked_data(self.field.data_type())?, plan.levels.len());
+        let chunk = Chunk::new(&skeleton.to_unchecked_data(&data_type)?, plan.levels.len());
         let reader = Reader::from_chunks(&self.field, plan, vec![chunk])?.measured()?;
 
         let filled = reader.conversion(options)?.fill().is_some();
@@ -80,20 +79,33 @@ impl DeviceArray {
 }
 
 impl Node {
-    /// Replaces the innermost values by an empty buffer, and drops bitmaps without nulls.
-    fn take_values(&mut self, data_type: &DataType) -> DeviceBuffer {
+    /// Takes out the innermost values, and drops bitmaps without nulls. What is left is valid for
+    /// the returned type, whose values have no size.
+    fn take_values(&mut self, data_type: &DataType) -> (DeviceBuffer, DataType) {
         self.validity.take_if(|_| self.null_count == Some(0));
-        let place = match data_type {
-            DataType::Struct(fields) => fields.find("data").map_or(0, |(place, _)| place),
-            _ => 0,
-        };
-        match super::node::child_types(data_type).get(place) {
-            Some(child) => self.children[place].take_values(child),
-            None => {
-                let empty = self.buffers[0].clone().narrow(0, 0);
-                std::mem::replace(&mut self.buffers[0], empty)
+        let (mut rest, mut fields) = (data_type.clone(), Vec::new());
+        let (place, child) = match &mut rest {
+            DataType::List(child)
+            | DataType::LargeList(child)
+            | DataType::ListView(child)
+            | DataType::LargeListView(child)
+            | DataType::FixedSizeList(child, _) => (0, child),
+            DataType::Struct(both) => {
+                let (place, _) = tensor_fields(both).expect("the plan found both fields");
+                fields = both.to_vec();
+                (place, &mut fields[place])
             }
-        }
+            _ => {
+                let empty = self.buffers[0].clone().narrow(0, 0);
+                return (
+                    std::mem::replace(&mut self.buffers[0], empty),
+                    DataType::FixedSizeBinary(0),
+                );
+            }
+        };
+        let (values, child_type) = self.children[place].take_values(child.data_type());
+        *child = Field::new(child.name(), child_type, true).into();
+        (values, if fields.is_empty() { rest } else { DataType::Struct(fields.into()) })
     }
 
     /// The array of `data_type`, which [`Tensor::column_field`] made for `shape`, over `values`.

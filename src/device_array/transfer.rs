@@ -5,14 +5,14 @@ use std::ops::Range;
 use super::DeviceArray;
 use super::node::Node;
 use crate::device::Device;
-use crate::error::{CopyReason, Result};
+use crate::error::{CopyReason, Error, Result};
 use crate::kernel::{self, Out, threads};
 use crate::layout::checked_size;
 use crate::memory::{Block, DeviceBuffer, Request, scope};
 use crate::tensor::Options;
 
-/// Each buffer starts on a multiple of this and is padded with zeros to one, as Arrow recommends
-/// and as kernels that read whole words need.
+/// Each buffer starts on a multiple of this and is padded to one, as Arrow recommends and as kernels
+/// that read whole words need.
 const PADDING: usize = 64;
 
 impl DeviceArray {
@@ -26,7 +26,13 @@ impl DeviceArray {
     }
 
     /// Like [`to_device`](Self::to_device), with the options' copy policy, allocator and stream.
+    /// A `dtype` or `fill` is refused, since an array keeps its type and its nulls.
     pub fn to_device_with(&self, device: Device, options: &Options) -> Result<Self> {
+        if options.dtype.is_some() || options.fill.is_some() {
+            return Err(Error::invalid(
+                "an array moves as it is; give the `dtype` or `fill` to `to_tensor`",
+            ));
+        }
         if !options.copy.decide((!self.device.serves(device)).then_some(CopyReason::Device))? {
             return Ok(self.clone());
         }
@@ -119,7 +125,7 @@ impl Packing {
 
     #[cfg(not(feature = "cuda"))]
     fn transfer(&self, from: Device, block: Block, _: &Options) -> Result<DeviceBuffer> {
-        Err(crate::error::Error::unreachable_device(if from.is_host_accessible() {
+        Err(Error::unreachable_device(if from.is_host_accessible() {
             block.device()
         } else {
             from

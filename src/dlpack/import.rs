@@ -6,9 +6,9 @@ use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Rejected, Result, or_reject};
-use crate::kernel::SharedPtr;
 use crate::layout::{Axes, Layout, check_rank};
 use crate::memory::{Backing, DeviceBuffer, Import};
+use crate::ptr::SharedPtr;
 use crate::tensor::Tensor;
 
 impl Tensor {
@@ -22,8 +22,8 @@ impl Tensor {
     /// - `shape` and `strides` are null or point to `ndim` values.
     /// - The elements are initialised, lie in one allocation on the stated device, and stay valid
     ///   until the deleter is called. Pending device work on them has finished.
-    /// - If the memory is from [`env::dlpack_allocator`](crate::env::dlpack_allocator), the bytes
-    ///   between the elements are initialised too, because it becomes ours to write again.
+    /// - If the memory is from [`env::dlpack_allocator`](crate::env::dlpack_allocator), all that was
+    ///   allocated is initialised, because it becomes ours to read and write again.
     /// - Nothing writes them while Rust code reads or borrows them.
     pub unsafe fn from_dlpack<M: ManagedTensorBase + 'static>(
         dlpack: Managed<M>,

@@ -3,8 +3,9 @@
 use std::convert::Infallible;
 
 use super::transpose::Transpose;
-use super::{Isa, SharedPtr, by_width, threads};
+use super::{Isa, by_width, threads};
 use crate::layout::{Axes, Layout};
+use crate::ptr::SharedPtr;
 
 /// One axis of a copy, with its steps in bytes.
 #[derive(Clone, Copy, Debug)]

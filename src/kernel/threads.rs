@@ -8,7 +8,8 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Out, SharedPtr};
+use super::Out;
+use crate::ptr::SharedPtr;
 
 /// Below this many bytes for each thread, waking one costs more than it saves.
 const BYTES_PER_THREAD: usize = 1 << 20;

@@ -108,12 +108,13 @@ impl Maker {
     /// is many times cheaper, where there is room. If that fails, the batches report why in turn.
     fn joined(self, table: &Table) -> Self {
         let Self::Matrix(matrix) = &self else { return self };
-        if matrix.columns() < 4 || matrix.row_bytes().saturating_mul(table.len()) > MOST_JOINED {
+        if matrix.columns() < 4 || matrix.row_bytes().saturating_mul(table.num_rows()) > MOST_JOINED
+        {
             return self;
         }
         let join = || {
             let whole = matrix.to_tensor(
-                &Selection::Range(0..table.len()),
+                &Selection::Range(0..table.num_rows()),
                 Order::RowMajor,
                 &Options::new(),
             )?;
@@ -140,7 +141,6 @@ pub(super) enum Maker {
 }
 
 /// Where batches are made, and where they go.
-#[derive(Clone)]
 pub(super) struct Destination {
     device: Device,
     /// For the tensors that are yielded.
@@ -149,6 +149,9 @@ pub(super) struct Destination {
     assembly: Options,
     /// Dropping pinned memory waits for its upload, so that is put off by one batch.
     uploading: Vec<Tensor>,
+    /// Last, so that it outlives the options' hold on the same stream.
+    #[cfg(feature = "cuda")]
+    _stream: Option<crate::cuda::Held<crate::cuda::Stream>>,
 }
 
 /// The most memory that a loader keeps idle. It holds no more than its batches have needed at once.
@@ -179,7 +182,14 @@ impl Destination {
             ),
             _ => (result.clone(), result),
         };
-        Ok(Self { device, result, assembly, uploading: Vec::new() })
+        Ok(Self {
+            #[cfg(feature = "cuda")]
+            _stream: result.stream.clone().map(Into::into),
+            device,
+            result,
+            assembly,
+            uploading: Vec::new(),
+        })
     }
 
     pub(super) fn make(&mut self, makers: &[Maker], rows: &Selection<'_>) -> Result<Vec<Tensor>> {

@@ -108,9 +108,9 @@ impl Loader {
 
     /// The number of batches in this worker's epoch, for a table or a stream whose
     /// [`rows`](LoaderOptions::rows) were given.
-    pub fn batches(&self) -> Option<usize> {
+    pub fn num_batches(&self) -> Option<usize> {
         match &self.source {
-            Source::Table(table, _) => Some(self.options.batches(table.len(), true)),
+            Source::Table(table, _) => Some(self.options.batches(table.num_rows(), true)),
             Source::Stream(_) => self.options.rows.map(|rows| self.options.batches(rows, false)),
         }
     }
@@ -122,7 +122,7 @@ impl Loader {
             Source::Table(table, makers) => Rows::Table(table.clone(), Arc::clone(makers)),
             Source::Stream(open) => Rows::Stream(open()?),
         };
-        let known = self.batches().filter(|_| matches!(rows, Rows::Table(..)));
+        let known = self.num_batches().filter(|_| matches!(rows, Rows::Table(..)));
         self.start(rows, number, self.options.clone(), known)
     }
 

@@ -13,6 +13,7 @@ use super::assemble::{Destination, Maker, Recipe};
 use super::options::LoaderOptions;
 use crate::column::gather::{Pick, Selection};
 use crate::error::{Error, Result};
+use crate::layout::checked_size;
 use crate::memory::vec_with_capacity;
 use crate::table::{Table, check_columns};
 use crate::tensor::Tensor;
@@ -52,22 +53,38 @@ impl LoaderOptions {
     }
 
     /// This worker's batches among a stream's `rows`, which start with a round.
-    fn dealt(&self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    fn dealt(&self, rows: Range<usize>) -> Batches {
         let first = rows.start.saturating_add(self.batch_size.saturating_mul(self.rank));
-        (first..rows.end)
-            .step_by(self.round())
-            .map(move |start| start..rows.end.min(start.saturating_add(self.batch_size)))
+        Batches { rows: first..rows.end, size: self.batch_size, step: self.round() }
+    }
+
+    /// How many rows those are, among this many.
+    fn dealt_rows(&self, rows: usize) -> usize {
+        let last_round = self.dealt(0..rows % self.round()).map(|batch| batch.len()).sum::<usize>();
+        rows / self.round() * self.batch_size + last_round
     }
 
     /// The number of this worker's batches from a table or a stream of `rows`.
     pub(super) fn batches(&self, rows: usize, is_table: bool) -> usize {
-        let last_round = self.dealt(0..rows % self.round()).map(|batch| batch.len()).sum::<usize>();
-        let own = if is_table {
-            self.share(rows).len()
-        } else {
-            rows / self.round() * self.batch_size + last_round
-        };
+        let own = if is_table { self.share(rows).len() } else { self.dealt_rows(rows) };
         if self.drop_last { own / self.batch_size } else { own.div_ceil(self.batch_size) }
+    }
+}
+
+/// Ranges of `size` rows that start `step` apart.
+struct Batches {
+    rows: Range<usize>,
+    size: usize,
+    step: usize,
+}
+
+impl Iterator for Batches {
+    type Item = Range<usize>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let Range { start, end } = self.rows;
+        self.rows.start = start.saturating_add(self.step);
+        (start < end).then(|| start..end.min(start.saturating_add(self.size)))
     }
 }
 
@@ -77,7 +94,7 @@ struct Window {
     /// The source's row at which the window's table starts.
     base: usize,
     /// Each is rows of the table, or of `shuffled` if there is that.
-    batches: std::vec::IntoIter<Range<usize>>,
+    batches: Batches,
     shuffled: Option<Vec<Pick>>,
 }
 
@@ -160,9 +177,9 @@ impl Schedule {
         let shuffled = self
             .options
             .shuffle
-            .then(|| self.shuffle(table, std::iter::once(0..table.len()), table.len()))
+            .then(|| self.shuffle(table, std::iter::once(0..table.num_rows()), table.num_rows()))
             .transpose()?;
-        let batches = self.cut(self.options.share(table.len()));
+        let batches = self.cut(self.options.share(table.num_rows()));
         Ok(Window { makers, base: 0, batches, shuffled })
     }
 
@@ -193,7 +210,7 @@ impl Schedule {
                 })
             }) {
                 Some(Ok(batch)) => {
-                    self.pending.end += batch.len();
+                    self.pending.end = checked_size(self.pending.end.checked_add(batch.len()))?;
                     self.held.extend(Some(batch).filter(|batch| !batch.is_empty()));
                 }
                 end => (ended, self.error) = (true, end.and_then(Result::err)),
@@ -211,33 +228,23 @@ impl Schedule {
         let table = Table::from_data(self.fields.clone(), self.held.iter().cloned())?;
         let makers = self
             .recipe
-            .open(&table, self.options.shuffle && table.len() <= wanted.saturating_mul(4));
+            .open(&table, self.options.shuffle && table.num_rows() <= wanted.saturating_mul(4));
         let makers: Arc<[Maker]> = makers.map_err(|error| error.shift_row(self.base))?.into();
-        let own: Vec<_> = self.options.dealt(rows).collect();
+        let own = self.options.dealt(rows);
         if !self.options.shuffle {
-            return Ok(Window {
-                makers,
-                base: self.base,
-                batches: own.into_iter(),
-                shuffled: None,
-            });
+            return Ok(Window { makers, base: self.base, batches: own, shuffled: None });
         }
-        let count = own.iter().map(Range::len).sum();
+        let count = self.options.dealt_rows(len);
         Ok(Window {
             makers,
             base: self.base,
             batches: self.cut(0..count),
-            shuffled: Some(self.shuffle(&table, own.into_iter(), count)?),
+            shuffled: Some(self.shuffle(&table, own, count)?),
         })
     }
 
-    fn cut(&self, rows: Range<usize>) -> std::vec::IntoIter<Range<usize>> {
-        let size = self.options.batch_size;
-        rows.clone()
-            .step_by(size)
-            .map(|start| start..rows.end.min(start.saturating_add(size)))
-            .collect::<Vec<_>>()
-            .into_iter()
+    fn cut(&self, rows: Range<usize>) -> Batches {
+        Batches { rows, size: self.options.batch_size, step: self.options.batch_size }
     }
 
     /// The `count` rows of `ranges`, which rise, in a random order.

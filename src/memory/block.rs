@@ -5,10 +5,11 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::owner::{Backing, Owner, Release};
-use super::{Allocator, DeviceBuffer, Request};
+use super::{Allocator, DeviceBuffer, Request, registry};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernel::{Out, SharedPtr};
+use crate::kernel::Out;
+use crate::ptr::SharedPtr;
 
 /// Freshly allocated memory, which safe code cannot read. Dropping it frees it.
 ///
@@ -64,6 +65,9 @@ impl Block {
         device: Device,
         release: impl FnOnce() + Send + 'static,
     ) -> Self {
+        // The memory may be an export of ours. If its first owner could still be found, a holder
+        // of that one would not count against the uniqueness of this one.
+        registry::forget(ptr.addr());
         // SAFETY: passed on from the caller.
         unsafe { Self::from_backing(ptr, len, device, Backing::Block(Release::new(release))) }
     }
@@ -93,8 +97,9 @@ impl Block {
     pub fn on_release(mut self, release: impl FnOnce(Self) + Send + 'static) -> Self {
         let (ptr, len, device) = (self.ptr.get(), self.len, self.device);
         let zeroed = std::mem::take(&mut self.zeroed);
+        let backing = Backing::Block(Release::new(move || release(self)));
         // SAFETY: the closure owns this block, and nothing can reach it there until it runs.
-        Self { zeroed, ..unsafe { Self::from_raw(ptr, len, device, move || release(self)) } }
+        Self { zeroed, ..unsafe { Self::from_backing(ptr, len, device, backing) } }
     }
 
     #[cfg(feature = "cuda")]
@@ -160,7 +165,8 @@ impl Block {
     /// The block as a buffer.
     ///
     /// # Safety
-    /// Every byte is written before it is read through the buffer.
+    /// Every byte is written before the buffer, or any slice of it, is read or handed to Arrow,
+    /// whose slices can see their whole allocation.
     pub unsafe fn assume_init(self) -> DeviceBuffer {
         let mut owner = Owner::new(self.ptr.get(), self.len, self.device, self.backing);
         owner.allocator = self.allocator;

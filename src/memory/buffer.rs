@@ -15,8 +15,9 @@ use super::owner::{Backing, Heap, Import, Lease, Owner, OwnerKind, Release};
 use super::{Allocator, Request, registry, scope, validate};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernel::{self, SharedPtr};
+use crate::kernel;
 use crate::layout::checked_range;
+use crate::ptr::SharedPtr;
 
 /// Bytes on any device that remember their owner. Cloning and slicing share them.
 ///
@@ -152,7 +153,8 @@ impl DeviceBuffer {
     /// The address of the first byte, if it lies on a device or in managed memory.
     ///
     /// Transfers into it may be pending: see [`synchronize`](Self::synchronize) and `order_before`.
-    /// From here on, the device is waited for before the memory is freed or reused.
+    /// The device is waited for once before the memory is next freed, recovered or borrowed
+    /// mutably, so take the address again after such a borrow.
     pub fn device_ptr(&self) -> Option<*const c_void> {
         let on_device = !matches!(self.device(), Device::Cpu | Device::CudaPinned);
         on_device.then(|| {
@@ -215,9 +217,11 @@ impl DeviceBuffer {
         Arc::ptr_eq(&self.owner, &other.owner)
     }
 
-    /// Makes the owner findable, for memory that leaves by its bare address.
-    pub(crate) fn publish(&self) {
-        self.owner.publish();
+    /// Whether another library holds the memory, and may use it on streams that we cannot see.
+    #[cfg(feature = "cuda")]
+    pub(super) fn is_foreign(&self) -> bool {
+        matches!(self.owner.backing, Backing::Dlpack(_) | Backing::Imported(_))
+            || self.fence().is_some_and(|fence| fence.is_exported())
     }
 
     /// A range of the bytes, sharing their owner.
@@ -228,7 +232,7 @@ impl DeviceBuffer {
 
     /// A range of elements, once size and alignment allow the bytes to be seen as `T`s. It reads
     /// nothing, so it serves every device.
-    pub fn slice_as<T>(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+    pub fn slice_elements<T>(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = checked_range(range, self.count::<T>()?)?;
         self.slice(range.start * size_of::<T>()..range.end * size_of::<T>())
     }
@@ -236,7 +240,7 @@ impl DeviceBuffer {
     /// The bytes as `T`s.
     ///
     /// A type with invalid bit patterns, such as `bool`, is refused for memory that foreign code
-    /// might write, which is all but a `Vec` or allocator block with no live DLPack export. Use
+    /// might write, which is all but a `Vec` or allocator block with no live DLPack or C export. Use
     /// [`to_vec`](Self::to_vec) there.
     pub fn as_slice<T: CheckedBitPattern + 'static>(&self) -> Result<&[T]> {
         self.check_readable::<T>()?;

@@ -6,7 +6,7 @@ use super::owner::{Backing, Heap};
 use super::{Allocator, Block, Request};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernel::SharedPtr;
+use crate::ptr::SharedPtr;
 
 /// Host memory with its element type's alignment, so that `into_vec` can hand it over. This is
 /// the default.

@@ -19,10 +19,8 @@ pub use self::allocator::{Allocator, Request};
 pub use self::block::Block;
 pub use self::buffer::DeviceBuffer;
 pub use self::host::{AlignedAllocator, VecAllocator};
-#[cfg(feature = "python")]
-pub(crate) use self::owner::Lease;
 pub use self::owner::OwnerKind;
-pub(crate) use self::owner::{Backing, Import, drop_quietly};
+pub(crate) use self::owner::{Backing, Import, Lease};
 pub use self::pool::{Pool, PoolStats};
 
 /// Working memory whose size comes from the input, so that its lack has to be an error.

@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::any::Any;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
 
@@ -15,7 +15,8 @@ use dlpark::{AllocationDeleter, OpaqueContext};
 use super::{Allocator, registry};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernel::SharedPtr;
+use crate::ptr::SharedPtr;
+use crate::unwind::drop_quietly;
 
 /// What a [`DeviceBuffer`](super::DeviceBuffer)'s memory belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -241,21 +242,20 @@ impl Drop for Owner {
             registry::remove(self);
         }
         #[cfg(feature = "cuda")]
-        if let Some(fence) = &self.fence {
-            crate::cuda::insist(|| fence.quiesce());
+        if self.fence.as_ref().is_some_and(|fence| !crate::cuda::insist(|| fence.quiesce())) {
+            // Work may still be using the memory, so it must never be reused.
+            std::mem::forget(std::mem::take(&mut self.backing));
         }
-        if !matches!(self.backing, Backing::None | Backing::Vec(_)) || self.allocator.is_some() {
-            drop_quietly((std::mem::take(&mut self.backing), self.allocator.take()));
+        // The last holder may be a C library. One at a time, since a second panic would abort.
+        if !matches!(self.backing, Backing::None | Backing::Vec(_)) {
+            drop_quietly(std::mem::take(&mut self.backing));
         }
-    }
-}
-
-/// Drops the user's code without unwinding, since the last holder may be a C library. The panic
-/// hook has reported the panic by then.
-pub(crate) fn drop_quietly<T>(value: T) {
-    if let Err(payload) = catch_unwind(AssertUnwindSafe(|| drop(value))) {
-        // Dropping the payload could panic again.
-        std::mem::forget(payload);
+        self.allocator.take().into_iter().for_each(drop_quietly);
+        #[cfg(feature = "pool")]
+        {
+            let claim = self.reservation.get_mut().unwrap_or_else(|poison| poison.into_inner());
+            claim.take().into_iter().for_each(drop_quietly);
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::{AlignedAllocator, Allocator, Block, Request};
 use crate::error::{Error, Result};
 
 /// Keeps released blocks for the next request of a similar size, which saves the page faults of
-/// fresh memory, or a call to the CUDA driver. Clones share the blocks.
+/// fresh memory, or a call to the CUDA driver.
 ///
 /// The cap bounds the bytes that lie idle in the pool, not those in use. Past it, the blocks that
 /// have waited longest are freed.
@@ -25,7 +25,6 @@ use crate::error::{Error, Result};
 /// assert_eq!((pool.stats().misses, pool.stats().hits), (1, 2));
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
-#[derive(Clone)]
 pub struct Pool {
     source: Arc<dyn Allocator>,
     cap: usize,

@@ -90,8 +90,8 @@ impl DeviceBuffer {
     }
 
     /// # Safety
-    /// [`check_vec`](Self::check_vec) has passed with this length, and the buffer has not been
-    /// shared since.
+    /// `check_allocation::<T>` has passed, the buffer has not been shared since, and the allocation
+    /// starts with `len` bytes of valid `T`s. [`check_vec`](Self::check_vec) checks both.
     #[inline]
     pub(crate) unsafe fn take_vec<T>(mut self, len: usize) -> Vec<T> {
         let owner = Arc::get_mut(&mut self.owner).expect("the owner was checked to be unique");

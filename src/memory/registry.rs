@@ -109,6 +109,16 @@ pub(super) fn remove(owner: &Owner) {
     lock(owner.base.get().addr()).remove(owner);
 }
 
+/// Makes the owners at `address` unfindable for as long as they are shared.
+pub(super) fn forget(address: usize) {
+    let mut shard = lock(address);
+    let is_there = |entry: &Entry| entry.address == address;
+    shard.near.iter_mut().for_each(|slot| _ = slot.take_if(|entry| is_there(entry)));
+    while let Ok(entry) = shard.far.find_entry(hash(address), is_there) {
+        entry.remove();
+    }
+}
+
 /// Under the lock nobody can be upgrading the entry, so a count of one stays one.
 pub(super) fn remove_if_unique(owner: &Arc<Owner>) {
     let mut shard = lock(owner.base.get().addr());

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 
 use super::capsules::columns;
-use super::run;
+use super::{drop_detached, run};
 use crate::device::Device;
 use crate::device_array::schema::export_field;
 use crate::device_array::{DeviceArray, DeviceStream};
@@ -77,6 +77,14 @@ fn stream(array: &DeviceArray) -> DeviceStream {
 /// A requested schema is a wish, which the protocol lets a producer pass over.
 macro_rules! arrow_methods {
     ($class:ident { $($own:tt)* }) => {
+        impl Drop for $class {
+            fn drop(&mut self) {
+                if self.0.device() != Device::Cpu {
+                    drop_detached(self.0.take_memory());
+                }
+            }
+        }
+
         #[pymethods]
         impl $class {
             $($own)*

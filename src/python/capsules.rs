@@ -16,6 +16,7 @@ use crate::column::Column;
 use crate::column::plan::unsupported;
 use crate::device::Device;
 use crate::device_array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
+use crate::device_array::stream::Item;
 use crate::device_array::{DeviceArray, DeviceStream};
 use crate::error::Result;
 use crate::table::Table;
@@ -42,39 +43,41 @@ impl Source {
             return Ok(Some(Self::Array(own.get().0.clone())));
         }
         let call = |name| object.getattr_opt(name)?.map(|method| method.call0()).transpose();
-        // SAFETY: a capsule with one of these names holds that structure, whose producer keeps the
-        // specification. Each is moved out once, which leaves a released one for the capsule.
-        unsafe {
-            let array =
-                |pair: Bound<'_, PyAny>,
-                 take: &dyn Fn(&Bound<'_, PyAny>) -> PyResult<ArrowDeviceArray>| {
-                    let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) = pair.extract()?;
-                    let schema = pointer::<FFI_ArrowSchema>(&schema, c"arrow_schema")?;
-                    Ok(Some(Self::Array(DeviceArray::from_ffi(take(&array)?, schema.as_ref())?)))
-                };
-            if let Some(pair) = call(intern!(py, "__arrow_c_device_array__"))? {
-                return array(pair, &|array| {
-                    Ok(ArrowDeviceArray::from_raw(pointer(array, c"arrow_device_array")?.as_ptr()))
-                });
-            }
-            if let Some(pair) = call(intern!(py, "__arrow_c_array__"))? {
-                return array(pair, &|array| {
-                    Ok(FFI_ArrowArray::from_raw(pointer(array, c"arrow_array")?.as_ptr()).into())
-                });
-            }
-            if let Some(capsule) = call(intern!(py, "__arrow_c_device_stream__"))? {
-                let stream = ArrowDeviceArrayStream::from_raw(
-                    pointer(&capsule, c"arrow_device_array_stream")?.as_ptr(),
-                );
-                return Ok(Some(Self::Stream(py.detach(|| DeviceStream::from_ffi(stream))?)));
-            }
-            let Some(capsule) = call(intern!(py, "__arrow_c_stream__"))? else { return Ok(None) };
-            let mut stream =
-                pointer::<RawStream<(), FFI_ArrowArray>>(&capsule, c"arrow_array_stream")?
-                    .replace(RawStream::default());
-            let field = py.detach(|| stream.field())?;
-            Ok(Some(Self::Stream(DeviceStream::import(stream, field, Device::Cpu))))
+        if let Some(pair) = call(intern!(py, "__arrow_c_device_array__"))? {
+            return Self::array::<ArrowDeviceArray>(&pair, c"arrow_device_array").map(Some);
         }
+        if let Some(pair) = call(intern!(py, "__arrow_c_array__"))? {
+            return Self::array::<FFI_ArrowArray>(&pair, c"arrow_array").map(Some);
+        }
+        if let Some(capsule) = call(intern!(py, "__arrow_c_device_stream__"))? {
+            let raw = pointer(&capsule, c"arrow_device_array_stream")?;
+            // SAFETY: by its name the capsule holds a stream, and is left with a released one.
+            let stream = unsafe { ArrowDeviceArrayStream::from_raw(raw.as_ptr()) };
+            // SAFETY: as for an array's import.
+            return Ok(Some(Self::Stream(
+                py.detach(|| unsafe { DeviceStream::from_ffi(stream) })?,
+            )));
+        }
+        let Some(capsule) = call(intern!(py, "__arrow_c_stream__"))? else { return Ok(None) };
+        let raw = pointer::<RawStream<(), FFI_ArrowArray>>(&capsule, c"arrow_array_stream")?;
+        // SAFETY: by its name the capsule holds a stream, and is left with a released one.
+        let mut stream = unsafe { raw.replace(RawStream::default()) };
+        // SAFETY: its producer keeps the specification.
+        let field = py.detach(|| unsafe { stream.field() })?;
+        // SAFETY: as for an array's import.
+        Ok(Some(Self::Stream(unsafe { DeviceStream::import(stream, field, Device::Cpu) })))
+    }
+
+    /// `name` is that of the capsule which holds an `I`.
+    fn array<I: Item>(pair: &Bound<'_, PyAny>, name: &CStr) -> PyResult<Self> {
+        let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) = pair.extract()?;
+        let schema = pointer::<FFI_ArrowSchema>(&schema, c"arrow_schema")?;
+        // SAFETY: by its name the capsule holds an array, and is left with a released one.
+        let array = unsafe { pointer::<I>(&array, name)?.replace(I::released()) };
+        // SAFETY: the schema's capsule is alive, and the producer keeps the specification. Python
+        // can still write its buffers, so we check offsets as we read them, and validate an array
+        // before Arrow's kernels get it.
+        Ok(Self::Array(unsafe { DeviceArray::from_ffi(array.into(), schema.as_ref()) }?))
     }
 
     pub(super) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {

@@ -48,6 +48,7 @@ pub(super) fn import(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Ten
         )));
     }
     // PyTorch conjugates and negates lazily, by flags that DLPack does not carry.
+    let (mut object, mut resolved) = (object.clone(), false);
     for (flag, resolve) in
         [(intern!(py, "is_conj"), "resolve_conj"), (intern!(py, "is_neg"), "resolve_neg")]
     {
@@ -59,10 +60,15 @@ pub(super) fn import(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Ten
                     "a copy is needed because the tensor's {flag}() is set; pass copy=None to allow it"
                 )));
             }
-            return Ok((import(&object.call_method0(resolve)?, true)?.0, false));
+            (object, resolved) = (object.call_method0(resolve)?, true);
         }
     }
+    let (tensor, writable) = negotiate(&object, may_copy)?;
+    Ok((tensor, writable && !resolved))
+}
 
+fn negotiate(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, bool)> {
+    let py = object.py();
     let device = object
         .getattr_opt(intern!(py, "__dlpack_device__"))?
         .map(|method| parse_device(&method.call0()?))
@@ -180,10 +186,26 @@ impl Ordering {
     fn import<M: ManagedTensorBase + 'static>(&self, managed: Managed<M>) -> PyResult<Tensor> {
         #[cfg(feature = "cuda")]
         if let Some(stream) = &self.stream {
-            // SAFETY: a Python producer keeps DLPack's contract, and was given this stream.
+            // SAFETY: as below, except that the producer was given this stream.
             return Ok(unsafe { Tensor::from_dlpack_on(managed, stream) }?);
         }
-        // SAFETY: a Python producer keeps DLPack's contract.
-        Ok(unsafe { Tensor::from_dlpack(managed) }?)
+        import_on_default_stream(managed)
     }
+}
+
+/// A producer that was given no stream has made its tensor ready for CUDA's default one.
+pub(super) fn import_on_default_stream<M: ManagedTensorBase + 'static>(
+    managed: Managed<M>,
+) -> PyResult<Tensor> {
+    // SAFETY: a Python producer keeps DLPack's contract, and its pending work enters the fence
+    // before anything reads. That Python does not write during a call is the user's part, as with
+    // NumPy. If it does, values change, but nothing that an address is computed from.
+    let tensor = unsafe { Tensor::from_dlpack(managed) }?;
+    #[cfg(feature = "cuda")]
+    if !tensor.is_empty()
+        && let Some(stream) = crate::cuda::legacy_stream(tensor.device())?
+    {
+        tensor.order_after(&stream)?;
+    }
+    Ok(tensor)
 }

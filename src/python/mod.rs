@@ -18,13 +18,13 @@ mod module;
 mod pickle;
 mod tensor;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, LazyLock};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::memory::{Pool, scope};
+use crate::unwind;
 
 /// Where results come from: aligned to 64 bytes, or JAX would copy them.
 static POOL: LazyLock<Arc<Pool>> = LazyLock::new(|| Arc::new(Pool::new(512 << 20)));
@@ -36,21 +36,17 @@ fn run<T: Send>(
     work: impl FnOnce() -> crate::error::Result<T> + Send,
 ) -> PyResult<T> {
     let allocator = scope::allocator().unwrap_or_else(|| POOL.clone());
-    match py
-        .detach(|| catch_unwind(AssertUnwindSafe(|| scope::with_allocator(Some(allocator), work))))
-    {
+    match py.detach(|| unwind::catch(|| scope::with_allocator(Some(allocator), work))) {
         Ok(result) => Ok(result?),
-        Err(payload) => {
-            let text = payload
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(payload.downcast_ref::<&str>().copied());
-            Err(PyRuntimeError::new_err(format!(
-                "arrow_device failed internally: {}",
-                text.unwrap_or("a panic")
-            )))
+        Err(text) => {
+            Err(PyRuntimeError::new_err(format!("arrow_device failed internally: {text}")))
         }
     }
+}
+
+/// Drops what may wait for a device or a thread, which in turn may be waiting for the GIL.
+fn drop_detached(value: impl Send) {
+    Python::try_attach(|py| py.detach(|| drop(value)));
 }
 
 /// Python's `copy` argument.

@@ -5,6 +5,7 @@
 //! |---|---|---|---|
 //! | 1 | `"tensor"` | the elements, row-major and little-endian | dtype, shape, axis names or `None`, writable |
 //! | 1 | `"arrow"` | an Arrow IPC stream of one batch, whose one column is the array | |
+//! | 1 | `"element_type"` | the name of a pyarrow extension type; the package's Python half serves it | |
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -111,7 +112,7 @@ pub(super) fn reduce_array<'py>(
 ) -> PyResult<Bound<'py, PyTuple>> {
     check_host(array.device())?;
     let bytes = run(py, || {
-        let values = array.to_arrow()?;
+        let values = array.to_checked_arrow()?;
         let field = array
             .field()
             .as_ref()
@@ -122,7 +123,13 @@ pub(super) fn reduce_array<'py>(
         writer.write(&batch)?;
         Ok(writer.into_inner()?)
     })?;
-    reduce(py, "arrow", Memory::new(bytes.into(), false), protocol, PyTuple::empty(py))
+    reduce(
+        py,
+        "arrow",
+        Memory::new(DeviceBuffer::from_vec(bytes), false),
+        protocol,
+        PyTuple::empty(py),
+    )
 }
 
 /// Rebuilds what was pickled, without a copy where the buffer allows that.
@@ -149,7 +156,8 @@ pub(super) fn unpickle<'py>(
         return Err(PyValueError::new_err("a pickle's buffer has to be contiguous"));
     }
     let (ptr, len, can_write) = (memory.buf_ptr(), memory.len_bytes(), !memory.readonly());
-    // SAFETY: the exporter keeps these bytes in place until the buffer is released.
+    // SAFETY: the exporter keeps these bytes in place until the buffer is released. They may still
+    // change, which an import's values are allowed to. An array's offsets are copied below.
     let buffer = unsafe {
         DeviceBuffer::from_backing(
             ptr.cast(),
@@ -160,9 +168,11 @@ pub(super) fn unpickle<'py>(
     };
 
     if kind == "arrow" {
+        // Arrow trusts offsets once it has checked them, so they must not be able to change. A
+        // read-only view does not promise that: `pickle` puts one around any out-of-band buffer.
+        let is_frozen = data.is_exact_instance_of::<PyBytes>();
         let array = run(py, || {
-            // Arrow trusts offsets once it has checked them, so they must not be able to change.
-            let buffer = if can_write { buffer.copy(64, None)? } else { buffer };
+            let buffer = if is_frozen { buffer } else { buffer.copy(64, None)? };
             let batch =
                 arrow_ipc::reader::StreamDecoder::new().decode(&mut buffer.into_arrow()?)?;
             let batch = batch

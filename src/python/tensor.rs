@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyTuple};
 
-use super::dlpack::parse_device;
-use super::{POOL, copy_policy, run};
+use super::dlpack::{import_on_default_stream, parse_device};
+use super::{POOL, copy_policy, drop_detached, run};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Result};
@@ -28,7 +28,16 @@ pub(super) struct PyTensor {
     /// Fixed when the tensor is made, for every export.
     pub(super) writable: bool,
     /// Python can start writing at any time, also while Rust code has a clone.
-    _lease: Lease,
+    lease: Option<Lease>,
+}
+
+impl Drop for PyTensor {
+    fn drop(&mut self) {
+        if self.tensor.device() != Device::Cpu {
+            let tensor = std::mem::replace(&mut self.tensor, Vec::<u8>::new().into());
+            drop_detached((tensor, self.lease.take()));
+        }
+    }
 }
 
 /// It is writable if it is the only holder of its memory, as a fresh result is.
@@ -50,7 +59,8 @@ impl PyTensor {
         writable: bool,
     ) -> PyResult<Bound<'_, PyAny>> {
         Self::install(py)?;
-        Ok(Bound::new(py, Self { _lease: tensor.buffer.lease(), tensor, writable })?.into_any())
+        Ok(Bound::new(py, Self { lease: Some(tensor.buffer.lease()), tensor, writable })?
+            .into_any())
     }
 
     pub(super) fn install(py: Python<'_>) -> PyResult<()> {
@@ -304,7 +314,8 @@ fn copy_for(
     })
 }
 
-// SAFETY: exports are valid DLPack tensors, ready on the stream that `current_work_stream` names.
+// SAFETY: exports are valid DLPack tensors, and the stream that `current_work_stream` names waits
+// for our work on them.
 unsafe impl DlpackExchangeProducer for PyTensor {
     fn managed_tensor_no_sync(&self, py: Python<'_>) -> PyResult<Dlpack> {
         order(py, &self.tensor, self.label(), None)?;
@@ -325,12 +336,6 @@ unsafe impl DlpackExchangeProducer for PyTensor {
     }
 
     fn from_managed_tensor_no_sync(py: Python<'_>, managed: Dlpack) -> PyResult<Py<Self>> {
-        // SAFETY: the exchange API's caller passes a valid tensor, whose work is on the default stream.
-        let tensor = unsafe { Tensor::from_dlpack(managed) }?;
-        #[cfg(feature = "cuda")]
-        if let Device::Cuda(ordinal) = tensor.device() {
-            tensor.order_after(&crate::cuda::context(ordinal)?.default_stream())?;
-        }
-        Ok(tensor.into_pyobject(py)?.cast_into()?.unbind())
+        Ok(import_on_default_stream(managed)?.into_pyobject(py)?.cast_into()?.unbind())
     }
 }

@@ -11,9 +11,10 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
 use crate::kernel::transpose::Transpose;
-use crate::kernel::{Isa, Out, SharedPtr, fill, strided, threads};
+use crate::kernel::{Isa, Out, fill, strided, threads};
 use crate::layout::{Axes, Layout, checked_size, overlap};
 use crate::memory::{Request, scope};
+use crate::ptr::SharedPtr;
 use crate::tensor::{Options, Tensor};
 
 /// Which of a matrix's axes has adjacent elements.

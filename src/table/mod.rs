@@ -20,7 +20,6 @@ use crate::column::plan::{Plan, unsupported};
 use crate::column::reader::{Reader, check_type};
 use crate::column::{Column, positions};
 use crate::error::{CopyReason, Error, Result};
-use crate::layout::checked_size;
 use crate::tensor::{Options, Tensor};
 
 /// Columns of equal length, in any number of batches. Making one copies no values.
@@ -79,7 +78,7 @@ impl Table {
             Self { positions: (0..fields.len()).collect(), fields, batches: Vec::new(), rows: 0 };
         for batch in batches {
             check_columns(&table.fields, batch.data_type())?;
-            table.rows = checked_size(table.rows.checked_add(batch.len()))?;
+            table.rows = table.rows.checked_add(batch.len()).ok_or(Error::Overflow)?;
             table.batches.extend(Some(batch).filter(|batch| !batch.is_empty()));
         }
         Ok(table)
@@ -101,13 +100,8 @@ impl Table {
     }
 
     /// The number of rows.
-    pub fn len(&self) -> usize {
+    pub fn num_rows(&self) -> usize {
         self.rows
-    }
-
-    /// Whether there are no rows.
-    pub fn is_empty(&self) -> bool {
-        self.rows == 0
     }
 
     pub(crate) fn batch_lengths(&self) -> impl Iterator<Item = usize> {
@@ -127,10 +121,12 @@ impl Table {
     pub(crate) fn reader(&self, index: usize) -> Result<Reader> {
         let plan = Plan::new(&self.fields[index])?;
         let chunk = |batch: &ArrayData| {
-            Chunk::new(&batch.child_data()[self.positions[index]], plan.levels.len())
-                .under(batch.nulls())
+            // A record batch lets an array's nested names differ from its schema's.
+            let column = &batch.child_data()[self.positions[index]];
+            check_type(&self.fields[index], column.data_type())?;
+            Ok(Chunk::new(column, plan.levels.len()).under(batch.nulls()))
         };
-        let chunks = self.batches.iter().map(chunk).collect();
+        let chunks = self.batches.iter().map(chunk).collect::<Result<_>>()?;
         Reader::from_chunks(&self.fields[index], plan, chunks)
     }
 }

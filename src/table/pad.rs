@@ -191,8 +191,13 @@ impl Padder {
         }
         let mut room: Axes<usize> =
             axes.iter().map(|&axis| self.reader.plan.dims[axis].unwrap_or(0)).collect();
-        for index in 0..rows.len() {
+        let mut index = 0;
+        while index < rows.len() {
             let pick = self.reader.nth(rows, index);
+            // Rows of a fixed size can be countless, and one stands for the rest of its chunk.
+            let chunk = &self.reader.chunks[pick.chunk];
+            let alike = matches!(rows, Selection::Range(_)) && chunk.levels[0].is_implicit();
+            index += if alike { chunk.len - pick.row } else { 1 };
             let shape = self.extent(pick)?.1;
             room.iter_mut().zip(axes).for_each(|(room, &axis)| *room = shape[axis].max(*room));
             if let Some((length, &axis)) = self.padding.length.zip(axes.first()) {

@@ -16,7 +16,8 @@ impl Tensor {
         self.check_dtype(dtype_of::<T>())?;
         self.buffer.check_readable::<T>()?;
         // SAFETY: the elements are initialised host memory. They are not written while the tensor
-        // is borrowed, and `check_readable` ruled out foreign writes that could invalidate them.
+        // is borrowed, and for a type with invalid values `check_readable` found the memory to be
+        // our own, which has no gaps and no foreign writers.
         unsafe { View::new(self.buffer.ptr(), self.layout.clone()) }
     }
 

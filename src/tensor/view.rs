@@ -20,7 +20,8 @@ struct Elements<T> {
 
 impl<T: Element> Elements<T> {
     /// # Safety
-    /// The bytes of the layout's elements from `base` are initialised and readable.
+    /// The bytes of the layout's elements from `base` are initialised and readable. If elements
+    /// repeat and `T` has invalid values, so are the bytes between them.
     unsafe fn new(base: *const u8, layout: Layout) -> Result<Self> {
         let Some(typed) = NonNull::new(base.cast_mut().cast()).filter(|_| !layout.is_empty())
         else {
@@ -28,8 +29,15 @@ impl<T: Element> Elements<T> {
         };
         validate::alignment(base, align_of::<T>())?;
         if validate::has_invalid_patterns::<T>() {
-            // SAFETY: passed on from the caller.
-            unsafe { validate::values::<T>(base, layout.without_repeats().offsets()) }?;
+            let (distinct, span) = (layout.without_repeats(), layout.span());
+            // Overlapping axes can give countless elements in a few bytes.
+            if distinct.len() > span.len() {
+                // SAFETY: passed on from the caller, since elements repeat.
+                unsafe { validate::values::<T>(base, span) }?;
+            } else {
+                // SAFETY: passed on from the caller.
+                unsafe { validate::values::<T>(base, distinct.offsets()) }?;
+            }
         }
         Ok(Self { base: typed, layout })
     }
@@ -87,7 +95,8 @@ impl<'a, T: Element> View<'a, T> {
     /// Checks the alignment and the values.
     ///
     /// # Safety
-    /// For `'a`, the layout's elements from `base` are initialised, readable and not written.
+    /// For `'a`, the layout's elements from `base` are initialised, readable and not written. If
+    /// `T` has invalid values, the bytes between them are initialised and readable too.
     pub(super) unsafe fn new(base: *const u8, layout: Layout) -> Result<Self> {
         // SAFETY: passed on from the caller.
         let elements = unsafe { Elements::new(base, layout) }?;

@@ -142,10 +142,10 @@ fn failing_each_call_in_turn_gives_an_error_or_the_right_values_and_leaks_nothin
     scenario().unwrap();
     let mut errors = 0;
     for call in 0.. {
-        arrow_device::release_staging();
+        arrow_device::release_cuda_staging();
         set(c"fail", call);
         let outcome = scenario();
-        arrow_device::release_staging();
+        arrow_device::release_cuda_staging();
         let unused = set(c"fail", -1) == 1;
         assert_eq!(
             [c"violations", c"allocations", c"events"].map(count),
@@ -173,4 +173,13 @@ fn a_failed_call_hands_the_input_back() {
         Tensor::try_from(rejected.into_inner()).unwrap().to_device(Device::Cuda(1)).unwrap();
     set(c"fail", 0);
     assert_eq!(download(&tensor.into_dlpack().err().unwrap().into_inner()), [1, 2]);
+}
+
+#[test]
+fn managed_memory_is_refused_where_the_host_could_fault_on_it() {
+    let _driver = driver();
+    set(c"attribute", 0);
+    let outcome = Tensor::zeros(&[1], DType::U8, Device::CudaManaged);
+    set(c"attribute", 1);
+    crate::assert_error!(outcome, Error::CudaUnavailable { reason, .. } if reason.contains("pinned"));
 }

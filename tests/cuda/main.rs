@@ -75,7 +75,7 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        arrow_device::release_staging();
+        arrow_device::release_cuda_staging();
         if is_real() {
             self.context.synchronize().unwrap();
         } else if !std::thread::panicking() {

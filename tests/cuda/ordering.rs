@@ -162,3 +162,63 @@ fn the_default_stream_is_1_for_dlpack() {
             .map(|stream| cuda::stream_handle(&stream));
     assert_eq!(handles, [1, 2, own.cu_stream() as usize]);
 }
+
+#[test]
+fn a_transfer_takes_its_turn_among_a_consumers_work_on_the_default_stream() {
+    let driver = driver();
+    let theirs = driver.context.default_stream();
+    let tensor = arange(&[4]).to_device(GPU).unwrap();
+    let export = tensor.to_dlpack().unwrap();
+    let set = |byte| {
+        driver.context.bind_to_thread().unwrap();
+        // SAFETY: as PyTorch would, whatever the flag says. Nothing borrows device memory.
+        unsafe { result::memset_d8_async(data(&export) as u64, byte, 16, theirs.cu_stream()) }
+            .unwrap()
+    };
+    set(1);
+    let copy =
+        tensor.to_device_with(Device::CudaPinned, &Options::new().stream(driver.busy_stream()));
+    set(2);
+    theirs.synchronize().unwrap();
+    assert_eq!(copy.unwrap().as_slice::<i32>().unwrap(), [0x0101_0101; 4]);
+}
+
+#[test]
+fn pinned_memory_that_another_library_holds_is_free_again_when_its_upload_returns() {
+    let driver = driver();
+    let pinned = arange(&[4]).to_device(Device::CudaPinned).unwrap();
+    let export = pinned.to_dlpack().unwrap();
+    let uploaded = driver.queued_upload(&pinned);
+    // SAFETY: as NumPy would. Nothing borrows the memory.
+    unsafe { data(&export).cast_mut().write_bytes(0, 16) };
+    assert_eq!(download(&uploaded), VALUES);
+}
+
+#[test]
+fn a_frameworks_block_is_written_only_after_its_last_use_there() {
+    use dlpark::ffi::{DLManagedTensorVersioned, DLTensor};
+    use std::ffi::{c_char, c_int, c_void};
+    thread_local! {
+        static CACHED: std::cell::Cell<Option<dlpark::versioned::Dlpack>> = const { std::cell::Cell::new(None) };
+    }
+    unsafe extern "C" fn allocate(
+        _: *mut DLTensor,
+        out: *mut *mut DLManagedTensorVersioned,
+        _: *mut c_void,
+        _: Option<unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char)>,
+    ) -> c_int {
+        // SAFETY: the caller passes room for the result.
+        unsafe { out.write(CACHED.take().unwrap().into_raw()) };
+        0
+    }
+    let driver = driver();
+    let block = arange(&[4]).to_device(GPU).unwrap().into_dlpack().unwrap();
+    let last_use = Reading::queue(&driver.busy_stream(), data(&block), 4);
+    CACHED.set(Some(block));
+    // SAFETY: the block is no longer anyone's, but for the queued work.
+    let allocator = unsafe { arrow_device::env::from_dlpack_allocator(Some(allocate)) }.unwrap();
+    let zeros = Tensor::zeros_in(&[4], DType::I32, GPU, allocator).unwrap();
+    let to_host = Options::new().allocator(Arc::new(arrow_device::VecAllocator::new()));
+    let zeros = zeros.to_device_with(Device::Cpu, &to_host).unwrap();
+    assert_eq!((download(&zeros), last_use.finish()), (vec![0; 4], VALUES.to_vec()));
+}

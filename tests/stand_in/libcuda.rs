@@ -68,6 +68,11 @@ struct Driver {
     next_handle: usize,
     calls: BTreeMap<&'static str, u64>,
     fail_in: Option<u64>,
+    /// As during a graph capture.
+    cannot_wait: bool,
+    /// A bit for each device that has been opened.
+    active: i32,
+    attribute: i32,
     violations: u64,
 }
 
@@ -79,6 +84,9 @@ static DRIVER: Mutex<Driver> = Mutex::new(Driver {
     next_handle: 0x1000,
     calls: BTreeMap::new(),
     fail_in: None,
+    cannot_wait: false,
+    active: 0,
+    attribute: 1,
     violations: 0,
 });
 
@@ -221,7 +229,7 @@ impl Driver {
 fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) -> u32 {
     let mut driver = DRIVER.lock().unwrap();
     *driver.calls.entry(name).or_default() += 1;
-    let fail = driver.fail_in == Some(0);
+    let fail = driver.fail_in == Some(0) || (driver.cannot_wait && name.ends_with("Synchronize"));
     driver.fail_in = driver.fail_in.and_then(|calls| calls.checked_sub(1));
     if fail {
         return if name.contains("Alloc") { OUT_OF_MEMORY } else { UNKNOWN };
@@ -255,8 +263,9 @@ driver! { d;
     cuGetErrorString(_code: u32, out: *mut *const c_char) { *out = c"an error of the stand-in".as_ptr() }
     cuDeviceGetCount(out: *mut i32) { *out = d.devices }
     cuDeviceGet(out: *mut i32, ordinal: i32) { *out = (0..d.devices).find(|&device| device == ordinal).ok_or(INVALID_DEVICE)? }
-    cuDeviceGetAttribute(out: *mut i32, _attribute: u32, _device: i32) { *out = 1 }
-    cuDevicePrimaryCtxRetain(out: *mut usize, device: i32) { *out = device as usize + 1 }
+    cuDeviceGetAttribute(out: *mut i32, _attribute: u32, _device: i32) { *out = d.attribute }
+    cuDevicePrimaryCtxRetain(out: *mut usize, device: i32) { (*out, d.active) = (device as usize + 1, d.active | 1 << device) }
+    cuDevicePrimaryCtxGetState(device: i32, _flags: *mut u32, out: *mut i32) { *out = d.active >> device & 1 }
     cuDevicePrimaryCtxRelease_v2(_device: i32) {}
     cuCtxGetCurrent(out: *mut usize) { *out = CURRENT.get() }
     cuCtxSetCurrent(context: usize) { CURRENT.set(context) }
@@ -339,6 +348,8 @@ pub unsafe extern "C" fn stand_in(command: *const c_void, value: i64) -> u64 {
             std::mem::take(&mut d.violations)
         }
         "devices" => std::mem::replace(&mut d.devices, value as i32) as u64,
+        "attribute" => std::mem::replace(&mut d.attribute, value as i32) as u64,
+        "cannot wait" => u64::from(std::mem::replace(&mut d.cannot_wait, value != 0)),
         // Fails the call after this many, or none if negative. Tells whether one was still due.
         "fail" => u64::from(std::mem::replace(&mut d.fail_in, u64::try_from(value).ok()).is_some()),
         prefix => d

@@ -10,5 +10,5 @@ pub use self::allocator::CudaAllocator;
 pub(crate) use self::allocator::pinned_pool;
 pub(super) use self::slice::Slice;
 pub(crate) use self::staging::CHUNK;
-pub use self::staging::release_staging;
+pub use self::staging::release_cuda_staging;
 pub(crate) use self::transfer::Transfer;

@@ -11,7 +11,7 @@ use cudarc::driver::{
     CudaContext, CudaSlice, DevicePtr, DeviceSlice, PinnedHostSlice, UnifiedSlice, ValidAsZeroBits,
 };
 
-use crate::cuda::{self, Fence, check};
+use crate::cuda::{self, Fence, Held, check};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::memory::DeviceBuffer;
@@ -20,7 +20,7 @@ use crate::memory::owner::{Backing, Owner};
 /// A slice, and the context that it has to be dropped in.
 pub(crate) struct Slice {
     pub(in crate::memory) value: Option<Arc<dyn Any + Send + Sync>>,
-    context: Arc<CudaContext>,
+    context: Held<CudaContext>,
 }
 
 impl Drop for Slice {
@@ -44,13 +44,11 @@ fn adopt<S: Any + Send + Sync>(
     address: impl FnOnce(&mut S) -> Result<*mut u8>,
 ) -> Result<DeviceBuffer, Rejected<S>> {
     let len = or_reject!(crate::layout::checked_size(len.checked_mul(size)), slice);
-    let settle = || {
-        cuda::synchronize(Some(&context))
-            .and_then(|()| cuda::enter(&context, || address(&mut slice)))
-    };
+    let settle =
+        || cuda::synchronize(&context).and_then(|()| cuda::enter(&context, || address(&mut slice)));
     let ptr = if len == 0 { std::ptr::null_mut() } else { or_reject!({ settle }(), slice) };
     let backing =
-        Backing::Cuda(Slice { value: Some(Arc::new(slice)), context: Arc::clone(&context) });
+        Backing::Cuda(Slice { value: Some(Arc::new(slice)), context: Arc::clone(&context).into() });
     let mut owner = Owner::new(ptr, len, device, backing);
     owner.fence = Fence::new(device, Some(context));
     Ok(DeviceBuffer::whole(owner))
@@ -90,6 +88,7 @@ impl<T: Pod + ValidAsZeroBits> TryFrom<UnifiedSlice<T>> for DeviceBuffer {
 
     fn try_from(slice: UnifiedSlice<T>) -> Result<Self, Self::Error> {
         let (context, len) = (Arc::clone(slice.stream().context()), slice.len());
+        or_reject!(cuda::memory::check_managed(&context), slice);
         adopt(slice, context, Device::CudaManaged, (len, size_of::<T>()), |slice| {
             Ok::<_, Error>(check("cuEventSynchronize", slice.as_mut_slice())?.as_mut_ptr().cast())
         })

@@ -47,7 +47,7 @@ pub(super) fn retire(piece: DeviceBuffer) {
 
 /// Waits for uploads from pageable memory, and frees the pinned memory that is kept for transfers:
 /// at most 128 MiB for each device, and 64 MiB in flight. Later transfers allocate it again.
-pub fn release_staging() {
+pub fn release_cuda_staging() {
     let pieces = std::mem::take(&mut *travelling());
     drop(pieces);
     release_pinned_pools();

@@ -183,17 +183,29 @@ fn copy(stream: &Stream, source: &DeviceBuffer, target: &DeviceBuffer) -> Result
 
 /// Queues `work` after the writes to `source`, and enters it in both fences. Neither memory is then
 /// freed, reused or written by the host before it has run. Both buffers are CUDA's.
+///
+/// Another library that holds the source knows nothing of fences. So the work also takes its turn
+/// on the default stream, or for host memory ends before this returns.
 fn ordered(
     stream: &Stream,
     source: Option<&DeviceBuffer>,
     target: &DeviceBuffer,
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
+    let foreign = source.filter(|source| source.is_foreign()).map(DeviceBuffer::device);
+    let theirs = foreign.map_or(Ok(None), cuda::legacy_stream)?;
+    if let Some(theirs) = &theirs {
+        cuda::enqueue(theirs, || Ok(()))?.precede(stream)?;
+    }
     let [source, target] = [source, Some(target)]
         .map(|buffer| buffer.map(|buffer| buffer.fence().expect("CUDA's memory has a fence")));
     source.map_or(Ok(()), |fence| fence.precede(stream, false))?;
     let done = cuda::enqueue(stream, work)?;
     source.inspect(|fence| fence.add_read(&done));
     target.inspect(|fence| fence.add_write(&done));
-    Ok(())
+    match (foreign, theirs) {
+        (Some(Device::Cuda(_)), Some(theirs)) => done.precede(&theirs),
+        (Some(_), _) => done.synchronize(),
+        (None, _) => Ok(()),
+    }
 }

@@ -47,18 +47,7 @@ pub(super) fn scalar(value: &Bound<'_, PyAny>) -> PyResult<Scalar> {
 
 /// A name, or a device of PyTorch, which prints as one.
 pub(super) fn device(value: &Bound<'_, PyAny>) -> PyResult<Device> {
-    let name = value.to_string();
-    let plain = [Device::Cpu, Device::CudaPinned, Device::CudaManaged]
-        .into_iter()
-        .find(|device| device.to_string() == name);
-    let ordinal = if name == "cuda" {
-        Some(0)
-    } else {
-        name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())
-    };
-    plain.or(ordinal.map(Device::Cuda)).ok_or_else(|| {
-        PyValueError::new_err(format!("{name:?} is not a `device`; choose \"cpu\", \"cuda:N\", \"cuda_pinned\" or \"cuda_managed\""))
-    })
+    Ok(value.to_string().parse()?)
 }
 
 fn choose<T: Copy>(argument: &str, value: &str, choices: &[(&str, T)]) -> PyResult<T> {

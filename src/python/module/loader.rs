@@ -82,7 +82,7 @@ impl PyLoader {
     }
 
     fn batches(&self) -> Option<usize> {
-        lock(&self.0).batches()
+        lock(&self.0).num_batches()
     }
 
     fn epoch(
@@ -161,7 +161,8 @@ impl PyEpoch {
             // Its thread and its channel's locks are the parent's.
             return std::mem::forget(epoch);
         }
-        let thread = epoch.and_then(|mut epoch| epoch.stop());
+        // This may release the source, whose threads may need the GIL.
+        let thread = Python::try_attach(|py| py.detach(|| epoch?.stop())).flatten();
         let mut stopping = lock(&STOPPING);
         stopping.extract_if(.., |(owner, _)| *owner != process).for_each(std::mem::forget);
         stopping.retain(|(_, thread)| !thread.is_finished());

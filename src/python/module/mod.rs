@@ -41,7 +41,8 @@ impl PyAllocator {
             .cast::<DLPackExchangeAPI>()
             .as_ptr();
         // SAFETY: by its name the capsule holds a chain of tables that live as long as the process,
-        // each starting with its header. The allocator of a known version keeps DLPack's contract.
+        // each starting with its header. The allocator of a known version keeps DLPack's contract
+        // and gives new memory. Device work that a framework may have left on it is waited for.
         unsafe {
             while !api.is_null() && (*api).header.version.major != DLPACK_MAJOR_VERSION {
                 api = (*api).header.prev_api.cast();
@@ -71,7 +72,7 @@ fn set_max_threads(threads: isize) -> PyResult<()> {
 fn release_memory(py: Python<'_>) {
     py.detach(|| {
         POOL.trim(0);
-        crate::release_staging();
+        crate::release_cuda_staging();
     });
 }
 

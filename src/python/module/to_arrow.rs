@@ -1,11 +1,12 @@
 //! The functions that make Arrow data, and the one that moves either kind.
 
-use arrow_array::{Array, new_empty_array};
+use arrow_array::{Array, ArrayRef, new_empty_array};
 use pyo3::prelude::*;
 
 use super::arguments::{self, Argument};
 use super::to_tensors::integers;
 use crate::error::Result;
+use crate::memory::vec_with_capacity;
 use crate::python::array::{PyArray, PyBatch};
 use crate::python::capsules::{Chunked, Source, columns};
 use crate::python::tensor::PyTensor;
@@ -69,8 +70,8 @@ fn home(tensor: &Tensor) -> Device {
     if tensor.device().is_host_accessible() { Device::Cpu } else { tensor.device() }
 }
 
-fn lists(ragged: &Ragged, device: Device) -> Result<PyArray> {
-    let (field, array) = ragged.to_arrow("", &ArrowOptions::new())?;
+fn lists(ragged: Ragged, device: Device) -> Result<PyArray> {
+    let (field, array) = ragged.into_arrow("")?;
     DeviceArray::from_arrow(field, array)?.to_device(device).map(PyArray)
 }
 
@@ -79,7 +80,7 @@ fn lists(ragged: &Ragged, device: Device) -> Result<PyArray> {
 pub(super) fn unpad(py: Python<'_>, values: Tensor, mask: Tensor) -> PyResult<PyArray> {
     run(py, || {
         lists(
-            &Ragged::from_padded(
+            Ragged::from_padded(
                 &values.to_device(Device::Cpu)?,
                 &mask.to_device(Device::Cpu)?,
                 &Options::new(),
@@ -114,7 +115,7 @@ pub(super) fn from_ragged(
         if let Some(shapes) = shapes {
             ragged = ragged.with_shapes(own(shapes)?)?;
         }
-        lists(&ragged, home(&values))
+        lists(ragged, home(&values))
     })
 }
 
@@ -126,8 +127,13 @@ impl Chunked {
         let chunks = self
             .chunks
             .iter()
-            .map(|chunk| chunk.to_device(Device::Cpu)?.to_arrow())
+            .map(|chunk| chunk.to_device(Device::Cpu)?.to_checked_arrow())
             .collect::<Result<Vec<_>>>()?;
+        // Arrow aborts where it cannot allocate, so the room is tried first.
+        let size = |chunk: &ArrayRef| chunk.to_data().get_slice_memory_size().unwrap_or(0);
+        std::hint::black_box(vec_with_capacity::<u8>(
+            chunks.iter().map(size).fold(0, usize::saturating_add),
+        )?);
         let array = match &chunks.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>()[..] {
             [] => new_empty_array(self.field.data_type()),
             chunks => arrow_select::concat::concat(chunks)?,

@@ -1,10 +1,11 @@
 //! The functions that make tensors.
 
-use pyo3::exceptions::{PyBufferError, PyIndexError, PyTypeError};
+use pyo3::exceptions::{PyBufferError, PyIndexError, PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use super::arguments::{self, Argument};
 use crate::error::Result;
+use crate::memory::vec_with_capacity;
 use crate::python::capsules::{Chunked, Source};
 use crate::python::tensor::PyTensor;
 use crate::python::{copy_policy, dlpack, run};
@@ -190,16 +191,7 @@ pub(super) fn integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Ten
     let tensor = match Source::find(value)? {
         Some(source) => run(value.py(), || source.read()?.into_tensor(&Options::new()))?,
         None if dlpack::is_tensor(value)? => dlpack::import(value, true)?.0,
-        None => match value.extract::<Vec<Vec<i64>>>() {
-            Ok(rows) if !rows.is_empty() && rows.iter().all(|row| row.len() == rows[0].len()) => {
-                Tensor::from_vec(rows.concat(), &[rows.len(), rows[0].len()])?
-            }
-            _ => value
-                .try_iter()?
-                .map(|item| item?.extract())
-                .collect::<PyResult<Vec<i64>>>()?
-                .into(),
-        },
+        None => nested_integers(argument, value)?,
     };
     if !tensor.dtype().is_integer() {
         return Err(PyTypeError::new_err(format!(
@@ -208,6 +200,32 @@ pub(super) fn integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Ten
         )));
     }
     Ok(tensor)
+}
+
+/// An iterable of integers, or of equally long ones.
+fn nested_integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    let (mut values, mut width, mut rows) = (vec_with_capacity(value.len().unwrap_or(0))?, None, 0);
+    for item in value.try_iter()? {
+        let (item, start) = (item?, values.len());
+        let len = item.len().ok();
+        match len {
+            None => values.push(item.extract::<i64>()?),
+            Some(len) => {
+                values
+                    .try_reserve(len)
+                    .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
+                item.try_iter()?.try_for_each(|item| item?.extract().map(|it| values.push(it)))?;
+            }
+        }
+        let found = len.map(|_| values.len() - start);
+        if *width.get_or_insert(found) != found {
+            return Err(PyValueError::new_err(format!(
+                "`{argument}` has rows of different lengths; give integers, or equally long rows"
+            )));
+        }
+        rows += 1;
+    }
+    Ok(Tensor::from_vec(values, &Vec::from_iter([rows].into_iter().chain(width.flatten())))?)
 }
 
 /// Rows of different sizes. Row `i` is `values[offsets[i]:offsets[i + 1]]`, reshaped to

@@ -14,8 +14,9 @@ use crate::tensor::{View, ViewMut};
 /// Memory of your own that the host reaches only while a range of it is mapped.
 ///
 /// A group asks for the bytes from a tensor's lowest element to its highest, never for an empty
-/// range, and drops the mapping with its guard. It never asks for a range that overlaps one that
-/// is being written. A mapping of the wrong length or alignment is an error.
+/// range, and drops the mapping with its guard. While no guard is leaked, it never asks for a range
+/// that overlaps one that is being written. Anyone can call these methods, though, so unsafe code
+/// in them cannot rely on that. A mapping of the wrong length or alignment is an error.
 pub trait MappedMemory: Any + Send + Sync {
     /// The size in bytes.
     fn size(&self) -> usize;
@@ -77,7 +78,7 @@ impl<'a> Place<'a> {
     }
 
     /// # Safety
-    /// If the memory is a buffer, the elements are readable on the host and not written for `'a`.
+    /// If the memory is a buffer, `check_readable::<T>` has passed, and it is not written for `'a`.
     pub(super) unsafe fn read<T: Element>(self) -> Result<ReadGuard<'a, T>> {
         let (base, layout, _mapping) = self.open::<T>(false)?;
         // SAFETY: the caller vouches for a buffer. A mapping lent these bytes, and the guard never

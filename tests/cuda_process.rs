@@ -1,0 +1,58 @@
+//! What CUDA does to a whole process: which devices are open, and what is never freed.
+#![cfg(all(feature = "cuda", target_os = "linux"))]
+
+mod common;
+mod stand_in;
+
+use std::sync::Arc;
+
+use arrow_device::{CudaAllocator, DType, Device, DeviceBuffer, Options, Pool, Tensor};
+use common::arange;
+use cudarc::driver::{CudaContext, DevicePtr, result, sys};
+
+/// One test, because the first part needs a device that we have never opened.
+#[test]
+fn work_that_we_cannot_see_or_wait_for() {
+    assert_eq!(stand_in::count(c"cu"), 0);
+    pinned_memory_waits_for_a_device_that_only_another_library_uses();
+    the_last_holder_of_a_context_leaves_the_threads_own();
+    memory_that_cannot_be_waited_for_is_never_reused();
+}
+
+fn pinned_memory_waits_for_a_device_that_only_another_library_uses() {
+    let pool = Arc::new(Pool::with_source(1 << 20, Arc::new(CudaAllocator::pinned(0))));
+    let pinned =
+        arange(&[4]).to_device_with(Device::CudaPinned, &Options::new().allocator(pool.clone()));
+    let export = pinned.unwrap().into_dlpack().unwrap();
+    let stream = CudaContext::new(1).unwrap().default_stream();
+    let theirs = stream.alloc_zeros::<i32>(4).unwrap();
+    // SAFETY: both ends hold 16 bytes, and ours is meant to stay until the copy has run.
+    unsafe {
+        let (to, from) = (theirs.device_ptr(&stream).0, export.tensor().data);
+        sys::cuMemcpyHtoDAsync_v2(to, from, 16, stream.cu_stream()).result().unwrap();
+    }
+    drop(export);
+    let _reused = Tensor::zeros_in(&[4], DType::I32, Device::CudaPinned, pool.clone()).unwrap();
+    assert_eq!(pool.stats().hits, 1);
+    let copy = Tensor::try_from(theirs).unwrap().to_device(Device::Cpu).unwrap();
+    assert_eq!(copy.as_slice::<i32>().unwrap(), [0, 1, 2, 3]);
+}
+
+fn the_last_holder_of_a_context_leaves_the_threads_own() {
+    let slice = CudaContext::new(1).unwrap().default_stream().alloc_zeros::<u8>(1).unwrap();
+    let buffer = DeviceBuffer::try_from(slice).unwrap();
+    let thread = std::thread::spawn(move || {
+        drop(buffer);
+        result::ctx::get_current().unwrap().is_none()
+    });
+    assert!(thread.join().unwrap());
+}
+
+fn memory_that_cannot_be_waited_for_is_never_reused() {
+    let pool = Arc::new(Pool::with_source(1 << 20, Arc::new(CudaAllocator::device(0))));
+    let busy = Tensor::zeros_in(&[64], DType::U8, Device::Cuda(0), pool.clone()).unwrap();
+    stand_in::set(c"cannot wait", 1);
+    drop(busy);
+    stand_in::set(c"cannot wait", 0);
+    assert_eq!((pool.stats().used_bytes, pool.stats().idle_bytes), (64, 0));
+}

@@ -1,0 +1,182 @@
+//! Each stated limit from both sides, and small inputs that describe countless elements.
+//!
+//! `.ci/deep` also runs these under a cap on memory and time.
+
+mod common;
+
+use std::sync::Arc;
+
+use arrow_array::types::Int64Type;
+use arrow_array::{
+    Array, ArrayRef, FixedSizeListArray, Int32Array, Int64Array, NullArray, RecordBatch,
+    RecordBatchIterator, RunArray, new_empty_array, new_null_array,
+};
+use arrow_device::loader::{Loader, LoaderOptions};
+use arrow_device::{
+    Column, DType, Device, DeviceArray, Error, Layout, Options, Order, PadOptions, Ragged, Table,
+    Tensor,
+};
+use arrow_schema::{DataType, Field};
+use common::{arange, column, extension, fixed_list};
+
+const COUNTLESS: usize = 1 << 60;
+
+fn one() -> ArrayRef {
+    Arc::new(Int32Array::from(vec![7]))
+}
+
+fn nested(depth: usize) -> ArrayRef {
+    (0..depth).fold(one(), |values, _| fixed_list(values, 1))
+}
+
+#[test]
+fn the_rank() {
+    let (field, array) = arange(&[1; 64]).into_arrow("x").unwrap();
+    let export = Tensor::from_arrow(&field, array).unwrap().into_dlpack().unwrap();
+    assert_eq!(export.validate().unwrap().shape(), [1; 64]);
+    assert_eq!(column(nested(63)).to_tensor(&Options::new()).unwrap().rank(), 64);
+
+    assert_error!(column(nested(64)).to_tensor(&Options::new()), Error::Limit { limit: 64, .. });
+    for rank in [65, 100_000] {
+        let shape = vec![1; rank];
+        let field =
+            extension(&nested(1), "arrow.fixed_shape_tensor", &format!(r#"{{"shape":{shape:?}}}"#));
+        assert_error!(Tensor::from_arrow(&field, nested(1)), Error::Limit { limit: 64, .. });
+        assert_error!(arange(&[1]).reshape(&shape), Error::Limit { limit: 64, .. });
+        assert_error!(arange(&[1]).broadcast(&shape), Error::Limit { limit: 64, .. });
+        assert_error!(
+            Tensor::zeros(&shape, DType::U8, Device::Cpu),
+            Error::Limit { limit: 64, .. }
+        );
+    }
+}
+
+#[test]
+fn the_nesting() {
+    let on_device = |array: ArrayRef| {
+        DeviceArray::from_arrow(Field::new("x", array.data_type().clone(), true), array)
+    };
+    let deepest = common::arrays::through_c(on_device(nested(64)).unwrap());
+    assert_eq!(&deepest.to_arrow().unwrap(), &nested(64));
+    for depth in [65, 500] {
+        assert_error!(on_device(nested(depth)), Error::Limit { limit: 64, .. });
+        let dictionaries = (0..depth).fold(DataType::Int8, |values, _| {
+            DataType::Dictionary(DataType::Int8.into(), values.into())
+        });
+        let column = Column::new(Field::new("x", dictionaries, true), []);
+        assert_error!(column.to_tensor(&Options::new()), Error::Limit { what, .. } if what.contains("nesting"));
+    }
+}
+
+#[test]
+fn the_size_of_metadata() {
+    let read = |json: &str| {
+        Tensor::from_arrow(&extension(&nested(1), "arrow.fixed_shape_tensor", json), nested(1))
+    };
+    let of_size = |len: usize| r#"{"shape":[1]}"#.to_owned() + &" ".repeat(len - 13);
+    assert_eq!(read(&of_size(1 << 20)).unwrap().shape(), [1, 1]);
+    assert_error!(read(&of_size((1 << 20) + 1)), Error::Limit { limit: 1_048_576, .. });
+    assert_error!(read(&format!(r#"{{"shape":{}"#, "[".repeat(500_000))), Error::Metadata { .. });
+    let named = arange(&[1, 1]).with_dim_names(["", &"x".repeat(1 << 20)]).unwrap();
+    assert_error!(named.into_arrow("x"), Error::Limit { limit: 1_048_576, .. });
+}
+
+#[test]
+fn the_size_of_a_row() {
+    let (field, array) = arange(&[0, (1 << 31) - 1]).into_arrow("x").unwrap();
+    assert_eq!(Tensor::from_arrow(&field, array).unwrap().shape(), [0, (1 << 31) - 1]);
+    assert_error!(
+        arange(&[0, 1 << 16, 1 << 15]).into_arrow("x"),
+        Error::Limit { limit: 2_147_483_647, .. }
+    );
+}
+
+#[test]
+fn the_size_in_bytes() {
+    let zeros = |len, dtype| Tensor::zeros(&[len], dtype, Device::Cpu);
+    assert_error!(zeros(isize::MAX as usize, DType::U8), Error::OutOfMemory { .. });
+    assert_error!(zeros(isize::MAX as usize + 1, DType::U8), Error::Overflow);
+    assert_error!(zeros(COUNTLESS, DType::I64), Error::Overflow);
+    let rows = RecordBatch::try_from_iter([("x", Arc::new(NullArray::new(usize::MAX)) as _)]);
+    assert_error!(
+        Table::from(rows.unwrap()).to_matrix(Order::RowMajor, &Options::new()),
+        Error::Overflow
+    );
+}
+
+#[test]
+fn the_prefetch() {
+    let batch = common::batch([arange(&[1]).into_arrow("x").unwrap()]);
+    let loader =
+        |depth| Loader::from_table(batch.clone().into(), LoaderOptions::new(1).prefetch(depth));
+    assert_eq!(loader(1024).unwrap().epoch(0).unwrap().count(), 1);
+    assert_error!(loader(1025), Error::Limit { limit: 1024, .. });
+}
+
+#[test]
+fn a_countless_broadcast_is_a_view_and_its_copy_an_error() {
+    let tensor = Tensor::from(vec![true]).broadcast(&[COUNTLESS]).unwrap();
+    assert!(tensor.view::<bool>().unwrap()[[COUNTLESS - 1]]);
+    assert!(format!("{tensor:?}").contains("true, ..."));
+    assert_error!(tensor.contiguous(), Error::OutOfMemory { .. });
+    assert_error!(tensor.to_vec::<bool>(), Error::OutOfMemory { .. });
+    assert_error!(tensor.into_arrow("x"), Error::OutOfMemory { .. });
+
+    let offsets = arange(&[1]).broadcast(&[COUNTLESS]).unwrap();
+    let empty_lists = Ragged::new(arange(&[0]), offsets).unwrap();
+    assert_eq!(empty_lists.len(), COUNTLESS - 1);
+    assert_error!(empty_lists.into_arrow("x"), Error::OutOfMemory { .. });
+}
+
+#[test]
+fn countless_overlapping_bools_are_validated_once_each() {
+    let tensor = |last| {
+        let bytes = [vec![1_u8; 60], vec![last]].concat();
+        Tensor::new(bytes.into(), DType::Bool, Layout::strided(&[2; 60], &[1; 60], 0).unwrap())
+            .unwrap()
+    };
+    assert!(!tensor(0).view::<bool>().unwrap()[[1; 60]]);
+    assert_error!(tensor(2).view::<bool>(), Error::InvalidValue { .. });
+}
+
+#[test]
+fn countless_rows_without_values_are_not_visited() {
+    let empty_rows = |item: DataType| -> ArrayRef {
+        let (values, item) = (new_empty_array(&item), Field::new_list_field(item, true).into());
+        Arc::new(FixedSizeListArray::try_new_with_length(item, 0, values, None, COUNTLESS).unwrap())
+    };
+    let lists = DataType::new_list(DataType::Int32, true);
+    let ends = Int64Array::from(vec![COUNTLESS as i64]);
+    let nulls = RunArray::<Int64Type>::try_new(&ends, &new_null_array(&lists, 1)).unwrap();
+
+    let tensor = column(empty_rows(lists)).to_tensor(&Options::new()).unwrap();
+    assert_eq!(tensor.shape(), [COUNTLESS, 0, 0]);
+    assert_error!(column(Arc::new(nulls)).to_tensor(&Options::new()), Error::Null { row: 0, .. });
+    let (values, _) =
+        column(empty_rows(DataType::Int32)).pad(&PadOptions::new(), &Options::new()).unwrap();
+    assert_eq!(values.shape(), [COUNTLESS, 0]);
+    assert_error!(
+        column(empty_rows(DataType::Int32)).to_ragged(&Options::new()),
+        Error::OutOfMemory { .. }
+    );
+}
+
+#[test]
+fn a_loader_over_countless_rows_starts_at_once_or_refuses_to_shuffle() {
+    let ends = Int64Array::from(vec![1 << 50]);
+    let rows = RunArray::<Int64Type>::try_new(&ends, &one()).unwrap();
+    let batch = RecordBatch::try_from_iter([("x", Arc::new(rows) as _)]).unwrap();
+    let first = |loader: Result<Loader, Error>| {
+        loader?.epoch(0)?.next().unwrap().map(|batch| batch["x"].to_vec::<i32>().unwrap())
+    };
+    let table = |options| first(Loader::from_table(batch.clone().into(), options));
+    let stream = |options| {
+        let reader = RecordBatchIterator::new([Ok(batch.clone())], batch.schema());
+        first(Loader::from_reader(reader, options).map_err(Error::from))
+    };
+    let (plain, shuffled) = (LoaderOptions::new(1), LoaderOptions::new(1).shuffle(true));
+    for batch in [table(plain.clone()), stream(plain), stream(shuffled.clone())] {
+        assert_eq!(batch.unwrap(), [7]);
+    }
+    assert_error!(table(shuffled), Error::OutOfMemory { .. });
+}
