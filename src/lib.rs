@@ -25,7 +25,7 @@
 //! can forbid. A call that consumes its input and fails hands it back in a [`Rejected`].
 //!
 //! Features: `cuda`, `ndarray`, `pool` (accounting in Arrow's `MemoryPool`), and `python` (our
-//! types in your own PyO3 module).
+//! types in your own PyO3 module). `extension-module` is only for building the wheel.
 
 mod column;
 #[cfg(feature = "cuda")]
@@ -79,4 +79,6 @@ mod compile_fail {}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-mod readme {}
+#[doc = include_str!("../docs/ownership.md")]
+#[doc = include_str!("../docs/types.md")]
+mod manual {}

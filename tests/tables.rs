@@ -435,3 +435,15 @@ fn an_array_whose_nested_names_contradict_its_schema_is_refused() {
         Error::MalformedColumn { .. }
     );
 }
+
+#[test]
+fn inner_lists_after_an_empty_one_are_not_dropped_by_pad() {
+    let lists = |values: ArrayRef, lengths: &[usize]| -> ArrayRef {
+        let item = arrow_schema::Field::new_list_field(values.data_type().clone(), true);
+        let offsets = arrow_buffer::OffsetBuffer::from_lengths(lengths.iter().copied());
+        Arc::new(arrow_array::ListArray::new(item.into(), offsets, values, None))
+    };
+    let nested = lists(lists(arange(&[2]).into_arrow("x").unwrap().1, &[0, 2]), &[1, 1]);
+    let padded = common::column(nested).pad(&PadOptions::new(), &Options::new());
+    assert_error!(padded, Error::Ragged { row: 1, .. });
+}

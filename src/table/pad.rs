@@ -249,7 +249,11 @@ impl Padder {
         fill::repeat(fill, before);
         match self.reader.widths[1] {
             width if !mask || width == 1 => self.read(conversion, pick, items, out)?,
-            0 => fill::repeat(&[1], out),
+            0 => {
+                // There are no values to write, so this is where longer inner lists are noticed.
+                self.read(conversion, pick, items, &mut [])?;
+                fill::repeat(&[1], out)
+            }
             width => {
                 let cells = self.read_into(conversion, pick, items, width, scratch)?;
                 out.iter_mut()

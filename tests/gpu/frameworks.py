@@ -45,11 +45,16 @@ with torch.cuda.stream(torch.cuda.Stream()):
     strided = torch.arange(24, device="cuda").reshape(4, 6)
     for view in [strided.T, strided[:, 1:4]]:
         check("PyTorch's strided tensor", ad.from_dlpack(view).contiguous(), view.cpu().numpy())
+    freed = torch.ones(SIZE, dtype=torch.int32, device="cuda")
+    torch.cuda._sleep(10**9)
+    doubled = freed * 2
+    del freed  # PyTorch hands its block out again while the product is still queued
     with ad.use_allocator(torch):
         before = torch.cuda.memory_allocated()
         uploaded = ad.to_device(PINNED, "cuda:0")
         assert torch.cuda.memory_allocated() - before >= 4 * SIZE
     check("PyTorch's allocator", uploaded, EXPECTED)
+    check("the last user of its block", doubled, 2)
 
     table = ad.from_matrix(EXPECTED[:100_000].reshape(-1, 1), ["id"])
     loader = ad.Loader(
@@ -57,6 +62,12 @@ with torch.cuda.stream(torch.cuda.Stream()):
     )
     ids = torch.cat([batch["id"] + 0 for batch in loader])
     check("the loader", ids.sort().values, EXPECTED[:100_000])
+
+changed = ad.to_device(PINNED, "cuda:0")
+alias = torch.from_dlpack(changed)
+torch.cuda._sleep(10**9)
+alias += 1
+check("a write that is queued on the default stream", changed, EXPECTED + 1)
 
 with cupy.cuda.Stream(non_blocking=True):
     exchange("CuPy", cupy.from_dlpack, lambda array: array.data.ptr)

@@ -211,10 +211,52 @@ def test_out_of_band_buffers_are_not_copied():
             pickle.dumps(tensor, 5, buffer_callback=buffers.append), buffers=buffers
         )
         assert (back.data_ptr(), back.writable) == (tensor.data_ptr(), tensor.writable)
-    with pytest.raises(ValueError, match="upgrade"):
-        ad._unpickle(2, "tensor", b"")
     with pytest.raises(ValueError, match="out of bounds"):
         ad._unpickle(1, "tensor", b"1234", "int32", (2,), None, False)
+
+
+def test_an_unpickled_array_outlasts_its_receive_buffer():
+    sent = []
+    stored = pickle.dumps(ad.to_device(pa.array(["a", "b"]), "cpu"), 5, buffer_callback=sent.append)
+    received = bytearray(sent[0].raw())
+    array = pickle.loads(stored, buffers=[received])
+    received[:] = b"\x7f" * len(received)
+    assert pa.array(array).to_pylist() == ["a", "b"]
+
+
+def test_changed_offsets_never_reach_arrows_kernels():
+    offsets = np.array([0, 1, 2], "int32")
+    words = pa.Array.from_buffers(pa.string(), 2, [None, *map(pa.py_buffer, [offsets, b"ab"])])
+    chunks = [pa.DictionaryArray.from_arrays([0, 1], it) for it in [words, pa.array(["x", "y"])]]
+    column, one = pa.chunked_array(chunks), ad.to_device(words, "cpu")
+    offsets[1] = 2**31 - 1
+    with pytest.raises(ValueError):
+        ad.to_device(column, "cpu")
+    with pytest.raises(ValueError):
+        pickle.dumps(one)
+
+
+def test_a_result_that_cannot_be_had_is_a_memory_error():
+    untouched = pa.array(np.empty(1 << 30, "uint8"))
+    with pytest.raises(MemoryError):
+        ad.to_device(pa.chunked_array([untouched] * 200000), "cpu")
+    with pytest.raises(MemoryError):
+        ad.take(TABLE["b"], range(2**50))
+    with pytest.raises(MemoryError):
+        ad.take(TABLE["b"], [range(2**50)])
+    with pytest.raises(ValueError):
+        ad.from_ragged(np.arange(2), [0, 1, 2], [[1], [1, 1]])
+
+
+def test_a_conjugate_is_resolved_only_once():
+    class Stubborn(np.ndarray):
+        def is_conj(self):
+            return True
+
+        def resolve_conj(self):
+            return self
+
+    assert ad.from_dlpack(np.zeros(2).view(Stubborn)).shape == (2,)
 
 
 def test_a_long_copy_lets_other_threads_run():

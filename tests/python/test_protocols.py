@@ -215,6 +215,9 @@ def test_cuda_on_the_stand_in(python, stand_in):
             pytest.raises(TypeError, np.asarray, tensor)
             pytest.raises(TypeError, pickle.dumps, tensor)
             same(np.from_dlpack(tensor, device="cpu"), matrix.T)
+            capsule, before = tensor.__dlpack__(), count(b"cuEventRecord")
+            ad.from_dlpack(capsule)  # ready only for the default stream, which has to be followed
+            assert count(b"cuEventRecord") - before == 1
             again = ad.from_dlpack(Foreign(tensor, "__dlpack__", "__dlpack_device__"))
             column = ad.to_tensor(ad.to_arrow(tensor))
             assert again.data_ptr() == tensor.data_ptr() == column.data_ptr()

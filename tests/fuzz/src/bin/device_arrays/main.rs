@@ -11,10 +11,12 @@ use arbitrary::{Result, Unstructured};
 use arrow_device::arrow_array::cast::AsArray;
 use arrow_device::arrow_array::ffi::FFI_ArrowSchema;
 use arrow_device::arrow_array::types::{Int8Type, Int32Type, Int64Type};
-use arrow_device::arrow_array::{Array, ArrayRef};
+use arrow_device::arrow_array::{Array, ArrayRef, StructArray};
 use arrow_device::arrow_schema::{DataType, Field};
 use arrow_device::ffi::ArrowDeviceArray;
-use arrow_device::{Column, CopyPolicy, DType, Device, DeviceArray, Options, PadOptions};
+use arrow_device::{
+    Column, CopyPolicy, DType, Device, DeviceArray, Options, Order, PadOptions, Table,
+};
 use producer::{CArray, Producer, Value, any_type};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -125,17 +127,25 @@ fn check_tensors(array: &DeviceArray, values: &[Value]) {
         values.iter().flat_map(of).collect()
     }
     let options = Options::new().dtype(DType::I64).fill(-1);
-    let column = Column::new(array.field().clone(), [array.to_arrow().unwrap()]);
+    let (whole, cut) = (array.to_arrow().unwrap(), array.len() / 3);
+    let chunks = [whole.slice(0, cut), whole.slice(cut, array.len() - cut)];
+    let column = Column::new(array.field().clone(), chunks);
+    let table =
+        Table::from(StructArray::new(vec![array.field().clone()].into(), vec![whole], None));
     let tensors = [
         array.to_tensor(&options),
+        column.to_tensor(&options),
+        table.to_matrix(Order::RowMajor, &options),
+        table.to_matrix(Order::ColumnMajor, &options),
         column.take(&Vec::from_iter(0..array.len()), &options),
         column.to_ragged(&options).map(|ragged| ragged.into_parts().0),
         column.pad(&PadOptions::new(), &options).map(|(values, _)| values),
     ];
-    for tensor in tensors.into_iter().flatten() {
+    for (way, tensor) in tensors.into_iter().enumerate() {
+        let Ok(tensor) = tensor else { continue };
         let mut found = tensor.to_vec::<i64>().unwrap();
         found.retain(|&number| number >= 0);
-        assert_eq!(found, numbers(values));
+        assert_eq!(found, numbers(values), "way {way} of {array:?}");
     }
 }
 
