@@ -16,7 +16,6 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{c_char, c_void};
-use std::sync::Mutex;
 
 const FRESH: u8 = 0xCD;
 const FREED: u8 = 0xDD;
@@ -34,6 +33,8 @@ type Outcome<T = ()> = Result<T, u32>;
 
 unsafe extern "C" {
     fn mmap(at: usize, len: usize, protection: i32, flags: i32, file: i32, offset: i64) -> usize;
+    fn pthread_mutex_lock(mutex: *mut [u64; 8]) -> i32;
+    fn pthread_mutex_unlock(mutex: *mut [u64; 8]) -> i32;
 }
 
 struct Memory {
@@ -76,7 +77,7 @@ struct Driver {
     violations: u64,
 }
 
-static DRIVER: Mutex<Driver> = Mutex::new(Driver {
+static mut DRIVER: Driver = Driver {
     devices: 2,
     memory: BTreeMap::new(),
     streams: BTreeMap::new(),
@@ -88,7 +89,19 @@ static DRIVER: Mutex<Driver> = Mutex::new(Driver {
     active: 0,
     attribute: 1,
     violations: 0,
-});
+};
+
+/// Under the C library's mutex, because ThreadSanitizer cannot see Rust's in a library built without it.
+fn locked<R>(body: impl FnOnce(&mut Driver) -> R) -> R {
+    static mut MUTEX: [u64; 8] = [0; 8];
+    let driver = &raw mut DRIVER;
+    unsafe {
+        pthread_mutex_lock(&raw mut MUTEX);
+        let result = body(&mut *driver);
+        pthread_mutex_unlock(&raw mut MUTEX);
+        result
+    }
+}
 
 thread_local! {
     /// A context's handle is its device's ordinal plus one.
@@ -226,15 +239,14 @@ impl Driver {
     }
 }
 
-fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) -> u32 {
-    let mut driver = DRIVER.lock().unwrap();
+fn call(driver: &mut Driver, name: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) -> u32 {
     *driver.calls.entry(name).or_default() += 1;
     let fail = driver.fail_in == Some(0) || (driver.cannot_wait && name.ends_with("Synchronize"));
     driver.fail_in = driver.fail_in.and_then(|calls| calls.checked_sub(1));
     if fail {
         return if name.contains("Alloc") { OUT_OF_MEMORY } else { UNKNOWN };
     }
-    let status = body(&mut driver).err().unwrap_or(0);
+    let status = body(driver).err().unwrap_or(0);
     if matches!(status, INVALID_VALUE | INVALID_CONTEXT | INVALID_HANDLE) {
         eprintln!("stand-in driver: {name} was misused ({status})");
         driver.violations += 1;
@@ -246,11 +258,11 @@ macro_rules! driver {
     ($d:ident; $($name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
-            call(stringify!($name), |$d| {
+            locked(|driver| call(driver, stringify!($name), |$d| {
                 let _ = &$d;
                 $body;
                 Ok(())
-            })
+            }))
         }
     )*};
 }
@@ -338,8 +350,7 @@ driver! { d;
 /// The tests' way in. `command` is a C string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stand_in(command: *const c_void, value: i64) -> u64 {
-    let mut d = DRIVER.lock().unwrap();
-    match std::ffi::CStr::from_ptr(command.cast()).to_str().unwrap() {
+    locked(|d| match std::ffi::CStr::from_ptr(command.cast()).to_str().unwrap() {
         "allocations" => d.memory.values().filter(|memory| !memory.freed).count() as u64,
         "events" => d.events.len() as u64,
         "queued" => d.streams.values().map(|stream| stream.queue.len() as u64).sum(),
@@ -358,5 +369,5 @@ pub unsafe extern "C" fn stand_in(command: *const c_void, value: i64) -> u64 {
             .filter(|(name, _)| name.starts_with(prefix))
             .map(|(_, calls)| calls)
             .sum(),
-    }
+    })
 }
