@@ -84,7 +84,7 @@ def tabular():
     def finish(batch):
         return {"x": torch.stack([batch[name] for name in columns], 1), "id": batch["id"]}
 
-    return contestants(chunked(columns), {"x": ad.Matrix(list(columns))}, to_numpy, finish)
+    return contestants(chunked(columns), {"x": ad.Output.matrix(list(columns))}, to_numpy, finish)
 
 
 def tokens():
@@ -99,7 +99,7 @@ def tokens():
         mask = torch.arange(256) < torch.tensor([len(row) for row in batch["x"]])[:, None]
         return {"x": padded, "x_mask": mask, "id": batch["id"]}
 
-    return contestants(chunked({"x": lists}), {"x": ad.Padded(length=256)}, to_numpy, finish)
+    return contestants(chunked({"x": lists}), {"x": ad.Output.padded(length=256)}, to_numpy, finish)
 
 
 def in_order(epoch):

@@ -28,7 +28,10 @@ def train(path: Path, output: Path) -> None:
         file = pq.ParquetFile(path)
         return pa.RecordBatchReader.from_batches(file.schema_arrow, file.iter_batches())
 
-    columns = {"x": ad.Matrix(["image"], dtype="float32"), "y": ad.Column("label", dtype="int64")}
+    columns = {
+        "x": ad.Output.matrix(["image"], dtype="float32"),
+        "y": ad.Output.column("label", dtype="int64"),
+    }
     loader = ad.Loader(
         batches, batch_size=64, shuffle=True, seed=0, columns=columns, convert=torch.from_dlpack
     )

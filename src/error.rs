@@ -125,7 +125,7 @@ pub enum Error {
     CopyRequired { reason: CopyReason },
 
     /// `row` of `column` is or holds a null.
-    #[error("column {column:?} has a null in row {row}; give a `fill` value, or drop such rows")]
+    #[error("{} has a null in row {row}; give a `fill` value, or drop such rows", Label(column))]
     #[non_exhaustive]
     Null { column: String, row: usize },
 
@@ -144,7 +144,8 @@ pub enum Error {
 
     /// The `fill` value does not fit `dtype`.
     #[error(
-        "column {column:?}: the fill value {fill} does not fit {dtype}; choose another `fill` or `dtype`"
+        "{}: the fill value {fill} does not fit {dtype}; choose another `fill` or `dtype`",
+        Label(column)
     )]
     #[non_exhaustive]
     Fill { column: String, fill: Scalar, dtype: DType },
@@ -155,45 +156,49 @@ pub enum Error {
     UnknownColumn { column: String, known: Vec<String> },
 
     /// `column` has only `rows` rows, and `index` is not one.
-    #[error("column {column:?} has no row {index}; indices have to be at least 0 and below {rows}")]
+    #[error("{} has no row {index}; indices have to be at least 0 and below {rows}", Label(column))]
     #[non_exhaustive]
     NoSuchRow { column: String, index: i128, rows: usize },
 
     /// `row` of `column` has `len` items, more than the `length` to pad to.
     #[error(
-        "column {column:?} has {len} items in row {row}, more than the `length` of {length}; raise that, or set `truncate`"
+        "{} has {len} items in row {row}, more than the `length` of {length}; raise that, or set `truncate`",
+        Label(column)
     )]
     #[non_exhaustive]
     TooLong { column: String, row: usize, len: usize, length: usize },
 
     /// No type holds both `column`'s `dtype` and the `others` before it exactly.
     #[error(
-        "column {column:?} is {dtype} and those before it are {others}, and no type holds both exactly; choose a `dtype`"
+        "{} is {dtype} and those before it are {others}, and no type holds both exactly; choose a `dtype`",
+        Label(column)
     )]
     #[non_exhaustive]
     NoCommonDType { column: String, dtype: DType, others: DType },
 
     /// The call does not serve the column's type. `hint` says what does.
-    #[error("column {column:?} has type {data_type}: {hint}")]
+    #[error("{} has type {}: {hint}", Label(column), brief(data_type))]
     #[non_exhaustive]
     UnsupportedType { column: String, data_type: DataType, hint: &'static str },
 
     /// A list or tensor in `row` has the shape `found`, and earlier ones `expected`.
     #[error(
-        "column {column:?} holds ragged lists: row {row} has {found:?} where others have {expected:?}; use `pad`, or take it as ragged values and offsets"
+        "{} holds ragged lists: row {row} has the shape {found:?} where others have {expected:?}; use `pad`, or take it as ragged values and offsets",
+        Label(column)
     )]
     #[non_exhaustive]
     Ragged { column: String, row: usize, expected: Vec<usize>, found: Vec<usize> },
 
     /// The column's extension metadata is broken, for `reason`.
     #[error(
-        "column {column:?} has invalid extension metadata: {reason}; mend it, or remove the extension name to read the storage"
+        "{} has invalid extension metadata: {reason}; mend it, or remove the extension name to read the storage",
+        Label(column)
     )]
     #[non_exhaustive]
     Metadata { column: String, reason: String },
 
     /// The column's data contradicts its type or itself, for `reason`.
-    #[error("column {column:?} is malformed: {reason}")]
+    #[error("{} is malformed: {reason}", Label(column))]
     #[non_exhaustive]
     MalformedColumn { column: String, reason: String },
 
@@ -327,12 +332,30 @@ macro_rules! or_reject {
 }
 pub(crate) use or_reject;
 
+/// A column in a message. One that comes alone, as from Python, often has no name.
+pub(crate) struct Label<'a>(pub(crate) &'a str);
+
+impl fmt::Display for Label<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            "" => f.write_str("the column"),
+            name => write!(f, "column {name:?}"),
+        }
+    }
+}
+
+/// The start of a type, which for a whole table would bury the advice after it.
+fn brief(data_type: &DataType) -> String {
+    let text = data_type.to_string();
+    text.char_indices().nth(80).map_or(text.clone(), |(end, _)| format!("{}...", &text[..end]))
+}
+
 /// The start of a message about a column, if there is one.
 struct Named<'a>(&'a Option<String>);
 
 impl fmt::Display for Named<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|name| write!(f, "column {name:?}, "))
+        self.0.iter().try_for_each(|name| write!(f, "{}, ", Label(name)))
     }
 }
 

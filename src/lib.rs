@@ -81,4 +81,5 @@ mod compile_fail {}
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/ownership.md")]
 #[doc = include_str!("../docs/types.md")]
+#[doc = include_str!("../docs/loader.md")]
 mod manual {}

@@ -7,7 +7,7 @@ Inputs are anything with the Arrow PyCapsule or DLPack protocol, and outputs off
 from . import _extension_types, _native
 from ._allocator import use_allocator
 from ._extension_types import register_pyarrow_types
-from ._loader import Column, Loader, Matrix, Padded
+from ._loader import Loader, Output
 from ._native import (
     Array,
     Batch,
@@ -34,10 +34,8 @@ __version__: str = _native.__version__
 __all__ = [
     "Array",
     "Batch",
-    "Column",
     "Loader",
-    "Matrix",
-    "Padded",
+    "Output",
     "Ragged",
     "Tensor",
     "from_dlpack",
@@ -60,7 +58,7 @@ __all__ = [
 
 
 # Stored pickles name these classes and the function below, so those names never move.
-Loader.__module__ = Column.__module__ = Matrix.__module__ = Padded.__module__ = __name__
+Loader.__module__ = Output.__module__ = __name__
 
 
 def _unpickle(version: int, kind: str, data: object, *details: object) -> object:

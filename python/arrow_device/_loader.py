@@ -1,55 +1,75 @@
 """From Arrow data to a training loop."""
 
 import atexit
+import itertools
 import secrets
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from . import _native
 
 
-@dataclass(frozen=True)
-class Column:
-    """A loader's output from one column, by default the one with the output's name."""
+@dataclass(frozen=True, init=False)
+class Output:
+    """One named tensor of a loader's batches. Make it with `column`, `padded` or `matrix`."""
 
-    column: str | None = None
-    _: KW_ONLY
-    dtype: object = None
-    fill: float | None = None
+    # The attributes are a stored format, and a new one needs a default.
+    _source: str | tuple[str, ...] | None = None
+    _dtype: object = None
+    _fill: float | None = None
+    _padding: tuple[int | None, str, object] | None = None
+
+    def __init__(self) -> None:
+        raise TypeError("make an Output with Output.column, Output.padded or Output.matrix")
+
+    @classmethod
+    def _new(cls, **attributes: object) -> Self:
+        output = object.__new__(cls)
+        vars(output).update(attributes)
+        return output
+
+    @classmethod
+    def column(
+        cls, name: str | None = None, *, dtype: object = None, fill: float | None = None
+    ) -> Self:
+        """A column as `to_tensor` gives it, by default the one with the output's name."""
+        return cls._new(_source=_name(name), _dtype=dtype, _fill=fill)
+
+    @classmethod
+    def padded(
+        cls,
+        name: str | None = None,
+        *,
+        length: int | None = None,
+        fill: float = 0,
+        dtype: object = None,
+        side: Literal["left", "right"] = "right",
+        truncate: Literal["left", "right"] | bool | None = None,
+    ) -> Self:
+        """A ragged column as `pad` gives it. The mask's name is the output's, and `_mask`."""
+        padding = (length, side, truncate)
+        return cls._new(_source=_name(name), _dtype=dtype, _fill=fill, _padding=padding)
+
+    @classmethod
+    def matrix(
+        cls, names: Iterable[str], *, dtype: object = None, fill: float | None = None
+    ) -> Self:
+        """Several columns as `to_matrix` gives them."""
+        if isinstance(names, str):
+            raise TypeError("`names` has to be a list of names, not one string")
+        return cls._new(_source=tuple(names), _dtype=dtype, _fill=fill)
 
 
-@dataclass(frozen=True)
-class Padded:
-    """A loader's output from a ragged column, as `pad` makes it.
+def _name(name: object) -> str | None:
+    if name is None or isinstance(name, str):
+        return name
+    raise TypeError(f"a column's name has to be a string, not {name!r}; for several, use `matrix`")
 
-    The mask comes under the output's name followed by `_mask`.
-    """
-
-    column: str | None = None
-    _: KW_ONLY
-    length: int | None = None
-    fill: float = 0
-    dtype: object = None
-    side: Literal["left", "right"] = "right"
-    truncate: Literal["left", "right"] | bool | None = None
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A loader's output from several columns, as `to_matrix` makes it."""
-
-    columns: Sequence[str]
-    _: KW_ONLY
-    dtype: object = None
-    fill: float | None = None
-
-
-Output = Column | Padded | Matrix
 
 _epochs: "weakref.WeakSet[_native.Epoch]" = weakref.WeakSet()
 
@@ -69,18 +89,33 @@ def _outputs(columns: Sequence[str] | Mapping[str, Output | str] | None) -> dict
     if isinstance(columns, str) or not len(columns):
         raise TypeError("`columns` has to be a list of names or a dict, with at least one entry")
     if not isinstance(columns, Mapping):
-        return {name: Column() for name in columns}
-    outputs = {name: Column(it) if isinstance(it, str) else it for name, it in columns.items()}
-    for name, output in outputs.items():
-        if not isinstance(output, Output):
-            raise TypeError(f"columns[{name!r}] has to be a name, Column, Padded or Matrix")
-    return outputs
+        if not all(isinstance(name, str) for name in columns):
+            raise TypeError("`columns` has to hold names; to give an Output, make it a dict")
+        return {name: Output.column() for name in columns}
+    for name, output in columns.items():
+        if not isinstance(output, Output | str):
+            raise TypeError(f"columns[{name!r}] has to be a column's name or an Output")
+    return {name: Output.column(it) if isinstance(it, str) else it for name, it in columns.items()}
 
 
 def _is_in_memory(source: object) -> bool:
     # Record batches, and the tables of pyarrow, Polars and pandas.
     marks = ("__arrow_c_array__", "__arrow_c_device_array__", "num_rows", "height", "iloc")
     return any(hasattr(type(source), mark) for mark in marks)
+
+
+def _is_stream(source: object) -> bool:
+    return hasattr(source, "__arrow_c_stream__") or hasattr(source, "__arrow_c_device_stream__")
+
+
+def _from_batches(batches: Iterator[Any]) -> object:
+    """An iterator such as `ParquetFile.iter_batches` as a stream, or None if it is empty."""
+    if (first := next(batches, None)) is None:
+        return None
+    pa = sys.modules.get("pyarrow")
+    if pa is None or not isinstance(first, pa.RecordBatch):
+        raise TypeError(f"`source` yields {type(first).__name__}; yield pyarrow's record batches")
+    return pa.RecordBatchReader.from_batches(first.schema, itertools.chain([first], batches))
 
 
 def _torch_data() -> Any:
@@ -91,13 +126,14 @@ class Loader:
     """Batches of named tensors with a fixed number of rows. Each iteration is one epoch.
 
     Args:
-        source: a table, any Arrow stream, or a function that opens a stream for each epoch.
+        source: a table, any Arrow stream, an iterator of pyarrow's record batches, or a function
+            that opens either for each epoch.
         batch_size: the rows in each batch but perhaps the last.
         shuffle: shuffle all of a table's rows, or a stream's within each window.
         seed: makes the shuffle repeatable. It still differs by epoch.
         device: "cpu" or "cuda:N".
-        columns: the columns to yield, or a dict from output names to a column's name, `Column`,
-            `Padded` or `Matrix`. By default each column is its own tensor.
+        columns: the columns to yield, or a dict from output names to a column's name or an
+            `Output`. By default each column is its own tensor.
         drop_last: drop the last batch if it is short.
         window: how many of a stream's rows are held and shuffled together.
         rank, world_size: yield only this worker's share of the rows.
@@ -141,9 +177,9 @@ class Loader:
             prefetch=prefetch,
             rows=rows,
         )
-        streams = ("__arrow_c_stream__", "__arrow_c_device_stream__")
-        self._opens = not any(hasattr(source, name) for name in streams) and callable(source)
-        if not (self._opens or _is_in_memory(source) or any(hasattr(source, s) for s in streams)):
+        self._opens = not _is_stream(source) and callable(source)
+        known = self._opens or _is_in_memory(source) or _is_stream(source)
+        if not (known or isinstance(source, Iterator)):
             raise TypeError(
                 f"`source` is a {type(source).__name__}; give a table, an Arrow stream such as a "
                 "pyarrow.RecordBatchReader, or a function that returns one"
@@ -193,7 +229,12 @@ class Loader:
             if not self._epoch_was_set and self._settings.world_size == 1:
                 # A worker has a fresh copy of the count. Its seed tells the epochs apart.
                 number = (number + info.seed - info.id) % 2**64
-        epoch = self._native.epoch(self._open(), number, worker)
+        stream = self._open()
+        if isinstance(stream, Iterator) and not _is_stream(stream):
+            stream = _from_batches(stream)
+            if stream is None:
+                return iter(())
+        epoch = self._native.epoch(stream, number, worker)
         _epochs.add(epoch)
         self._epoch = (self._epoch + 1) % 2**64
         if (convert := self._convert) is None:

@@ -79,6 +79,9 @@ impl Tensor {
     ///
     /// Rank 1 gives a primitive array, and higher ranks an `arrow.fixed_shape_tensor`. A contiguous
     /// tensor is not copied, except that `bool` is packed into bits.
+    ///
+    /// The field carries the shape of a row, so put it in the batch's schema.
+    /// `RecordBatch::try_from_iter` makes fields of its own, under which the rows are flat.
     pub fn into_arrow(self, name: &str) -> Result<(Field, ArrayRef), Rejected<Self>> {
         self.into_arrow_with(name, &ArrowOptions::new())
     }

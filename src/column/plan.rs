@@ -216,7 +216,9 @@ fn encoding(column: &Field, data_type: &DataType, extension: Option<&str>) -> Re
         DataType::Decimal64(_, scale) => return Ok(Encoding::Decimal { width: 8, scale }),
         DataType::Decimal128(_, scale) => return Ok(Encoding::Decimal { width: 16, scale }),
         DataType::Decimal256(_, scale) => return Ok(Encoding::Decimal { width: 32, scale }),
-        DataType::Struct(_) => "a struct is several columns; `to_matrix` puts them side by side",
+        DataType::Struct(_) => {
+            "a struct is several columns; choose one by name, or let `to_matrix` put them side by side"
+        }
         DataType::Map(..) => {
             "a map is a ragged list of pairs; take its keys or values as lists, which `pad` serves"
         }
@@ -226,7 +228,7 @@ fn encoding(column: &Field, data_type: &DataType, extension: Option<&str>) -> Re
             "bytes are numbers only under an extension name, such as lance.bfloat16; pass the field that carries it"
         }
         _ => {
-            "strings and bytes are not numbers; encode them as lists of integers, which `pad` serves"
+            "strings and bytes are not numbers; leave them out of the `columns`, or encode them as lists of integers, which `pad` serves"
         }
     };
     Err(unsupported(column, hint))

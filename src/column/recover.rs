@@ -32,11 +32,12 @@ use crate::memory::DeviceBuffer;
 ///
 /// ```
 /// use arrow_device::arrow_array::RecordBatch;
+/// use arrow_device::arrow_schema::Schema;
 /// use arrow_device::{IntoVec, Tensor};
 ///
-/// let (_, ids) = Tensor::from(vec![7_i64, 8]).into_arrow("id")?;
-/// let (_, points) = Tensor::from_vec(vec![0.5_f32; 6], &[2, 3])?.into_arrow("point")?;
-/// let batch = RecordBatch::try_from_iter([("id", ids), ("point", points)])?;
+/// let (id, ids) = Tensor::from(vec![7_i64, 8]).into_arrow("id")?;
+/// let (point, points) = Tensor::from_vec(vec![0.5_f32; 6], &[2, 3])?.into_arrow("point")?;
+/// let batch = RecordBatch::try_new(Schema::new(vec![id, point]).into(), vec![ids, points])?;
 ///
 /// let (ids, points): (Vec<i64>, Vec<f32>) = batch.into_vec()?;
 /// assert_eq!((ids.len(), points.len()), (2, 6));

@@ -5,14 +5,15 @@ use std::ffi::CStr;
 use arrow_array::ffi::FFI_ArrowArray;
 use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyTuple};
+use pyo3::types::{PyCapsule, PyDict, PyIterator, PyTuple};
 
 use super::capsules::columns;
-use super::{drop_detached, run};
+use super::{copy_policy, drop_detached, run};
 use crate::device::Device;
 use crate::device_array::schema::export_field;
 use crate::device_array::{DeviceArray, DeviceStream};
 use crate::error::Error;
+use crate::tensor::Options;
 
 /// An Arrow array with its field, on any device. `pyarrow.array` takes it without a copy.
 #[pyclass(name = "Array", module = "arrow_device", frozen, weakref)]
@@ -141,6 +142,18 @@ arrow_methods!(PyArray {
     #[getter]
     fn name(&self) -> &str {
         self.0.field().name()
+    }
+
+    /// What `to_tensor` gives, as a NumPy array.
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(&self, py: Python<'py>, dtype: Option<Bound<'py, PyAny>>, copy: Option<bool>) -> PyResult<Bound<'py, PyAny>> {
+        let options = Options::new().copy(copy_policy(copy.filter(|copy| !copy)));
+        run(py, || self.0.to_tensor(&options))?.into_pyobject(py)?.call_method1("__array__", (dtype, copy))
+    }
+
+    /// NumPy's rows. Without this, pandas would take an array for one value.
+    fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
+        self.__array__(py, None, None)?.try_iter()
     }
 
     fn __repr__(&self) -> String {

@@ -8,7 +8,7 @@ use arrow_schema::{DataType, FieldRef, Fields};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyRange};
 
 use super::array::{PyArray, PyBatch};
 use super::{run, type_name};
@@ -31,6 +31,18 @@ fn pointer<T>(capsule: &Bound<'_, PyAny>, name: &CStr) -> PyResult<NonNull<T>> {
     Ok(capsule.cast::<PyCapsule>()?.pointer_checked(Some(name))?.cast())
 }
 
+/// A pandas frame exports any index but a range as one more column, which would end up among the
+/// features. This shares its columns under a plain index.
+fn without_index<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, class) = (object.py(), object.get_type());
+    if !(class.hasattr(intern!(py, "iloc"))? && class.hasattr(intern!(py, "columns"))?) {
+        return Ok(object.clone());
+    }
+    let frame = object.call_method1(intern!(py, "copy"), (false,))?;
+    frame.setattr(intern!(py, "index"), PyRange::new(py, 0, object.len()?.cast_signed())?)?;
+    Ok(frame)
+}
+
 impl Source {
     /// `None` if the object has none of the protocols. The device ones come first, because the
     /// others may copy or fail for data on a device.
@@ -49,6 +61,8 @@ impl Source {
         if let Some(pair) = call(intern!(py, "__arrow_c_array__"))? {
             return Self::array::<FFI_ArrowArray>(&pair, c"arrow_array").map(Some);
         }
+        let object = without_index(object)?;
+        let call = |name| object.getattr_opt(name)?.map(|method| method.call0()).transpose();
         if let Some(capsule) = call(intern!(py, "__arrow_c_device_stream__"))? {
             let raw = pointer(&capsule, c"arrow_device_array_stream")?;
             // SAFETY: by its name the capsule holds a stream, and is left with a released one.
@@ -82,8 +96,12 @@ impl Source {
 
     pub(super) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         Self::find(object)?.ok_or_else(|| {
+            let advice = match super::dlpack::is_tensor(object) {
+                Ok(true) => "for a tensor, use `from_dlpack`",
+                _ => "make it a `pyarrow.array` or `pyarrow.table`, or collect it if it is lazy",
+            };
             PyTypeError::new_err(format!(
-                "{} is not Arrow data: it has neither `__arrow_c_array__` nor `__arrow_c_stream__`; for a tensor, use `from_dlpack`",
+                "{} is not Arrow data: it has neither `__arrow_c_array__` nor `__arrow_c_stream__`; {advice}",
                 type_name(object)
             ))
         })

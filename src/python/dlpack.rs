@@ -42,10 +42,21 @@ pub(super) fn import(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Ten
         return consume(capsule, may_copy, &Ordering::default());
     }
     if !is_tensor(object)? {
+        let is_arrow =
+            object.hasattr("__arrow_c_array__")? || object.hasattr("__arrow_c_stream__")?;
         return Err(PyTypeError::new_err(format!(
-            "{} has no `__dlpack__`; for Arrow data, use `to_tensor`",
-            type_name(object)
+            "{} has no `__dlpack__`; {}",
+            type_name(object),
+            if is_arrow { "for Arrow data, use `to_tensor`" } else { "make it a `numpy.asarray`" }
         )));
+    }
+    // NumPy's masked arrays export what lies under the mask.
+    if object.hasattr(intern!(py, "hardmask"))?
+        && object.getattr("mask")?.call_method0("any")?.is_truthy()?
+    {
+        return Err(PyValueError::new_err(
+            "DLPack cannot carry a mask; use its `filled(value)`, or `pyarrow.array` for nulls",
+        ));
     }
     // PyTorch conjugates and negates lazily, by flags that DLPack does not carry.
     let (mut object, mut resolved) = (object.clone(), false);

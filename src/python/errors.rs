@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyBufferError, PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::error::{Error, Rejected};
+use crate::error::{Error, Label, Rejected};
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -13,7 +13,8 @@ impl From<Error> for PyErr {
                 "a copy is needed because {reason}; pass copy=None to allow it"
             )),
             Error::Ragged { column, row, expected, found } => PyValueError::new_err(format!(
-                "column {column:?} holds ragged lists: row {row} has {found:?} where others have {expected:?}; use `pad` or `to_ragged`"
+                "{} holds ragged lists: row {row} has the shape {found:?} where others have {expected:?}; use `pad` or `to_ragged`",
+                Label(&column)
             )),
             Error::Shared
             | Error::NotExclusive

@@ -9,7 +9,7 @@ use dlpark::versioned::Dlpack;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{IntoPyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyIterator, PyTuple};
 
 use super::dlpack::{import_on_default_stream, parse_device};
 use super::{POOL, copy_policy, drop_detached, run};
@@ -164,6 +164,11 @@ impl PyTensor {
             .first()
             .copied()
             .ok_or_else(|| PyTypeError::new_err("a tensor of rank 0 has no length"))
+    }
+
+    /// NumPy's rows. Without this, pandas would take a tensor for one value.
+    fn __iter__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyIterator>> {
+        Self::__array__(slf, None, None)?.try_iter()
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {

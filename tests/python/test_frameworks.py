@@ -235,3 +235,39 @@ def test_another_module_takes_and_returns_arrow_data(extension):
 def test_what_python_can_write_is_not_borrowed_as_bools(extension):
     zero, _ = extension.make(1)
     assert zero.writable and not extension.lends_bools(zero)
+
+
+def test_a_pandas_index_is_not_a_column():
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": [1.0, 2, 3, 4], "b": [0.5, 1.5, 2.5, 3.5]})
+    for rows in [frame[frame.a != 2], frame.set_index("b"), frame.iloc[[2, 0, 1]]]:
+        index = rows.index.copy()
+        assert_array_equal(ad.to_matrix(rows), rows.to_numpy(), strict=True)
+        assert list(next(iter(ad.Loader(rows, batch_size=2)))) == list(rows)
+        assert rows.index.equals(index)
+    assert ad.to_tensor(frame[["a"]].set_axis([9, 3, 5, 1])).shape == (4,)
+
+
+def test_pandas_takes_results_as_columns():
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": [7, 8]})
+    frame = frame.assign(array=ad.to_arrow(np.arange(2)), tensor=ad.from_dlpack(np.arange(2)))
+    assert frame.to_dict("list") == {"a": [7, 8], "array": [0, 1], "tensor": [0, 1]}
+    assert list(frame.dtypes) == ["int64"] * 3
+
+
+def test_masked_values_are_refused():
+    with pytest.raises(ValueError, match="mask"):
+        ad.to_arrow(np.ma.array([1.0, -999], mask=[0, 1]))
+    assert pa.array(ad.to_arrow(np.ma.array([1.0, 2]))).to_pylist() == [1, 2]
+
+
+def test_arrow_libraries_types_are_dtypes():
+    types = {pa.float16(): "float16", pa.float32(): "float32", pa.float64(): "float64"}
+    types |= {pl.Float32: "float32", pl.UInt8: "uint8", pl.Boolean: "bool"}
+    for dtype, name in types.items():
+        assert ad.to_tensor(pa.array([1]), dtype=dtype).dtype == name
+    with pytest.raises(TypeError):
+        ad.to_tensor(pa.array([1]), dtype="float")

@@ -48,9 +48,9 @@ def test_epochs_repeat_by_seed_and_differ_by_number(source):
 def test_outputs_come_in_the_order_asked():
     columns = {
         "y": "id",
-        "features": ad.Matrix(["x", "id"], dtype=torch.float32),
-        "tokens": ad.Padded(length=2, fill=-1, truncate=True),
-        "x": ad.Column(dtype="float16"),
+        "features": ad.Output.matrix(["x", "id"], dtype=torch.float32),
+        "tokens": ad.Output.padded(length=2, fill=-1, truncate=True),
+        "x": ad.Output.column(dtype="float16"),
     }
     loader = ad.Loader(TABLE.to_reader(3), batch_size=4, columns=columns, rows=100, drop_last=True)
     batch = next(iter(loader))
@@ -76,7 +76,7 @@ def test_mistakes_are_reported_before_the_first_batch():
         ad.Loader(TABLE, batch_size=-1)
     with pytest.raises(TypeError, match="`source`"):
         ad.Loader("file.parquet", batch_size=1)
-    with pytest.raises(TypeError, match="Padded"):
+    with pytest.raises(TypeError, match="Output"):
         ad.Loader(TABLE, batch_size=1, columns={"id": 1})
     with pytest.raises(TypeError, match="Utf8"):
         iter(ad.Loader(pa.table({"s": ["a"]}).to_reader(), batch_size=1))
@@ -173,3 +173,33 @@ def test_the_training_example_on_its_own_sample(tmp_path):
 
 def test_the_training_example_on_the_digits(tmp_path, digits):
     assert train(tmp_path, digits).shape == (1797, 32)
+
+
+def test_an_iterator_of_batches_is_a_stream():
+    def batches():
+        return iter(TABLE.to_batches(7))
+
+    again = ad.Loader(batches, batch_size=16, columns=["id"])
+    once = ad.Loader(batches(), batch_size=16, columns=["id"])
+    expected = ids(ad.Loader(TABLE, batch_size=16, columns=["id"]))
+    assert ids(again) == ids(again) == ids(once) == expected
+    with pytest.raises(ValueError, match="has been read"):
+        iter(once)
+    assert list(ad.Loader(iter([]), batch_size=1)) == []
+    with pytest.raises(TypeError, match="yields int"):
+        iter(ad.Loader(iter([1]), batch_size=1))
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "text"),
+    [
+        ([1, None], {}, r"Output\.column\(fill="),
+        ([[1], [2, 3]], {}, r"Output\.padded"),
+        (["a"], {}, "`columns`"),
+        ([1], {"batch_size": 2.0}, "`batch_size`"),
+        ([1], {"columns": [ad.Output.column("x")]}, "make it a dict"),
+    ],
+)
+def test_errors_name_the_loaders_own_options(values, options, text):
+    with pytest.raises((TypeError, ValueError), match=text):
+        list(ad.Loader(pa.table({"x": values}), **{"batch_size": 2} | options))

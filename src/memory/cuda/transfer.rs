@@ -113,7 +113,7 @@ impl Transfer {
             source.device() == self.target.device() && (rows - 1) * pitch + width <= source.len()
         );
         let target = self.take(rows * width);
-        // SAFETY: the runs lie in `source`, and `ordered` keeps both buffers for the copy.
+        // SAFETY: the runs lie in `source`, and `ordered` keeps both buffers and holds writers off.
         ordered(&self.stream, Some(source), &target, || unsafe {
             memory::copy_rows(&self.stream, source.ptr(), target.ptr(), rows, width, pitch)
         })
@@ -140,7 +140,7 @@ impl Transfer {
     /// The target is pinned.
     pub(crate) fn push_from_anywhere(&mut self, source: &DeviceBuffer) -> Result<()> {
         let target = self.take(source.len());
-        // SAFETY: `ordered` keeps both buffers for the copy.
+        // SAFETY: `ordered` keeps both buffers and holds writers off.
         ordered(&self.stream, Some(source), &target, || unsafe {
             memory::copy_from_anywhere(&self.stream, source.ptr(), target.ptr(), source.len())
         })
@@ -175,7 +175,7 @@ impl Transfer {
 fn copy(stream: &Stream, source: &DeviceBuffer, target: &DeviceBuffer) -> Result<()> {
     let (from, to) =
         ((source.device(), source.ptr().cast_const()), (target.device(), target.ptr()));
-    // SAFETY: the buffers are equally long, and `ordered` keeps both for the copy.
+    // SAFETY: the buffers are equally long, and `ordered` keeps both and holds writers off.
     ordered(stream, Some(source), target, || unsafe {
         memory::copy(stream, from, to, source.len())
     })

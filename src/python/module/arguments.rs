@@ -21,7 +21,7 @@ pub(super) fn options(
     })
 }
 
-/// A name, or a type of Python, NumPy, PyTorch or JAX. All of those print as their names.
+/// A name, or a type of Python, NumPy, PyTorch, JAX, pyarrow or Polars, which print as names.
 pub(super) fn dtype(value: &Bound<'_, PyAny>) -> PyResult<DType> {
     let name = match value.cast::<PyType>() {
         Ok(class) if class.is(value.py().get_type::<PyFloat>()) => "float64".into(),
@@ -29,7 +29,15 @@ pub(super) fn dtype(value: &Bound<'_, PyAny>) -> PyResult<DType> {
         Ok(class) => class.name()?.to_string(),
         Err(_) => value.to_string(),
     };
-    DType::from_name(name.strip_prefix("torch.").unwrap_or(&name))
+    let lower = name.to_lowercase();
+    DType::from_name(match lower.strip_prefix("torch.").unwrap_or(&lower) {
+        // As a string, "float" would be NumPy's 64 bits.
+        "float" if !value.is_instance_of::<PyString>() => "float32",
+        "halffloat" => "float16",
+        "double" => "float64",
+        "boolean" => "bool",
+        name => name,
+    })
         .ok_or_else(|| PyTypeError::new_err(format!("{name:?} is not a `dtype`; give a name such as \"float32\", or a NumPy or PyTorch dtype in native byte order")))
 }
 
@@ -106,5 +114,10 @@ pub(super) fn names(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<St
             "`{argument}` has to be a list of names, not one string"
         )));
     }
-    value.try_iter()?.map(|name| name?.extract()).collect()
+    let text = |name: Bound<'_, PyAny>| {
+        let wrong =
+            |_| PyTypeError::new_err(format!("`{argument}` has to hold strings, not {name:?}"));
+        name.extract().map_err(wrong)
+    };
+    value.try_iter()?.map(|name| text(name?)).collect()
 }

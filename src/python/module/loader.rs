@@ -5,9 +5,9 @@ use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 use super::arguments;
 use crate::loader::schedule::Chunks;
@@ -23,29 +23,39 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[pyclass(name = "Loader", module = "arrow_device._native")]
 pub(super) struct PyLoader(Mutex<Loader>);
 
-/// One entry of `columns`: its name, and a `Column`, `Padded` or `Matrix`.
+/// The crate's advice is for its functions, and a loader's options go by other names.
+fn explain(py: Python<'_>, error: Error) -> PyErr {
+    let advice = match error {
+        Error::Null { .. } | Error::Fill { .. } => "Output.column(fill=...)",
+        Error::Cast { .. } => "Output.column(dtype=...)",
+        Error::Ragged { .. } => "Output.padded()",
+        _ => return error.into(),
+    };
+    let error = PyErr::from(error);
+    let message = format!("{}. In a Loader, that is columns={{name: {advice}}}", error.value(py));
+    PyErr::from_type(error.get_type(py), message)
+}
+
+/// One entry of `columns`: its name, and the Python `Output`.
 fn output(name: String, spec: &Bound<'_, PyAny>) -> PyResult<Output> {
     let optional =
-        |attribute| Ok::<_, PyErr>(spec.getattr_opt(attribute)?.filter(|value| !value.is_none()));
-    let column = || optional("column")?.map_or_else(|| Ok(name.clone()), |column| column.extract());
-    let mut output = if let Some(columns) = optional("columns")? {
-        Output::matrix("", arguments::names("columns", &columns)?)
-    } else if let Some(side) = optional("side")? {
-        Output::padded(
-            column()?,
-            arguments::padding(
-                spec.getattr("length")?.extract()?,
-                side.extract()?,
-                optional("truncate")?,
-            )?,
-        )
-    } else {
-        Output::column(column()?)
+        |attribute| Ok::<_, PyErr>(Some(spec.getattr(attribute)?).filter(|it| !it.is_none()));
+    let source = optional("_source")?;
+    let column = || source.as_ref().map_or_else(|| Ok(name.clone()), |column| column.extract());
+    let mut output = match (&source, optional("_padding")?) {
+        (Some(names), _) if names.is_instance_of::<PyTuple>() => {
+            Output::matrix("", arguments::names("names", names)?)
+        }
+        (_, Some(padding)) => {
+            let (length, side, truncate): (_, String, _) = padding.extract()?;
+            Output::padded(column()?, arguments::padding(length, &side, truncate)?)
+        }
+        _ => Output::column(column()?),
     };
-    if let Some(dtype) = optional("dtype")? {
+    if let Some(dtype) = optional("_dtype")? {
         output = output.dtype(arguments::dtype(&dtype)?);
     }
-    if let Some(fill) = optional("fill")? {
+    if let Some(fill) = optional("_fill")? {
         output = output.fill(arguments::scalar(&fill)?);
     }
     Ok(output.named(name))
@@ -56,7 +66,12 @@ impl PyLoader {
     /// `table` is `None` for a stream. `settings` has the Python class's arguments as attributes.
     #[new]
     fn new(table: Option<Table>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let count = |name| arguments::count(name, settings.getattr(name)?.extract()?);
+        let count = |name| {
+            let value = settings.getattr(name)?;
+            let wrong =
+                |_| PyTypeError::new_err(format!("`{name}` has to be an integer, not {value:?}"));
+            arguments::count(name, value.extract().map_err(wrong)?)
+        };
         let mut options = LoaderOptions::new(count("batch_size")?)
             .shuffle(settings.getattr("shuffle")?.is_truthy()?)
             .seed(settings.getattr("seed")?.extract()?)
@@ -71,14 +86,16 @@ impl PyLoader {
         for (name, spec) in settings.getattr("columns")?.cast::<PyDict>()? {
             options = options.output(output(name.extract()?, &spec)?);
         }
-        let loader = run(settings.py(), || match table {
-            Some(table) => Loader::from_table(table, options),
-            None => Loader::from_chunks(
-                || Err(Error::invalid("each epoch is given its stream")),
-                options,
-            ),
+        let loader = run(settings.py(), || {
+            Ok(match table {
+                Some(table) => Loader::from_table(table, options),
+                None => Loader::from_chunks(
+                    || Err(Error::invalid("each epoch is given its stream")),
+                    options,
+                ),
+            })
         })?;
-        Ok(Self(Mutex::new(loader)))
+        Ok(Self(Mutex::new(loader.map_err(|error| explain(settings.py(), error))?)))
     }
 
     fn batches(&self) -> Option<usize> {
@@ -143,7 +160,7 @@ impl PyEpoch {
                 Poll::Ready(None) => break,
                 Poll::Ready(Some(tensors)) => {
                     return pyo3::types::IntoPyDict::into_py_dict(
-                        self.names.iter().zip(tensors?),
+                        self.names.iter().zip(tensors.map_err(|error| explain(py, error))?),
                         py,
                     )
                     .map(Some);
