@@ -132,13 +132,23 @@ impl Reader {
         let (width, row_bytes) = (self.widths[0], self.widths[0] * conversion.dtype().size());
         assert_eq!(out.len(), picks.len() * row_bytes);
         let stored = conversion.stored_size().filter(|_| width > 0);
+        let row =
+            |Pick { chunk, row }, size| self.chunks[chunk].dense_rows(row..row + 1, width, size);
+        if let Some(size) = stored.filter(|_| conversion.is_identity() && !self.has_null_values)
+            && (128..=16 << 10).contains(&row_bytes)
+            && kernel::gather_rows(
+                conversion.isa(),
+                |index| row(picks[index], size),
+                row_bytes,
+                out,
+            )
+        {
+            return Ok(());
+        }
         let mut blocks =
             picks.chunks((SCRATCH / stored.map_or(1, |size| size * width)).max(1)).peekable();
         while let Some(picks) = blocks.next() {
             let out = advance(&mut out, picks.len() * row_bytes);
-            let row = |Pick { chunk, row }, size| {
-                self.chunks[chunk].dense_rows(row..row + 1, width, size)
-            };
             // The processor runs ahead by itself over short rows, and not over long ones.
             if let (Some(size), Some(next)) =
                 (stored.filter(|size| size * width >= 128), blocks.peek())
