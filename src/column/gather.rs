@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::chunk::{Chunk, Integers, Level, relocate};
+use super::chunk::{Chunk, Integers, Level, Slots, relocate};
 use super::convert::Conversion;
 use super::reader::{Reader, advance};
 use crate::error::{Error, Result};
@@ -63,14 +63,21 @@ impl Reader {
         }
     }
 
-    /// Starts fetching the values of a row that is a list of plain ones.
+    /// Starts fetching for rows that are lists of plain values, when `picks` are the next ones: the
+    /// values of one that comes soon, and the offsets of a later one.
     #[inline]
-    pub(crate) fn prefetch_list(&self, conversion: &Conversion, Pick { chunk, row }: Pick) {
+    pub(crate) fn prefetch_lists(&self, conversion: &Conversion, picks: &[Pick]) {
+        if let Some(&Pick { chunk, row }) = picks.get(16)
+            && let Slots::List(Integers { buffer, dtype }) = &self.chunks[chunk].levels[0].slots
+        {
+            kernel::gather::prefetch_line(buffer.as_ptr().wrapping_add(row * dtype.size()));
+        }
+        let Some(&Pick { chunk, row }) = picks.get(6) else { return };
         let chunk = &self.chunks[chunk];
         if let ([level], Some(size)) = (&chunk.levels[..], conversion.stored_size())
             && let Ok(span) = level.span(row)
         {
-            kernel::prefetch(chunk.leaf.bytes(span, size));
+            kernel::gather::prefetch(chunk.leaf.bytes(span, size));
         }
     }
 
@@ -134,15 +141,7 @@ impl Reader {
         let stored = conversion.stored_size().filter(|_| width > 0);
         let row =
             |Pick { chunk, row }, size| self.chunks[chunk].dense_rows(row..row + 1, width, size);
-        if let Some(size) = stored.filter(|_| conversion.is_identity() && !self.has_null_values)
-            && (128..=16 << 10).contains(&row_bytes)
-            && kernel::gather_rows(
-                conversion.isa(),
-                |index| row(picks[index], size),
-                row_bytes,
-                out,
-            )
-        {
+        if self.gather_as_stored(conversion, picks, out) {
             return Ok(());
         }
         let mut blocks =
@@ -153,7 +152,7 @@ impl Reader {
             if let (Some(size), Some(next)) =
                 (stored.filter(|size| size * width >= 128), blocks.peek())
             {
-                next.iter().filter_map(|&pick| row(pick, size)).for_each(kernel::prefetch);
+                next.iter().filter_map(|&pick| row(pick, size)).for_each(kernel::gather::prefetch);
             }
             let gathered = stored.is_some_and(|size| {
                 conversion.gather(picks.len(), size * width, |index| row(picks[index], size), out)
@@ -179,6 +178,26 @@ impl Reader {
             }
         }
         Ok(())
+    }
+
+    /// Copies short rows that are the result as they lie. If this returns true, all of `out` is
+    /// written. So little is done for each row that many cache misses are in flight at once.
+    fn gather_as_stored(&self, conversion: &Conversion, picks: &[Pick], out: &mut Out) -> bool {
+        let (width, size) = (self.widths[0], conversion.dtype().size());
+        let len = width * size;
+        let suits =
+            conversion.is_identity() && !self.has_null_values && (1..=16 << 10).contains(&len);
+        if !suits || self.chunks.len() > picks.len() {
+            return false;
+        }
+        let chunks = self.chunks.iter().map(|chunk| chunk.dense_rows(0..chunk.len, width, size));
+        let Some(chunks) = chunks.collect::<Option<Vec<_>>>() else { return false };
+        let row = |index: usize, len: usize| {
+            let Pick { chunk, row } = picks[index];
+            &chunks[chunk][row * len..][..len]
+        };
+        kernel::gather::rows(conversion.isa(), row, len, out);
+        true
     }
 }
 

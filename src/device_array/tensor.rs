@@ -22,14 +22,18 @@ impl DeviceArray {
     /// no driver. Other lists' offsets and any validity are fetched to be checked, and the values
     /// are still a view. What needs a copy goes by way of the host.
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
+        let plan = Plan::new(&self.field)?;
+        if let Some((values, dtype)) = self.dense_values(&plan, options) {
+            let reader = Reader::from_chunks(&self.field, plan, Vec::new())?.measured()?;
+            return reader.finish(values, dtype, &[self.len()], 0);
+        }
         if self.device.is_host_accessible() {
             self.check_alignment(options.copy)?;
-            let plan = Plan::new(&self.field)?;
             let chunk = Chunk::new(&self.to_data()?, plan.levels.len());
             let reader = Reader::from_chunks(&self.field, plan, vec![chunk])?.measured()?;
             return reader.to_tensor(&reader.conversion(options)?, 0..self.len(), options);
         }
-        let view = self.device_view(options)?;
+        let view = self.device_view(plan, options)?;
         if let (false, Ok(tensor)) = (options.copy.decide(view.as_ref().err().copied())?, view) {
             return Ok(tensor);
         }
@@ -50,8 +54,29 @@ impl DeviceArray {
         Ok(())
     }
 
-    fn device_view(&self, options: &Options) -> Result<Result<Tensor, CopyReason>> {
-        let plan = Plan::new(&self.field)?;
+    /// The values of numbers in fixed-size lists, if they are the result as they lie. Most columns
+    /// are that, and the general way costs as much again as their import.
+    fn dense_values(&self, plan: &Plan, options: &Options) -> Option<(DeviceBuffer, DType)> {
+        let dtype = options.dtype.unwrap_or(plan.encoding.dtype());
+        let is_plain = plan.obstacle(dtype).is_none() && dtype != DType::Bool;
+        if !is_plain || options.fill.is_some() || options.copy == CopyPolicy::Always {
+            return None;
+        }
+        let (mut node, mut data_type) = (&self.node, self.field.data_type());
+        let (mut start, mut len) = (node.offset, node.len);
+        while let (DataType::FixedSizeList(item, size), Some(0)) = (data_type, node.null_count) {
+            (node, data_type) = (&node.children[0], item.data_type());
+            (start, len) = (start * *size as usize + node.offset, len * *size as usize);
+        }
+        if node.null_count != Some(0) || !node.children.is_empty() || len == 0 {
+            return None;
+        }
+        let values =
+            node.buffers[0].slice(start * dtype.size()..(start + len) * dtype.size()).ok()?;
+        values.ptr().addr().is_multiple_of(dtype.align()).then_some((values, dtype))
+    }
+
+    fn device_view(&self, plan: Plan, options: &Options) -> Result<Result<Tensor, CopyReason>> {
         let dtype = options.dtype.unwrap_or(plan.encoding.dtype());
         if let Some(reason) = plan.obstacle(dtype) {
             return Ok(Err(reason));

@@ -3,6 +3,7 @@
 pub(crate) mod bits;
 pub(crate) mod cast;
 pub(crate) mod fill;
+pub(crate) mod gather;
 mod isa;
 pub(crate) mod strided;
 pub(crate) mod threads;
@@ -72,68 +73,6 @@ pub(crate) unsafe fn written(out: &Out) -> &[u8] {
 pub(crate) unsafe fn written_mut(out: &mut Out) -> &mut [u8] {
     // SAFETY: the layouts are equal, and the caller vouches for the contents.
     unsafe { &mut *(std::ptr::from_mut(out) as *mut [u8]) }
-}
-
-/// Asks for the line at `address` to be brought into the cache. Any address will do.
-#[inline(always)]
-fn prefetch_line(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 has the instruction, and it accesses nothing.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
-    }
-    let _ = address;
-}
-
-/// Asks for the start of `bytes` to be brought into the cache. The hardware takes over from there.
-#[inline]
-pub(crate) fn prefetch(bytes: &[u8]) {
-    bytes.chunks(64).take(32).for_each(|line| prefetch_line(line.as_ptr()));
-}
-
-/// Writes all of `out` with scattered rows of `len` bytes, or returns false at one that is missing.
-///
-/// Each line that is copied asks for one of a later row, which keeps more misses in flight than
-/// asking for whole rows does. Rows further ahead are only touched, to have their pages looked up.
-pub(crate) fn gather_rows<'a>(
-    isa: Isa,
-    row: impl Fn(usize) -> Option<&'a [u8]>,
-    len: usize,
-    out: &mut Out,
-) -> bool {
-    const AHEAD: usize = 16;
-    let count = out.len() / len;
-    assert_eq!(count * len, out.len());
-    let soon = (4096 / len).clamp(2, AHEAD - 1);
-    let mut rows = [None; AHEAD];
-    isa.run(
-        #[inline(always)]
-        || {
-            for index in 0..count + AHEAD {
-                let far = (index < count).then(|| row(index)).flatten();
-                if let Some(far) = far {
-                    prefetch_line(far.as_ptr());
-                    prefetch_line(far.as_ptr().wrapping_add(len - 1));
-                }
-                let now = std::mem::replace(&mut rows[index % AHEAD], far);
-                let Some(written) = index.checked_sub(AHEAD) else { continue };
-                let Some(now) = now else { return false };
-                let next = rows[(index + soon) % AHEAD].unwrap_or(now).as_ptr();
-                let (lines, rest) = now.as_chunks::<64>();
-                let (out_lines, out_rest) = out[written * len..][..len].as_chunks_mut::<64>();
-                assert_eq!(lines.len(), out_lines.len());
-                for (line, (from, to)) in lines.iter().zip(out_lines).enumerate() {
-                    prefetch_line(next.wrapping_add(line * 64));
-                    write(from, to);
-                }
-                if !out_rest.is_empty() {
-                    write(rest, out_rest);
-                }
-            }
-            true
-        },
-    )
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::cast::Cast;
-use super::{Isa, Out, as_out, bits, fill, strided, threads};
+use super::{Isa, Out, as_out, bits, fill, gather, strided, threads};
 use crate::dtype::DType;
 use crate::layout::Layout;
 
@@ -253,4 +253,17 @@ fn a_rayon_thread_does_its_own_work() {
     let pool = rayon_core::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
     let whole = |rows| if rows == (0..1 << 24) { Ok(()) } else { Err(rows) };
     assert_eq!(pool.install(|| threads::for_ranges(1 << 24, 8, 1, &whole)), Ok(()));
+}
+
+#[test]
+fn gathered_rows_are_the_chosen_ones() {
+    for (len, count) in (1..200).chain([4096, 5000]).zip([0, 1, 23, 50].into_iter().cycle()) {
+        let source = noise(7 * len, 3);
+        let row = |index: usize, len: usize| &source[index * index % 7 * len..][..len];
+        for (isa, count) in Isa::all().into_iter().flat_map(|isa| [(isa, count), (isa, 30)]) {
+            let expected: Vec<u8> = (0..count).flat_map(|index| row(index, len)).copied().collect();
+            let found = output(count * len, len % 5, |out| gather::rows(isa, row, len, out));
+            assert!(found == expected, "{isa:?}, {count} rows of {len}");
+        }
+    }
 }

@@ -151,13 +151,10 @@ impl Padder {
 
     /// Writes all of `out` with the values of `rows`, or their mask.
     fn write(&self, rows: &Selection<'_>, room: &[usize], mask: bool, out: &mut Out) -> Result<()> {
-        const AHEAD: usize = 6;
         let mut scratch = Vec::new();
         for (index, out) in out.chunks_exact_mut(out.len() / rows.len()).enumerate() {
-            if let (Selection::Picks(picks), false) = (rows, mask)
-                && let Some(&later) = picks.get(index + AHEAD)
-            {
-                self.reader.prefetch_list(&self.values, later);
+            if let (Selection::Picks(picks), false) = (rows, mask) {
+                self.reader.prefetch_lists(&self.values, &picks[index..]);
             }
             match (self.reader.nth(rows, index), room) {
                 (pick, &[room]) => self.list(pick, room, mask, out, &mut scratch),
