@@ -175,6 +175,8 @@ fn a_transfer_takes_its_turn_among_a_consumers_work_on_the_default_stream() {
         unsafe { result::memset_d8_async(data(&export) as u64, byte, 16, theirs.cu_stream()) }
             .unwrap()
     };
+    set(3);
+    assert_eq!(download(&tensor), [0x0303_0303; 4]);
     set(1);
     let copy =
         tensor.to_device_with(Device::CudaPinned, &Options::new().stream(driver.busy_stream()));
