@@ -243,8 +243,10 @@ impl Drop for Owner {
         }
         #[cfg(feature = "cuda")]
         if self.fence.as_ref().is_some_and(|fence| !crate::cuda::insist(|| fence.quiesce())) {
-            // Work may still be using the memory, so it must never be reused.
-            std::mem::forget(std::mem::take(&mut self.backing));
+            // Work may still be using the memory, so it is kept for as long as the process lives.
+            static STRANDED: std::sync::Mutex<Vec<Backing>> = std::sync::Mutex::new(Vec::new());
+            let mut stranded = STRANDED.lock().unwrap_or_else(|poison| poison.into_inner());
+            stranded.push(std::mem::take(&mut self.backing));
         }
         // The last holder may be a C library. One at a time, since a second panic would abort.
         if !matches!(self.backing, Backing::None | Backing::Vec(_)) {
