@@ -40,6 +40,11 @@ impl Device {
         matches!(self, Self::Cpu | Self::CudaPinned | Self::CudaManaged)
     }
 
+    /// The CPU for any memory that the host can read, and else this device.
+    pub(crate) const fn or_cpu(self) -> Self {
+        if self.is_host_accessible() { Self::Cpu } else { self }
+    }
+
     /// Whether memory on this device can stand where memory on `wanted` was asked for.
     #[inline]
     pub(crate) fn serves(self, wanted: Self) -> bool {

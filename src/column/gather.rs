@@ -138,12 +138,12 @@ impl Reader {
         };
         let (width, row_bytes) = (self.widths[0], self.widths[0] * conversion.dtype().size());
         assert_eq!(out.len(), picks.len() * row_bytes);
-        let stored = conversion.stored_size().filter(|_| width > 0);
-        let row =
-            |Pick { chunk, row }, size| self.chunks[chunk].dense_rows(row..row + 1, width, size);
         if self.gather_as_stored(conversion, picks, out) {
             return Ok(());
         }
+        let stored = conversion.stored_size().filter(|_| width > 0);
+        let row =
+            |Pick { chunk, row }, size| self.chunks[chunk].dense_rows(row..row + 1, width, size);
         let mut blocks =
             picks.chunks((SCRATCH / stored.map_or(1, |size| size * width)).max(1)).peekable();
         while let Some(picks) = blocks.next() {

@@ -13,6 +13,7 @@ use arrow_schema::{Field, FieldRef};
 use bytemuck::CheckedBitPattern;
 
 use super::metadata::element_field;
+use super::plan::tensor_fields;
 use super::reader::Reader;
 use crate::dtype::{DType, Element, dtype_of};
 use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
@@ -194,7 +195,7 @@ impl Detached {
         while !data.child_data().is_empty() {
             let place = match data.data_type() {
                 arrow_schema::DataType::Struct(fields) => {
-                    fields.find("data").map_or(0, |(place, _)| place)
+                    tensor_fields(fields).map_or(0, |(place, _)| place)
                 }
                 _ => 0,
             };

@@ -73,9 +73,12 @@ pub(crate) fn new_stream(ordinal: u32) -> Result<Arc<Stream>> {
     enter(&context, || check("cuStreamCreate", context.new_stream()))
 }
 
-/// A stream for host memory, which has no device. One in use is preferred, because opening a
-/// device costs it hundreds of megabytes.
-pub(crate) fn any_stream() -> Result<Arc<Stream>> {
+/// Our stream for work on `device`'s memory. Host memory has no device, so one in use is preferred,
+/// because opening a device costs it hundreds of megabytes.
+pub(crate) fn stream_for(device: Device) -> Result<Arc<Stream>> {
+    if let Device::Cuda(ordinal) = device {
+        return default_stream(ordinal);
+    }
     let first = opened().values().next().cloned();
     first.map_or_else(|| default_stream(0), Ok)
 }
@@ -100,12 +103,10 @@ pub fn stream_handle(stream: &Stream) -> usize {
 /// The default stream for memory on `device`, where frameworks work unless told otherwise. `None`
 /// if it has none, or this machine lacks the device.
 pub(crate) fn legacy_stream(device: Device) -> Result<Option<Arc<Stream>>> {
-    let own = match device {
-        Device::Cuda(ordinal) => default_stream(ordinal),
-        Device::CudaManaged => any_stream(),
-        _ => return Ok(None),
-    };
-    Ok(if_present(own)?.map(|stream| stream.context().default_stream()))
+    if !matches!(device, Device::Cuda(_) | Device::CudaManaged) {
+        return Ok(None);
+    }
+    Ok(if_present(stream_for(device))?.map(|stream| stream.context().default_stream()))
 }
 
 /// Memory that only passes through a machine without its device has no work on it.

@@ -18,7 +18,7 @@ use cudarc::driver::DriverError;
 #[cfg(feature = "python")]
 pub(crate) use self::context::foreign_stream;
 pub(crate) use self::context::{
-    Held, any_stream, default_stream, enter, legacy_stream, new_stream, settle, synchronize,
+    Held, default_stream, enter, legacy_stream, new_stream, settle, stream_for, synchronize,
 };
 pub use self::context::{context, device_count, stream_handle};
 pub(crate) use self::event::{Event, enqueue};

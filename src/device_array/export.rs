@@ -65,11 +65,7 @@ fn attach_event(
         [] => return Ok(()),
         [only] => only.clone(),
         several => {
-            let stream = if let Device::Cuda(ordinal) = device {
-                cuda::default_stream(ordinal)
-            } else {
-                cuda::any_stream()
-            }?;
+            let stream = cuda::stream_for(device)?;
             cuda::enqueue(&stream, || several.iter().try_for_each(|event| event.precede(&stream)))?
         }
     };

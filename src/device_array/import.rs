@@ -74,11 +74,7 @@ impl<'a> Importer<'a> {
             #[cfg(feature = "cuda")]
             Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged => {
                 use crate::cuda;
-                let stream = if let Device::Cuda(ordinal) = device {
-                    cuda::default_stream(ordinal)
-                } else {
-                    cuda::any_stream()
-                }?;
+                let stream = cuda::stream_for(device)?;
                 // SAFETY: on these devices, `sync_event` points to an event that lives with the array.
                 let ready = unsafe {
                     cuda::Event::after_foreign(

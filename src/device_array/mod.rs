@@ -149,10 +149,15 @@ impl DeviceArray {
         Self { field: self.field.as_ref().clone().with_nullable(false).into(), ..self }
     }
 
-    pub(crate) fn to_data(&self) -> Result<arrow_data::ArrayData> {
+    pub(crate) fn check_host(&self) -> Result<()> {
         if !self.device.is_host_accessible() {
             return Err(Error::NotOnHost { device: self.device });
         }
+        Ok(())
+    }
+
+    pub(crate) fn to_data(&self) -> Result<arrow_data::ArrayData> {
+        self.check_host()?;
         self.node.to_data(self.field.data_type())
     }
 

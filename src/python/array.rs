@@ -51,15 +51,7 @@ fn capsule<'py>(
 
 /// What the device protocols call the memory. pyarrow refuses pinned memory under its own name.
 fn label(array: &DeviceArray) -> Device {
-    if array.device().is_host_accessible() { Device::Cpu } else { array.device() }
-}
-
-fn check_host(array: &DeviceArray) -> PyResult<()> {
-    if array.device().is_host_accessible() {
-        Ok(())
-    } else {
-        Err(Error::NotOnHost { device: array.device() }.into())
-    }
+    array.device().or_cpu()
 }
 
 fn check_keywords(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
@@ -106,7 +98,7 @@ macro_rules! arrow_methods {
 
             #[pyo3(signature = (requested_schema=None))]
             fn __arrow_c_array__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
-                let _ = (requested_schema, check_host(&self.0)?);
+                let _ = (requested_schema, self.0.check_host()?);
                 let array = run(py, || self.0.export(Device::Cpu))?.into_plain();
                 Ok((self.__arrow_c_schema__(py)?, capsule(py, array, c"arrow_array")?))
             }
@@ -120,7 +112,7 @@ macro_rules! arrow_methods {
 
             #[pyo3(signature = (requested_schema=None))]
             fn __arrow_c_stream__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>) -> PyResult<Capsule<'py>> {
-                let _ = (requested_schema, check_host(&self.0)?);
+                let _ = (requested_schema, self.0.check_host()?);
                 capsule(py, stream(&self.0).export::<(), FFI_ArrowArray>(()), c"arrow_array_stream")
             }
 

@@ -8,7 +8,7 @@ use arrow_schema::{DataType, FieldRef, Fields};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyRange};
+use pyo3::types::{PyCapsule, PyRange, PyString};
 
 use super::array::{PyArray, PyBatch};
 use super::{run, type_name};
@@ -29,6 +29,14 @@ pub(super) enum Source {
 
 fn pointer<T>(capsule: &Bound<'_, PyAny>, name: &CStr) -> PyResult<NonNull<T>> {
     Ok(capsule.cast::<PyCapsule>()?.pointer_checked(Some(name))?.cast())
+}
+
+/// The result of a method, if the object has it.
+fn call<'py>(
+    object: &Bound<'py, PyAny>,
+    name: &Bound<'py, PyString>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    object.getattr_opt(name)?.map(|method| method.call0()).transpose()
 }
 
 /// A pandas frame exports any index but a range as one more column, which would end up among the
@@ -54,16 +62,14 @@ impl Source {
         if let Ok(own) = object.cast::<PyBatch>() {
             return Ok(Some(Self::Array(own.get().0.clone())));
         }
-        let call = |name| object.getattr_opt(name)?.map(|method| method.call0()).transpose();
-        if let Some(pair) = call(intern!(py, "__arrow_c_device_array__"))? {
+        if let Some(pair) = call(object, intern!(py, "__arrow_c_device_array__"))? {
             return Self::array::<ArrowDeviceArray>(&pair, c"arrow_device_array").map(Some);
         }
-        if let Some(pair) = call(intern!(py, "__arrow_c_array__"))? {
+        if let Some(pair) = call(object, intern!(py, "__arrow_c_array__"))? {
             return Self::array::<FFI_ArrowArray>(&pair, c"arrow_array").map(Some);
         }
-        let object = without_index(object)?;
-        let call = |name| object.getattr_opt(name)?.map(|method| method.call0()).transpose();
-        if let Some(capsule) = call(intern!(py, "__arrow_c_device_stream__"))? {
+        let object = &without_index(object)?;
+        if let Some(capsule) = call(object, intern!(py, "__arrow_c_device_stream__"))? {
             let raw = pointer(&capsule, c"arrow_device_array_stream")?;
             // SAFETY: by its name the capsule holds a stream, and is left with a released one.
             let stream = unsafe { ArrowDeviceArrayStream::from_raw(raw.as_ptr()) };
@@ -72,7 +78,9 @@ impl Source {
                 py.detach(|| unsafe { DeviceStream::from_ffi(stream) })?,
             )));
         }
-        let Some(capsule) = call(intern!(py, "__arrow_c_stream__"))? else { return Ok(None) };
+        let Some(capsule) = call(object, intern!(py, "__arrow_c_stream__"))? else {
+            return Ok(None);
+        };
         let raw = pointer::<RawStream<(), FFI_ArrowArray>>(&capsule, c"arrow_array_stream")?;
         // SAFETY: by its name the capsule holds a stream, and is left with a released one.
         let mut stream = unsafe { raw.replace(RawStream::default()) };

@@ -170,8 +170,7 @@ impl Ordering {
     fn new(device: Device) -> Self {
         Self {
             stream: match device {
-                Device::Cuda(ordinal) => crate::cuda::default_stream(ordinal).ok(),
-                Device::CudaManaged => crate::cuda::any_stream().ok(),
+                Device::Cuda(_) | Device::CudaManaged => crate::cuda::stream_for(device).ok(),
                 _ => None,
             },
         }

@@ -123,13 +123,7 @@ pub(super) fn reduce_array<'py>(
         writer.write(&batch)?;
         Ok(writer.into_inner()?)
     })?;
-    reduce(
-        py,
-        "arrow",
-        Memory::new(DeviceBuffer::from_vec(bytes), false),
-        protocol,
-        PyTuple::empty(py),
-    )
+    reduce(py, "arrow", Memory::new(bytes.into(), false), protocol, PyTuple::empty(py))
 }
 
 /// Rebuilds what was pickled, without a copy where the buffer allows that.

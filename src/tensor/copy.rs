@@ -37,10 +37,7 @@ impl Tensor {
             return Ok(self.clone());
         }
         // A copy of pinned or managed memory is ordinary, unless an allocator says otherwise.
-        self.copy_to(
-            if self.device().is_host_accessible() { Device::Cpu } else { self.device() },
-            options,
-        )
+        self.copy_to(self.device().or_cpu(), options)
     }
 
     /// Room for this tensor's elements as `dtype`.

@@ -40,7 +40,7 @@ impl CudaAllocator {
         let ordinal = match device {
             Device::Cuda(ordinal) => ordinal,
             Device::CudaPinned | Device::CudaManaged => {
-                cuda::any_stream()?.context().ordinal() as u32
+                cuda::stream_for(device)?.context().ordinal() as u32
             }
             _ => return Err(Error::UnsupportedDevice { device }),
         };

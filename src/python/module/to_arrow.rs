@@ -60,14 +60,9 @@ pub(super) fn from_matrix(
         )?;
         let batch =
             on_host.into_record_batch(names, &ArrowOptions::new().copy(copy_policy(copy)))?;
-        DeviceArray::from_record_batch(batch)?.to_device(home(&matrix))
+        DeviceArray::from_record_batch(batch)?.to_device(matrix.device().or_cpu())
     });
     batch.map(PyBatch)
-}
-
-/// The device that a result made on the host goes back to.
-fn home(tensor: &Tensor) -> Device {
-    if tensor.device().is_host_accessible() { Device::Cpu } else { tensor.device() }
 }
 
 fn lists(ragged: Ragged, device: Device) -> Result<PyArray> {
@@ -85,7 +80,7 @@ pub(super) fn unpad(py: Python<'_>, values: Tensor, mask: Tensor) -> PyResult<Py
                 &mask.to_device(Device::Cpu)?,
                 &Options::new(),
             )?,
-            home(&values),
+            values.device().or_cpu(),
         )
     })
 }
@@ -115,7 +110,7 @@ pub(super) fn from_ragged(
         if let Some(shapes) = shapes {
             ragged = ragged.with_shapes(own(shapes)?)?;
         }
-        lists(ragged, home(&values))
+        lists(ragged, values.device().or_cpu())
     })
 }
 

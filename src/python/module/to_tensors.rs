@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::{PyBufferError, PyIndexError, PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyInt;
 
 use super::arguments::{self, Argument};
 use crate::error::Result;
@@ -207,7 +208,8 @@ fn nested_integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Tensor>
     let (mut values, mut width, mut rows) = (vec_with_capacity(value.len().unwrap_or(0))?, None, 0);
     for item in value.try_iter()? {
         let (item, start) = (item?, values.len());
-        let len = item.len().ok();
+        // Asking an integer for its length would raise and drop an exception for each.
+        let len = if item.is_exact_instance_of::<PyInt>() { None } else { item.len().ok() };
         match len {
             None => values.push(item.extract::<i64>()?),
             Some(len) => {
