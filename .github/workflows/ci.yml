@@ -22,6 +22,9 @@ jobs:
     timeout-minutes: ${{ matrix.script == 'run' && 30 || 120 }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The check of compatibility reads the released commit.
+          fetch-depth: 0
       # A newer clippy has lints of its own, so the toolchain moves only with a commit.
       - run: |
           rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt,rust-src
