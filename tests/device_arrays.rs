@@ -10,7 +10,7 @@ use arrow_device::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
 use arrow_device::{
     ArrowOptions, CopyPolicy, Device, DeviceArray, DeviceStream, Error, Options, Pool,
 };
-use arrow_schema::{DataType, Field};
+use arrow_schema::{DataType, Field, UnionMode};
 use common::arange;
 use common::arrays::{CArray, every_type, gold_batches, slices, through_c};
 
@@ -231,6 +231,28 @@ fn no_child_is_taken_for_another_type() {
     let swapped = field(&map([(1, DataType::Utf8), (0, DataType::Binary)]));
     assert_error!(DeviceArray::from_arrow(swapped, honest.clone()), Error::MalformedColumn { .. });
     DeviceArray::from_arrow(field(&*honest), honest).unwrap();
+}
+
+#[test]
+fn a_union_that_its_schema_relists_is_refused() {
+    use arrow_array::{ArrayRef, BinaryArray, StringArray, UnionArray};
+    let fields = [(0, DataType::Binary), (1, DataType::Utf8)]
+        .map(|(id, data_type)| (id, Arc::new(Field::new(id.to_string(), data_type, true))));
+    let children: Vec<ArrayRef> = vec![
+        Arc::new(BinaryArray::from_vec(vec![&[0xFF]])),
+        Arc::new(StringArray::from(vec!["a"])),
+    ];
+    let union =
+        UnionArray::try_new(fields.iter().cloned().collect(), vec![1].into(), None, children);
+    let union: ArrayRef = Arc::new(union.unwrap());
+    let relisted = DataType::Union(fields.into_iter().rev().collect(), UnionMode::Sparse);
+    let in_list = DataType::new_fixed_size_list(relisted.clone(), 1, true);
+    for (array, data_type) in [(union.clone(), relisted), (common::fixed_list(union, 1), in_list)] {
+        let schema = arrow_schema::Schema::new(vec![Field::new("x", data_type, true)]);
+        let batch = RecordBatch::try_from_iter([("x", array)]).unwrap();
+        let batch = batch.with_schema(schema.into()).unwrap();
+        assert_error!(DeviceArray::from_record_batch(batch), Error::MalformedColumn { .. });
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use arrow_buffer::{ArrowNativeType, Buffer};
 use arrow_data::{ArrayData, BufferSpec, layout};
-use arrow_schema::{DataType, UnionMode};
+use arrow_schema::{DataType, Field, UnionMode};
 
 use crate::column::plan::check_nesting;
 use crate::column::reader::check_type;
@@ -105,10 +105,10 @@ impl Node {
     /// `data` comes from `Array::to_data`, so only bits and runs have an offset. With `trim`, what
     /// no row refers to is left out, which rewrites offsets that do not start at 0.
     pub(super) fn from_data(data: &ArrayData, trim: bool) -> Result<Self> {
-        // A node takes its type from its parent, and Arrow lets a union's children contradict that.
-        if let DataType::Union(fields, _) = data.data_type() {
-            let mut children = fields.iter().zip(data.child_data());
-            children.try_for_each(|((_, field), child)| check_type(field, child.data_type()))?;
+        // A node takes its type from its parent, and Arrow lets a child contradict that: a union's
+        // children are not checked, and `RecordBatch::with_schema` may relist a union's fields.
+        for (expected, child) in child_types(data.data_type()).into_iter().zip(data.child_data()) {
+            check_type(&Field::new("", expected.clone(), true), child.data_type())?;
         }
         let (len, mut offset) = (data.len(), data.offset());
         let mut buffers = data.buffers().to_vec();
