@@ -1,7 +1,6 @@
 """From Arrow data to a training loop."""
 
 import atexit
-import itertools
 import secrets
 import sys
 import weakref
@@ -106,16 +105,6 @@ def _is_in_memory(source: object) -> bool:
 
 def _is_stream(source: object) -> bool:
     return hasattr(source, "__arrow_c_stream__") or hasattr(source, "__arrow_c_device_stream__")
-
-
-def _from_batches(batches: Iterator[Any]) -> object:
-    """An iterator such as `ParquetFile.iter_batches` as a stream, or None if it is empty."""
-    if (first := next(batches, None)) is None:
-        return None
-    pa = sys.modules.get("pyarrow")
-    if pa is None or not isinstance(first, pa.RecordBatch):
-        raise TypeError(f"`source` yields {type(first).__name__}; yield pyarrow's record batches")
-    return pa.RecordBatchReader.from_batches(first.schema, itertools.chain([first], batches))
 
 
 def _torch_data() -> Any:
@@ -229,12 +218,12 @@ class Loader:
             if not self._epoch_was_set and self._settings.world_size == 1:
                 # A worker has a fresh copy of the count. Its seed tells the epochs apart.
                 number = (number + info.seed - info.id) % 2**64
-        stream = self._open()
+        stream, rest = self._open(), None
         if isinstance(stream, Iterator) and not _is_stream(stream):
-            stream = _from_batches(stream)
+            stream, rest = next(stream, None), stream
             if stream is None:
                 return iter(())
-        epoch = self._native.epoch(stream, number, worker)
+        epoch = self._native.epoch(stream, rest, number, worker)
         _epochs.add(epoch)
         self._epoch = (self._epoch + 1) % 2**64
         if (convert := self._convert) is None:

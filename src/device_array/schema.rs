@@ -33,7 +33,7 @@ const MOST_REMEMBERED: usize = 1 << 16;
 
 /// A loop imports one schema again and again, and making its fields costs more than a small batch's
 /// values do. So each thread remembers its last.
-pub(super) fn import_field(schema: &FFI_ArrowSchema) -> Result<FieldRef> {
+pub(crate) fn import_field(schema: &FFI_ArrowSchema) -> Result<FieldRef> {
     thread_local! {
         static LAST: RefCell<Option<(Vec<u8>, FieldRef)>> = const { RefCell::new(None) };
     }

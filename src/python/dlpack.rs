@@ -11,6 +11,7 @@ use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
 use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyCapsule, PyDict};
 
 use super::tensor::PyTensor;
@@ -117,24 +118,30 @@ fn consume(
         capsule: &Bound<'_, PyCapsule>,
         name: &CStr,
         used: &'static CStr,
-    ) -> PyResult<Managed<M>> {
-        let raw = capsule.pointer_checked(Some(name))?;
-        // SAFETY: the new name is static, and tells the capsule's destructor that the tensor is
-        // ours. By its old name, the capsule held a managed tensor of this type.
-        unsafe {
-            if pyo3::ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr()) != 0 {
-                return Err(PyErr::fetch(capsule.py()));
+    ) -> PyResult<Option<Managed<M>>> {
+        // Without a GIL, two threads could both find the old name.
+        with_critical_section(capsule, || {
+            if !capsule.is_valid_checked(Some(name)) {
+                return Ok(None);
             }
-            Managed::from_raw(raw.as_ptr().cast())
-                .map_err(|error| Error::descriptor(error.to_string()).into())
-        }
+            let raw = capsule.pointer_checked(Some(name))?;
+            // SAFETY: the new name is static, and tells the capsule's destructor that the tensor is
+            // ours. By its old name, the capsule held a managed tensor of this type.
+            unsafe {
+                if pyo3::ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr()) != 0 {
+                    return Err(PyErr::fetch(capsule.py()));
+                }
+                Managed::from_raw(raw.as_ptr().cast())
+                    .map(Some)
+                    .map_err(|error| Error::descriptor(error.to_string()).into())
+            }
+        })
     }
-    if capsule.is_valid_checked(Some(c"dltensor_versioned")) {
-        let managed = take::<DLManagedTensorVersioned>(
-            capsule,
-            c"dltensor_versioned",
-            c"used_dltensor_versioned",
-        )?;
+    if let Some(managed) = take::<DLManagedTensorVersioned>(
+        capsule,
+        c"dltensor_versioned",
+        c"used_dltensor_versioned",
+    )? {
         let flags = managed.flags();
         if flags.contains(DlpackFlags::IS_COPIED) && !may_copy {
             return Err(PyBufferError::new_err(
@@ -145,11 +152,8 @@ fn consume(
             ordering.import(managed)?,
             !flags.intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED),
         ))
-    } else if capsule.is_valid_checked(Some(c"dltensor")) {
-        Ok((
-            ordering.import(take::<DLManagedTensor>(capsule, c"dltensor", c"used_dltensor")?)?,
-            false,
-        ))
+    } else if let Some(managed) = take::<DLManagedTensor>(capsule, c"dltensor", c"used_dltensor")? {
+        Ok((ordering.import(managed)?, false))
     } else {
         Err(PyValueError::new_err(
             "the capsule holds no DLPack tensor, or has been consumed; ask its producer for another",

@@ -13,9 +13,11 @@ mod array;
 mod capsules;
 mod dlpack;
 mod errors;
+mod feed;
 #[cfg(feature = "extension-module")]
 mod module;
 mod pickle;
+mod source;
 mod tensor;
 
 use std::sync::{Arc, LazyLock};

@@ -1,19 +1,21 @@
 //! The native half of the Python `Loader`.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyIterator, PyTuple};
 
 use super::arguments;
 use crate::loader::schedule::Chunks;
 use crate::loader::{Epoch, Loader, LoaderOptions, Output};
-use crate::python::capsules::{Source, columns};
+use crate::python::capsules::columns;
+use crate::python::feed::{Feed, FeedState};
 use crate::python::run;
+use crate::python::source::Source;
 use crate::{Device, Error, Table};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -102,28 +104,44 @@ impl PyLoader {
         lock(&self.0).num_batches()
     }
 
+    /// `stream` is `None` for a table. With `rest`, it is the first item of that iterator.
     fn epoch(
         &self,
         stream: Option<Bound<'_, PyAny>>,
+        rest: Option<Bound<'_, PyIterator>>,
         number: u64,
         worker: (usize, usize),
     ) -> PyResult<PyEpoch> {
-        let open = |stream: Bound<'_, PyAny>| {
-            let stream = Source::new(&stream)?.into_stream();
-            let fields = columns(stream.field())?.clone();
-            Ok::<_, PyErr>(Chunks {
-                fields,
-                batches: Box::new(stream.map(|batch| batch?.to_device(Device::Cpu)?.to_data())),
-            })
-        };
-        let stream = stream.map(open).transpose()?;
+        let (stream, feed) = stream.map(|stream| open(&stream, rest)).transpose()?.unzip();
         let epoch = lock(&self.0).epoch_of(stream, number, worker)?;
         Ok(PyEpoch {
             names: epoch.names.clone(),
             epoch: Mutex::new(Some(epoch)),
+            feed: feed.flatten(),
             process: std::process::id(),
         })
     }
+}
+
+/// One epoch's batches, and the Python iterator behind them if there is one.
+fn open(
+    stream: &Bound<'_, PyAny>,
+    rest: Option<Bound<'_, PyIterator>>,
+) -> PyResult<(Chunks, Option<Arc<FeedState>>)> {
+    let source = if rest.is_some() { Feed::import(stream)?.into() } else { Source::new(stream)? };
+    let (field, array, stream, feed) = match source {
+        Source::Array(array) => (array.field().clone(), Some(array), None, rest.map(Feed::new)),
+        Source::Stream(stream) => (stream.field().clone(), None, Some(stream), rest.map(Feed::new)),
+        Source::Reader(field, feed) => (field, None, None, Some(feed)),
+    };
+    let (fields, state) = (columns(&field)?.clone(), feed.as_ref().map(Feed::state));
+    let batches = array
+        .map(Ok)
+        .into_iter()
+        .chain(stream.into_iter().flatten())
+        .chain(feed.into_iter().flatten());
+    let batches = Box::new(batches.map(|batch| batch?.to_device(Device::Cpu)?.to_data()));
+    Ok((Chunks { fields, batches }, state))
 }
 
 #[pyclass(name = "Epoch", module = "arrow_device._native", weakref)]
@@ -131,6 +149,7 @@ pub(super) struct PyEpoch {
     names: Vec<String>,
     /// Reached only through `&mut`. The mutex is there to be `Sync`.
     epoch: Mutex<Option<Epoch>>,
+    feed: Option<Arc<FeedState>>,
     process: u32,
 }
 
@@ -156,7 +175,12 @@ impl PyEpoch {
             ));
         }
         while let Some(epoch) = self.epoch() {
-            match run(py, || Ok(epoch.poll(Duration::from_millis(50))))? {
+            let next = run(py, || Ok(epoch.poll(Duration::from_millis(50))))?;
+            if let Some(interrupt) = self.feed.as_ref().and_then(|feed| feed.take_interrupt()) {
+                self.close();
+                return Err(interrupt);
+            }
+            match next {
                 Poll::Ready(None) => break,
                 Poll::Ready(Some(tensors)) => {
                     return pyo3::types::IntoPyDict::into_py_dict(
@@ -171,6 +195,15 @@ impl PyEpoch {
         Ok(None)
     }
 
+    /// A source often refers to the object that holds its epoch.
+    fn __traverse__(&self, visit: pyo3::PyVisit<'_>) -> Result<(), pyo3::PyTraverseError> {
+        self.feed.as_ref().map_or(Ok(()), |feed| feed.traverse(&visit))
+    }
+
+    fn __clear__(&mut self) {
+        self.close();
+    }
+
     /// Stops the background thread without waiting for it.
     fn close(&mut self) {
         let (process, epoch) = (self.process, self.epoch().take());
@@ -180,6 +213,7 @@ impl PyEpoch {
         }
         // This may release the source, whose threads may need the GIL.
         let thread = Python::try_attach(|py| py.detach(|| epoch?.stop())).flatten();
+        Python::try_attach(|py| self.feed.take().map(|feed| feed.clear(py)));
         let mut stopping = lock(&STOPPING);
         stopping.extract_if(.., |(owner, _)| *owner != process).for_each(std::mem::forget);
         stopping.retain(|(_, thread)| !thread.is_finished());

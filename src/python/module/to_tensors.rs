@@ -7,7 +7,7 @@ use pyo3::types::PyInt;
 use super::arguments::{self, Argument};
 use crate::error::Result;
 use crate::memory::vec_with_capacity;
-use crate::python::capsules::{Chunked, Source};
+use crate::python::source::{Chunked, Source};
 use crate::python::tensor::PyTensor;
 use crate::python::{copy_policy, dlpack, run};
 use crate::{CopyPolicy, CopyReason, DType, Device, DeviceArray, Options, Ragged, Tensor};

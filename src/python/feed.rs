@@ -1,0 +1,117 @@
+//! Reading Arrow data from a Python iterator.
+//!
+//! A C stream carries one schema, and `pyarrow.RecordBatchReader.from_batches` never checks that its
+//! batches have it. So each item is imported by itself, with its own schema.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyIterator;
+
+use super::capsules::Offer;
+use super::type_name;
+use crate::device_array::{DeviceArray, DeviceStream};
+use crate::error::{Error, Result};
+
+/// The arrays of a Python iterator's items. Any thread can read it, and ends it by dropping it.
+pub(super) struct Feed {
+    state: Arc<FeedState>,
+    /// The item that is being read, if it has several chunks.
+    current: Option<DeviceStream>,
+}
+
+/// The part of a [`Feed`] that a Python object can hold too, while another thread reads.
+pub(super) struct FeedState {
+    iterator: Mutex<Option<Py<PyIterator>>>,
+    interrupt: Mutex<Option<PyErr>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Feed {
+    pub(super) fn new(iterator: Bound<'_, PyIterator>) -> Self {
+        let (iterator, interrupt) = (Mutex::new(Some(iterator.unbind())), Mutex::new(None));
+        Self { state: Arc::new(FeedState { iterator, interrupt }), current: None }
+    }
+
+    /// The Arrow data of one item.
+    pub(super) fn import(item: &Bound<'_, PyAny>) -> PyResult<Offer> {
+        Offer::find(item)?.ok_or_else(|| {
+            let found = type_name(item);
+            PyTypeError::new_err(format!("`source` yields {found}; yield record batches or tables"))
+        })
+    }
+
+    fn next_item(&self, py: Python<'_>) -> PyResult<Option<Offer>> {
+        let iterator = lock(&self.state.iterator).as_ref().map(|it| it.bind(py).clone());
+        iterator.and_then(|mut it| it.next()).map(|item| Self::import(&item?)).transpose()
+    }
+
+    /// An ordinary exception becomes the cause of a `ValueError`, and Ctrl-C stays what it is.
+    fn failure(&self, py: Python<'_>, cause: PyErr) -> Error {
+        if !cause.is_instance_of::<PyException>(py) {
+            *lock(&self.state.interrupt) = Some(cause.clone_ref(py));
+            return Error::External(cause.into());
+        }
+        let error = PyValueError::new_err(format!("the source failed with {cause}"));
+        error.set_cause(py, Some(cause));
+        Error::External(error.into())
+    }
+}
+
+impl Iterator for Feed {
+    type Item = Result<DeviceArray>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            if let Some(array) = self.current.as_mut().and_then(Iterator::next) {
+                return Some(array);
+            }
+            let item =
+                Python::try_attach(|py| self.next_item(py).map_err(|it| self.failure(py, it)));
+            let ending = || Err(Error::invalid("the interpreter ended before the source did"));
+            match item.unwrap_or_else(ending).transpose()? {
+                Ok(Offer::Array(array)) => return Some(Ok(array)),
+                Ok(Offer::Stream(stream)) => self.current = Some(stream),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.state.clear(py));
+    }
+}
+
+impl FeedState {
+    /// Lets go of the iterator, which runs a generator's `finally` unless a read is in progress.
+    pub(super) fn clear(&self, _: Python<'_>) {
+        let iterator = lock(&self.iterator).take();
+        drop(iterator);
+    }
+}
+
+#[cfg(feature = "extension-module")]
+impl Feed {
+    pub(super) fn state(&self) -> Arc<FeedState> {
+        Arc::clone(&self.state)
+    }
+}
+
+#[cfg(feature = "extension-module")]
+impl FeedState {
+    /// Shows the iterator to the garbage collector. Only one Python object may do that.
+    pub(super) fn traverse(&self, visit: &pyo3::PyVisit<'_>) -> Result<(), pyo3::PyTraverseError> {
+        self.iterator.try_lock().map_or(Ok(()), |iterator| visit.call(&*iterator))
+    }
+
+    /// The `KeyboardInterrupt` or `SystemExit` that ended the feed, which should not wait its turn.
+    pub(super) fn take_interrupt(&self) -> Option<PyErr> {
+        lock(&self.interrupt).take()
+    }
+}

@@ -1,0 +1,151 @@
+//! Arrow data from any Python object.
+
+use arrow_schema::FieldRef;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::array::{PyArray, PyBatch};
+use super::capsules::{self, Offer, as_columns, columns};
+use super::feed::Feed;
+use super::{run, type_name};
+use crate::column::Column;
+use crate::device_array::{DeviceArray, DeviceStream};
+use crate::error::Result;
+use crate::table::Table;
+
+/// Arrow data that has not been read yet.
+pub(super) enum Source {
+    Array(DeviceArray),
+    Stream(DeviceStream),
+    /// A reader's field, and its batches, whose own fields may differ from that.
+    Reader(FieldRef, Feed),
+}
+
+impl From<Offer> for Source {
+    fn from(offer: Offer) -> Self {
+        match offer {
+            Offer::Array(array) => Self::Array(array),
+            Offer::Stream(stream) => Self::Stream(stream),
+        }
+    }
+}
+
+impl Source {
+    /// `None` if the object has none of Arrow's protocols.
+    pub(super) fn find(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let py = object.py();
+        if let Ok(own) = object.cast::<PyArray>() {
+            return Ok(Some(Self::Array(own.get().0.clone())));
+        }
+        if let Ok(own) = object.cast::<PyBatch>() {
+            return Ok(Some(Self::Array(own.get().0.clone())));
+        }
+        if let Some(array) = capsules::find_array(object)? {
+            return Ok(Some(Self::Array(array)));
+        }
+        if object.get_type().hasattr(intern!(py, "read_next_batch"))?
+            && let Some(schema) = object.getattr_opt(intern!(py, "schema"))?
+            && let Some(field) = capsules::find_field(&schema)?
+            && let Ok(batches) = object.try_iter()
+        {
+            return Ok(Some(Self::Reader(field, Feed::new(batches))));
+        }
+        Ok(capsules::find_stream(object)?.map(Self::Stream))
+    }
+
+    pub(super) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::find(object)?.ok_or_else(|| {
+            let advice = match super::dlpack::is_tensor(object) {
+                Ok(true) => "for a tensor, use `from_dlpack`",
+                _ => "make it a `pyarrow.array` or `pyarrow.table`, or collect it if it is lazy",
+            };
+            PyTypeError::new_err(format!(
+                "{} is not Arrow data: it has neither `__arrow_c_array__` nor `__arrow_c_stream__`; {advice}",
+                type_name(object)
+            ))
+        })
+    }
+
+    /// Reads a stream to its end. Call it without the GIL, which the producer's threads may need.
+    pub(super) fn read(self) -> Result<Chunked> {
+        let (field, chunks) = match self {
+            Self::Array(array) => (array.field().clone(), vec![array]),
+            Self::Stream(stream) => (stream.field().clone(), stream.collect::<Result<_>>()?),
+            Self::Reader(field, feed) => (field, feed.collect::<Result<_>>()?),
+        };
+        Ok(Chunked { field, chunks })
+    }
+}
+
+/// Arrow data that has been read.
+pub(super) struct Chunked {
+    pub(super) field: FieldRef,
+    pub(super) chunks: Vec<DeviceArray>,
+}
+
+impl Chunked {
+    /// A table of one column stands for that column, which is how a query gives one.
+    pub(super) fn into_single_column(self) -> Result<Self> {
+        match as_columns(&self.field).map(|fields| &fields[..]) {
+            Some([only]) if self.chunks.iter().all(|chunk| chunk.null_count() == Some(0)) => {
+                Ok(Self {
+                    chunks: self
+                        .chunks
+                        .iter()
+                        .map(|chunk| chunk.column(only.name()))
+                        .collect::<Result<_>>()?,
+                    field: only.clone(),
+                })
+            }
+            _ => Ok(self),
+        }
+    }
+
+    pub(super) fn to_column(&self) -> Result<Column> {
+        Ok(Column::new(
+            self.field.clone(),
+            self.chunks.iter().map(DeviceArray::to_arrow).collect::<Result<Vec<_>>>()?,
+        ))
+    }
+
+    pub(super) fn to_table(&self) -> Result<Table> {
+        Table::from_data(
+            columns(&self.field)?.clone(),
+            self.chunks.iter().map(DeviceArray::to_data).collect::<Result<Vec<_>>>()?,
+        )
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for DeviceArray {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let source = Source::new(&object)?;
+        let chunks = <[Self; 1]>::try_from(run(object.py(), || source.read())?.chunks);
+        chunks.map(|[only]| only).map_err(|chunks| {
+            PyValueError::new_err(format!(
+                "the data has {} chunks where one is needed; combine them",
+                chunks.len()
+            ))
+        })
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for Column {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let source = Source::new(&object)?;
+        run(object.py(), || source.read()?.into_single_column()?.to_column())
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for Table {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let source = Source::new(&object)?;
+        run(object.py(), || source.read()?.to_table())
+    }
+}
