@@ -166,7 +166,6 @@ impl DType {
         }
     }
 
-    #[cfg(feature = "extension-module")]
     pub(crate) const fn is_integer(self) -> bool {
         matches!(
             self,

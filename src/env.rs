@@ -173,8 +173,7 @@ impl Allocator for Foreign {
             )));
         }
         // PyTorch hands a block out again while its own streams still use it.
-        #[cfg(feature = "cuda")]
-        crate::cuda::settle(request.device(), None)?;
+        crate::cuda::synchronize_all_users(request.device())?;
         // SAFETY: the elements are adjacent and ours alone until the deleter runs.
         Ok(unsafe { Block::from_raw(found.lowest, found.len, found.device, move || drop(tensor)) })
     }

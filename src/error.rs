@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use arrow_schema::{ArrowError, DataType};
+use arrow_schema::{ArrowError, DataType, Field};
 
 use crate::device::Device;
 use crate::dtype::{DType, Scalar};
@@ -25,27 +25,28 @@ pub enum Error {
     )]
     Shared,
 
-    /// The memory was borrowed from elsewhere, where it may have holders that we cannot see.
+    /// The memory was borrowed from elsewhere, where it may have holders that we cannot see. So
+    /// is a slice from the middle of a buffer that Arrow allocated.
     #[error(
-        "the memory is borrowed and may have holders elsewhere, so it cannot be changed in place; `make_mut` copies it first"
+        "the memory is borrowed, or is a slice that Arrow will not release, so it cannot be changed in place; `make_mut` copies it first"
     )]
     NotExclusive,
 
     /// The memory belongs to `found`, and `expected` was asked for.
-    #[error("the memory belongs to {found}, not to {expected}; ask for that owner, or make a copy")]
+    #[error("the memory belongs to {found}, not to {expected}; {}", recovery(found))]
     #[non_exhaustive]
     WrongOwner { expected: &'static str, found: &'static str },
 
     /// The values are only a part of their allocation, starting `offset` bytes in.
     #[error(
-        "the values are a part of their allocation, from byte {offset}; on the host, `into_vec_or_copy` moves them to its start"
+        "the values are a part of their allocation, from byte {offset}; on the host, the `into_vec_or_copy` of a `DeviceBuffer` or a `Tensor` moves or copies them to the start of one"
     )]
     #[non_exhaustive]
     PartOfAllocation { offset: usize },
 
     /// The allocation's size or alignment is not that of a `Vec` of `element`.
     #[error(
-        "the allocation's size or alignment is not that of a Vec<{element}>; ask for the type that went in, or use `into_vec_or_copy`"
+        "the allocation's size or alignment is not that of a Vec<{element}>; the `into_vec_or_copy` of a `DeviceBuffer` or a `Tensor` copies it into one"
     )]
     #[non_exhaustive]
     AllocationLayout { element: &'static str },
@@ -181,13 +182,20 @@ pub enum Error {
     #[non_exhaustive]
     UnsupportedType { column: String, data_type: DataType, hint: &'static str },
 
-    /// A list or tensor in `row` has the shape `found`, and earlier ones `expected`.
+    /// A list or tensor in `row` has the shape `found`, and earlier ones `expected`. `hint` says
+    /// what to do.
     #[error(
-        "{} holds ragged lists: row {row} has the shape {found:?} where others have {expected:?}; use `pad`, or take it as ragged values and offsets",
+        "{} holds ragged lists: row {row} has the shape {found:?} where others have {expected:?}; {hint}",
         Label(column)
     )]
     #[non_exhaustive]
-    Ragged { column: String, row: usize, expected: Vec<usize>, found: Vec<usize> },
+    Ragged {
+        column: String,
+        row: usize,
+        expected: Vec<usize>,
+        found: Vec<usize>,
+        hint: &'static str,
+    },
 
     /// The column's extension metadata is broken, for `reason`.
     #[error(
@@ -197,8 +205,8 @@ pub enum Error {
     #[non_exhaustive]
     Metadata { column: String, reason: String },
 
-    /// The column's data contradicts its type or itself, for `reason`.
-    #[error("{} is malformed: {reason}", Label(column))]
+    /// The column's data contradicts its type, its other chunks or itself, for `reason`.
+    #[error("{} is inconsistent: {reason}", Label(column))]
     #[non_exhaustive]
     MalformedColumn { column: String, reason: String },
 
@@ -278,6 +286,12 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn unsupported(column: &Field, hint: &'static str) -> Self {
+        let (column, data_type) = (column.name().clone(), column.data_type().clone());
+        Self::UnsupportedType { column, data_type, hint }
+    }
+
+    #[cold]
     pub(crate) fn descriptor(reason: impl Into<String>) -> Self {
         Self::Descriptor { reason: reason.into() }
     }
@@ -285,33 +299,6 @@ impl Error {
     #[cold]
     pub(crate) fn out_of_bounds(what: &'static str, index: usize, len: usize) -> Self {
         Self::OutOfBounds { what, index: index as i128, len }
-    }
-
-    /// For a device whose memory this build cannot allocate, copy or wait for.
-    #[cold]
-    pub(crate) fn unreachable_device(device: Device) -> Self {
-        match device {
-            Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged
-                if !cfg!(feature = "cuda") =>
-            {
-                Self::CudaUnavailable {
-                    reason: "arrow-device was built without it; enable its `cuda` feature",
-                }
-            }
-            _ => Self::UnsupportedDevice { device },
-        }
-    }
-
-    /// Counts the row that this names from `base` rows earlier.
-    pub(crate) fn shift_row(mut self, base: usize) -> Self {
-        if let Self::Null { row, .. }
-        | Self::Cast { row, .. }
-        | Self::Ragged { row, .. }
-        | Self::TooLong { row, .. } = &mut self
-        {
-            *row += base;
-        }
-        self
     }
 
     /// Pairs this error with the input that it refuses.
@@ -344,8 +331,20 @@ impl fmt::Display for Label<'_> {
     }
 }
 
+/// How to get at memory that belongs to the owner described as `found`.
+fn recovery(found: &str) -> &'static str {
+    match found {
+        "an external owner" | "a CUDA slice" => {
+            "`into_owner` with the type that went in hands that back, and on the host `to_vec` copies the values"
+        }
+        _ => {
+            "on the host, the `into_vec_or_copy` of a `DeviceBuffer` or a `Tensor` gives the values as a Vec"
+        }
+    }
+}
+
 /// The start of a type, which for a whole table would bury the advice after it.
-fn brief(data_type: &DataType) -> String {
+pub(crate) fn brief(data_type: &DataType) -> String {
     let text = data_type.to_string();
     text.char_indices().nth(80).map_or(text.clone(), |(end, _)| format!("{}...", &text[..end]))
 }

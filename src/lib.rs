@@ -15,6 +15,7 @@
 //! | put a `Vec` or any other owner into Arrow, and get it back | [`DeviceBuffer`], [`IntoVec`] |
 //! | view, rearrange, cast or export strided elements | [`Tensor`] |
 //! | turn a column into a tensor, pad it, or take rows | [`Column`], [`Ragged`] |
+//! | learn a column's element type and shape from its field | [`RowType`] |
 //! | turn a table into a matrix | [`Table`] |
 //! | put Arrow arrays on a GPU, or pass them through C | [`DeviceArray`], [`DeviceStream`] |
 //! | feed a training loop | [`loader`] |
@@ -27,11 +28,17 @@
 //! Features: `cuda`, `ndarray`, `pool` (accounting in Arrow's `MemoryPool`), and `python` (our
 //! types in your own PyO3 module). `extension-module` is only for building the wheel.
 
+// Without CUDA, its functions are safe and its public types are private.
+#![cfg_attr(not(feature = "cuda"), allow(unused_unsafe, unreachable_pub))]
+
+mod array;
 mod column;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(not(feature = "cuda"))]
+#[path = "cuda/absent.rs"]
+mod cuda;
 mod device;
-mod device_array;
 mod dlpack;
 mod dtype;
 pub mod env;
@@ -40,7 +47,7 @@ mod kernel;
 mod layout;
 pub mod loader;
 mod memory;
-mod names;
+mod parse;
 mod ptr;
 #[cfg(feature = "python")]
 pub mod python;
@@ -54,9 +61,11 @@ pub use ndarray;
 pub use pyo3;
 pub use {arrow_array, arrow_buffer, arrow_schema, bytemuck, bytes, dlpark, half, num_complex};
 
-pub use self::column::{ArrowOptions, Column, ColumnKind, IntoVec, Ragged};
+pub use self::array::{DeviceArray, DeviceStream, ffi};
+pub use self::column::{
+    ArrowOptions, Column, ColumnKind, IntoVec, PadOptions, Ragged, RowType, Side,
+};
 pub use self::device::Device;
-pub use self::device_array::{DeviceArray, DeviceStream, ffi};
 pub use self::dtype::{DType, Element, Scalar};
 pub use self::error::{CopyReason, Error, Rejected};
 pub use self::kernel::threads::set_max_threads;
@@ -65,7 +74,7 @@ pub use self::memory::{
     AlignedAllocator, Allocator, Block, DeviceBuffer, OwnerKind, Pool, PoolStats, Request,
     VecAllocator,
 };
-pub use self::table::{Order, PadOptions, Side, Table};
+pub use self::table::{Order, Table};
 pub use self::tensor::{CopyPolicy, Options, Tensor, View, ViewMut, group};
 #[cfg(feature = "cuda")]
 pub use {

@@ -180,3 +180,55 @@ fn a_loader_over_countless_rows_starts_at_once_or_refuses_to_shuffle() {
     }
     assert_error!(table(shuffled), Error::OutOfMemory { .. });
 }
+
+/// These would take 10^11 steps if each row visited the lists that it refers to.
+#[test]
+fn lists_that_many_rows_share_are_checked_once() {
+    use arrow_array::{DictionaryArray, ListArray, ListViewArray, types::Int32Type};
+    const MANY: usize = 300_000;
+    let item = |values: &ArrayRef| Field::new_list_field(values.data_type().clone(), true).into();
+    let lists = |values: ArrayRef, lengths: Vec<usize>| -> ArrayRef {
+        let offsets = arrow_buffer::OffsetBuffer::from_lengths(lengths);
+        Arc::new(ListArray::new(item(&values), offsets, values, None))
+    };
+    let empty_lists = lists(one(), vec![0; MANY]);
+    let keys = DictionaryArray::<Int32Type>::new(
+        vec![0; MANY].into(),
+        lists(empty_lists.clone(), vec![MANY]),
+    );
+    let (starts, sizes) =
+        ((0..MANY as i32).map(|row| row / 2).collect(), vec![MANY as i32 / 2; MANY].into());
+    let views = ListViewArray::new(item(&empty_lists), starts, sizes, empty_lists, None);
+    for (array, width) in [(Arc::new(keys) as ArrayRef, MANY), (Arc::new(views), MANY / 2)] {
+        let (column, options) = (column(array.clone()), Options::new());
+        assert_eq!(column.to_tensor(&options).unwrap().shape(), [MANY, width, 0]);
+        assert_eq!(column.take(&vec![0; MANY], &options).unwrap().shape(), [MANY, width, 0]);
+        assert_eq!(column.to_ragged(&options).unwrap().values().shape(), [MANY * width, 0]);
+        let table = Table::from(RecordBatch::try_from_iter([("x", array)]).unwrap());
+        assert_eq!(table.to_matrix(Order::RowMajor, &options).unwrap().shape(), [MANY, 0]);
+        Loader::from_table(table, LoaderOptions::new(1)).unwrap();
+    }
+}
+
+/// This would check 10^10 lists if each window looked at the whole chunk.
+#[test]
+fn a_window_looks_only_at_its_own_rows() {
+    let lists = arrow_device::ArrowOptions::new().kind(arrow_device::ColumnKind::List);
+    let batch = common::batch([arange(&[400_000, 1]).into_arrow_with("x", &lists).unwrap()]);
+    let reader = RecordBatchIterator::new([Ok(batch.clone())], batch.schema());
+    let options = LoaderOptions::new(16).shuffle(true).window(16).prefetch(0);
+    assert_eq!(Loader::from_reader(reader, options).unwrap().epoch(0).unwrap().count(), 25_000);
+}
+
+/// And this would compare 10^10 names.
+#[test]
+fn each_of_many_columns_is_found_at_once() {
+    let names: Vec<String> = (0..100_000).map(|index| index.to_string()).collect();
+    let batch = RecordBatch::try_from_iter(names.iter().map(|name| (name, one()))).unwrap();
+    let (array, table) =
+        (DeviceArray::from_record_batch(batch.clone()).unwrap(), Table::from(batch));
+    for name in &names {
+        assert_eq!(array.column(name).unwrap().field().name(), name);
+        assert_eq!(table.select([name]).unwrap().fields()[0].name(), name);
+    }
+}

@@ -454,3 +454,25 @@ fn a_batch_hands_back_all_its_vecs_or_none() {
     let all: Vec<Vec<i32>> = RecordBatch::try_from_iter(columns).unwrap().into_vec().unwrap();
     assert_eq!(all, [[1, 2], [1, 2]]);
 }
+
+#[test]
+fn the_advice_of_a_refused_into_vec_works() {
+    use arrow_device::{AlignedAllocator, DType, Device, Tensor};
+    let block =
+        Tensor::zeros_in(&[2], DType::F32, Device::Cpu, Arc::new(AlignedAllocator::default()));
+    // Arrow's kernels align their results more strictly than a `Vec` does.
+    let mut aligned = arrow_buffer::MutableBuffer::new(8);
+    aligned.extend_from_slice(&[0_f32; 2]);
+    let slice = Buffer::from_vec(vec![1_f32, 1.0, 0.0, 0.0]).slice(8);
+    for buffer in
+        [block.unwrap().into_buffer().unwrap(), Buffer::from(aligned).into(), slice.into()]
+    {
+        let rejected = buffer.into_vec::<f32>().unwrap_err();
+        assert!(rejected.to_string().contains("`into_vec_or_copy`"), "{rejected}");
+        assert_eq!(rejected.into_inner().into_vec_or_copy::<f32>().unwrap(), [0.0; 2]);
+    }
+
+    let mut slice = DeviceBuffer::from(Buffer::from_vec(vec![1_u8, 2, 3]).slice(1));
+    assert!(slice.as_mut_slice::<u8>().unwrap_err().to_string().contains("a slice that Arrow"));
+    assert_eq!(slice.make_mut::<u8>().unwrap(), [2, 3]);
+}

@@ -12,6 +12,8 @@ from typing import Any, Literal, Self
 
 from . import _native
 
+_Shape = int | Iterable[int | None] | None
+
 
 @dataclass(frozen=True, init=False)
 class Output:
@@ -22,6 +24,7 @@ class Output:
     _dtype: object = None
     _fill: float | None = None
     _padding: tuple[int | None, str, object] | None = None
+    _shape: tuple[int | None, ...] | None = None
 
     def __init__(self) -> None:
         raise TypeError("make an Output with Output.column, Output.padded or Output.matrix")
@@ -34,10 +37,15 @@ class Output:
 
     @classmethod
     def column(
-        cls, name: str | None = None, *, dtype: object = None, fill: float | None = None
+        cls,
+        name: str | None = None,
+        *,
+        dtype: object = None,
+        fill: float | None = None,
+        shape: _Shape = None,
     ) -> Self:
         """A column as `to_tensor` gives it, by default the one with the output's name."""
-        return cls._new(_source=_name(name), _dtype=dtype, _fill=fill)
+        return cls._new(_source=_name(name), _dtype=dtype, _fill=fill, _shape=_lengths(shape))
 
     @classmethod
     def padded(
@@ -47,12 +55,15 @@ class Output:
         length: int | None = None,
         fill: float = 0,
         dtype: object = None,
+        shape: _Shape = None,
         side: Literal["left", "right"] = "right",
         truncate: Literal["left", "right"] | bool | None = None,
     ) -> Self:
         """A ragged column as `pad` gives it. The mask's name is the output's, and `_mask`."""
         padding = (length, side, truncate)
-        return cls._new(_source=_name(name), _dtype=dtype, _fill=fill, _padding=padding)
+        return cls._new(
+            _source=_name(name), _dtype=dtype, _fill=fill, _shape=_lengths(shape), _padding=padding
+        )
 
     @classmethod
     def matrix(
@@ -62,6 +73,12 @@ class Output:
         if isinstance(names, str):
             raise TypeError("`names` has to be a list of names, not one string")
         return cls._new(_source=tuple(names), _dtype=dtype, _fill=fill)
+
+
+def _lengths(shape: _Shape) -> tuple[int | None, ...] | None:
+    if shape is None:
+        return None
+    return tuple(shape) if isinstance(shape, Iterable) else (shape,)
 
 
 def _name(name: object) -> str | None:

@@ -48,6 +48,7 @@ class _HasDeviceStream(Protocol):
 _Arrow: TypeAlias = _HasArray | _HasDeviceArray | _HasStream | _HasDeviceStream
 # Anything with `__dlpack__`, or a capsule, which has no type of its own before Python 3.13.
 _Dlpack: TypeAlias = object
+_Shape: TypeAlias = int | Iterable[int | None] | None
 _Side: TypeAlias = Literal["left", "right"]
 
 @final
@@ -111,6 +112,7 @@ class Array(_ArrowExport):
 class Batch(_ArrowExport):
     @property
     def column_names(self) -> list[str]: ...
+    def __iter__(self) -> Iterator[str]: ...
     def __getitem__(self, name: str, /) -> Array: ...
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]: ...
 
@@ -130,10 +132,11 @@ def to_tensor(
     *,
     dtype: object = None,
     fill: float | None = None,
+    shape: _Shape = None,
     copy: bool | None = None,
     writable: bool = False,
 ) -> Tensor: ...
-def validity(column: _Arrow) -> Tensor: ...
+def validity(column: _Arrow, *, shape: _Shape = None) -> Tensor: ...
 def from_dlpack(x: _Dlpack, *, copy: bool | None = None) -> Tensor: ...
 def to_arrow(
     tensor: _Dlpack,
@@ -161,15 +164,26 @@ def pad(
     length: int | None = None,
     fill: float = 0,
     dtype: object = None,
+    shape: _Shape = None,
     side: _Side = "right",
     truncate: _Side | bool | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def unpad(values: _Dlpack, mask: _Dlpack) -> Array: ...
 def take(
-    column: _Arrow, indices: object, *, dtype: object = None, fill: float | None = None
+    column: _Arrow,
+    indices: object,
+    *,
+    dtype: object = None,
+    fill: float | None = None,
+    shape: _Shape = None,
 ) -> Tensor: ...
 def to_ragged(
-    column: _Arrow, *, dtype: object = None, fill: float | None = None, copy: bool | None = None
+    column: _Arrow,
+    *,
+    dtype: object = None,
+    fill: float | None = None,
+    shape: _Shape = None,
+    copy: bool | None = None,
 ) -> Ragged: ...
 def from_ragged(values: _Dlpack, offsets: object, shapes: object = None) -> Array: ...
 def to_device(data: object, device: object) -> Any: ...

@@ -13,43 +13,16 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::layout::{check_rank, is_permutation};
 
-pub(crate) const FIXED_SHAPE_TENSOR: &str = "arrow.fixed_shape_tensor";
-pub(crate) const VARIABLE_SHAPE_TENSOR: &str = "arrow.variable_shape_tensor";
-pub(crate) const BOOL8: &str = "arrow.bool8";
+pub(super) const FIXED_SHAPE_TENSOR: &str = "arrow.fixed_shape_tensor";
+pub(super) const VARIABLE_SHAPE_TENSOR: &str = "arrow.variable_shape_tensor";
+pub(super) const BOOL8: &str = "arrow.bool8";
 const BFLOAT16: &str = "lance.bfloat16";
 const OWN_PREFIX: &str = "arrow_device.";
 
 const MAX_BYTES: usize = 1 << 20;
 
-/// The types that Arrow has itself.
-static NATIVE: [(DType, DataType); 11] = [
-    (DType::I8, DataType::Int8),
-    (DType::I16, DataType::Int16),
-    (DType::I32, DataType::Int32),
-    (DType::I64, DataType::Int64),
-    (DType::U8, DataType::UInt8),
-    (DType::U16, DataType::UInt16),
-    (DType::U32, DataType::UInt32),
-    (DType::U64, DataType::UInt64),
-    (DType::F16, DataType::Float16),
-    (DType::F32, DataType::Float32),
-    (DType::F64, DataType::Float64),
-];
-
-/// The element type of an integer, float or temporal column.
-pub(crate) fn native_dtype(data_type: &DataType) -> Option<DType> {
-    match data_type {
-        DataType::Date32 | DataType::Time32(_) => Some(DType::I32),
-        DataType::Date64
-        | DataType::Time64(_)
-        | DataType::Timestamp(..)
-        | DataType::Duration(_) => Some(DType::I64),
-        _ => NATIVE.iter().find(|(_, native)| native == data_type).map(|&(dtype, _)| dtype),
-    }
-}
-
 /// The element type that an extension name stands for.
-pub(crate) fn extension_dtype(name: &str) -> Option<DType> {
+pub(super) fn extension_dtype(name: &str) -> Option<DType> {
     match name {
         BOOL8 => Some(DType::Bool),
         BFLOAT16 => Some(DType::BF16),
@@ -57,20 +30,35 @@ pub(crate) fn extension_dtype(name: &str) -> Option<DType> {
     }
 }
 
-/// The field whose values are elements of `dtype` byte for byte.
-pub(crate) fn element_field(name: &str, dtype: DType) -> Field {
-    if let Some((_, native)) = NATIVE.iter().find(|(native, _)| *native == dtype) {
-        return Field::new(name, native.clone(), true);
-    }
-    let binary = DataType::FixedSizeBinary(dtype.size() as i32);
+/// The type whose values are elements of `dtype` byte for byte.
+pub(super) fn element_storage(dtype: DType) -> DataType {
     match dtype {
-        DType::Bool => extension_field(name, DataType::Int8, BOOL8, ""),
-        DType::BF16 => extension_field(name, binary, BFLOAT16, ""),
-        _ => extension_field(name, binary, &format!("{OWN_PREFIX}{dtype}"), ""),
+        DType::I8 | DType::Bool => DataType::Int8,
+        DType::I16 => DataType::Int16,
+        DType::I32 => DataType::Int32,
+        DType::I64 => DataType::Int64,
+        DType::U8 => DataType::UInt8,
+        DType::U16 => DataType::UInt16,
+        DType::U32 => DataType::UInt32,
+        DType::U64 => DataType::UInt64,
+        DType::F16 => DataType::Float16,
+        DType::F32 => DataType::Float32,
+        DType::F64 => DataType::Float64,
+        _ => DataType::FixedSizeBinary(dtype.size() as i32),
     }
 }
 
-pub(crate) fn extension_field(
+/// A field of that type, under an extension name if Arrow has no such numbers itself.
+pub(super) fn element_field(name: &str, dtype: DType) -> Field {
+    match (dtype, element_storage(dtype)) {
+        (DType::Bool, storage) => extension_field(name, storage, BOOL8, ""),
+        (DType::BF16, storage) => extension_field(name, storage, BFLOAT16, ""),
+        (_, storage) if storage.is_numeric() => Field::new(name, storage, true),
+        (_, storage) => extension_field(name, storage, &format!("{OWN_PREFIX}{dtype}"), ""),
+    }
+}
+
+pub(super) fn extension_field(
     name: &str,
     storage: DataType,
     extension: &str,
@@ -84,17 +72,17 @@ pub(crate) fn extension_field(
 
 /// What both tensor types say about one row, in its physical, row-major order.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct TensorMetadata {
+pub(super) struct TensorMetadata {
     /// `None` for an axis that varies from row to row.
-    pub(crate) shape: Vec<Option<usize>>,
-    pub(crate) names: Option<Vec<String>>,
+    pub(super) shape: Vec<Option<usize>>,
+    pub(super) names: Option<Vec<String>>,
     /// Logical axis `i` is physical axis `permutation[i]`.
-    pub(crate) permutation: Option<Vec<usize>>,
+    pub(super) permutation: Option<Vec<usize>>,
 }
 
 impl TensorMetadata {
     /// `rank` is given for the variable-shape type, whose storage tells it.
-    pub(crate) fn parse(column: &str, json: &str, rank: Option<usize>) -> Result<Self> {
+    pub(super) fn parse(column: &str, json: &str, rank: Option<usize>) -> Result<Self> {
         // Parsing costs as much as the rest of making a view, and a loop sees the same text.
         thread_local! {
             static LAST: RefCell<Option<(String, Option<usize>, TensorMetadata)>> = const { RefCell::new(None) };
@@ -172,7 +160,7 @@ impl TensorMetadata {
     }
 
     /// The JSON, with the shape if that is `fixed`.
-    pub(crate) fn to_json(&self, fixed: bool) -> Result<String> {
+    pub(super) fn to_json(&self, fixed: bool) -> Result<String> {
         let permutation = self.permutation.clone().filter(|axes| !axes.is_sorted());
         let entries = [
             fixed.then(|| ("shape", Value::from(self.shape.clone()))),

@@ -1,27 +1,50 @@
 //! Tensors to and from Arrow columns.
+//!
+//! ```text
+//! Field ──► Storage, RowType ──┐
+//!                              ├──► Chunks ──► Reader ──► Job ──► a view, or an executor's copy
+//! a tree of buffers, anywhere ─┘
+//! ```
+#![forbid(unsafe_code)]
 
-pub(crate) mod chunk;
-pub(crate) mod convert;
-pub(crate) mod export;
-pub(crate) mod gather;
-pub(crate) mod metadata;
-pub(crate) mod plan;
+mod chunks;
+mod execute;
+mod export;
+mod fault;
+mod field;
+mod host;
+mod job;
+mod level;
+mod metadata;
+mod pad;
+mod padding;
+mod plan;
 mod ragged;
-pub(crate) mod reader;
+mod ragged_row;
+mod read;
+mod reader;
 mod recover;
+mod row_type;
+mod storage;
+mod survey;
+mod unpad;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
-use arrow_schema::{Field, FieldRef, Fields};
+use arrow_schema::{Field, FieldRef};
 
-use self::convert::Conversion;
-pub use self::export::{ArrowOptions, ColumnKind};
-use self::gather::Selection;
+pub(crate) use self::chunks::{Chunks, Piece, Rows, check_fields};
+pub use self::field::{ArrowOptions, ColumnKind};
+pub(crate) use self::job::Job;
+pub(crate) use self::pad::Padder;
+pub use self::padding::{PadOptions, Side};
 pub use self::ragged::Ragged;
-use self::reader::Reader;
+pub(crate) use self::reader::{Pick, Reader, Selection};
 pub use self::recover::IntoVec;
+pub use self::row_type::RowType;
+use crate::array::DeviceArray;
+use crate::array::names::position;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::tensor::{Options, Tensor};
 
@@ -47,24 +70,40 @@ use crate::tensor::{Options, Tensor};
 pub struct Column {
     field: FieldRef,
     chunks: Vec<ArrayRef>,
+    /// Each chunk's own field, if they came with one.
+    fields: Vec<FieldRef>,
 }
 
 impl Column {
-    /// Pairs a field with its chunks. Their types are compared when the column is read.
+    /// Pairs a field with its chunks. When the column is read, each has to agree with the field's
+    /// [`RowType`].
     pub fn new(field: impl Into<FieldRef>, chunks: impl IntoIterator<Item = ArrayRef>) -> Self {
-        Self { field: field.into(), chunks: chunks.into_iter().collect() }
+        Self { field: field.into(), chunks: chunks.into_iter().collect(), fields: Vec::new() }
     }
 
     /// The column called `name` of each batch, of which there has to be at least one.
+    ///
+    /// The batches may store it differently, as long as its [`RowType`] agrees. Different element
+    /// types are read only under a stated [`Options::dtype`].
     pub fn from_batches(batches: &[RecordBatch], name: &str) -> Result<Self> {
-        let first = batches.first().ok_or_else(|| {
+        let (mut fields, mut chunks) = (Vec::<FieldRef>::new(), Vec::new());
+        for (number, batch) in batches.iter().enumerate() {
+            let index = position(batch.schema_ref().fields(), name)?;
+            fields.push(Arc::clone(&batch.schema_ref().fields()[index]));
+            chunks.push(Arc::clone(batch.column(index)));
+            check_fields(&fields[0], &fields[number], number)?;
+        }
+        let field = fields.first().cloned().ok_or_else(|| {
             Error::invalid("there are no batches to tell the column's type; pass an empty one")
         })?;
-        let field = &first.schema_ref().fields()[position(first.schema_ref().fields(), name)?];
-        let chunks = batches.iter().map(|batch| {
-            Ok(Arc::clone(batch.column(position(batch.schema_ref().fields(), name)?)))
-        });
-        Ok(Self { field: Arc::clone(field), chunks: chunks.collect::<Result<_>>()? })
+        Ok(Self { field, chunks, fields })
+    }
+
+    /// Chunks that each have their own field.
+    #[cfg(feature = "python")]
+    pub(crate) fn with_fields(field: FieldRef, chunks: Vec<(FieldRef, ArrayRef)>) -> Self {
+        let (fields, chunks) = chunks.into_iter().unzip();
+        Self { field, chunks, fields }
     }
 
     /// The name, type and metadata.
@@ -83,55 +122,97 @@ impl Column {
     /// Lists of equal length and tensor types add axes. A null at any depth is an error unless
     /// [`Options::fill`] is set.
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
-        let reader = self.reader()?;
-        reader.to_tensor(&reader.conversion(options)?, 0..reader.rows(), options)
+        self.collect(Rows::Uniform, options)?.into_tensor(options)
     }
 
     /// A `bool` tensor of the shape that [`to_tensor`](Self::to_tensor) gives, false wherever that
-    /// needs a fill. Only the options' allocator is used.
+    /// needs a fill.
     pub fn validity(&self, options: &Options) -> Result<Tensor> {
-        let reader = self.reader()?;
-        reader.copy(
-            &Conversion::validity(reader.plan.encoding),
-            &Selection::Range(0..reader.rows()),
-            options,
-        )
+        self.collect(Rows::Uniform, &options.for_validity())?.into_validity(options)
     }
 
-    pub(crate) fn reader(&self) -> Result<Reader> {
-        Reader::new(&self.field, &self.chunks)?.measured()
+    /// A new tensor of the rows at `indices`, which may repeat and come in any order. Other rows
+    /// are not read, so their nulls do not count.
+    pub fn take<I: Copy + TryInto<i128>>(
+        &self,
+        indices: &[I],
+        options: &Options,
+    ) -> Result<Tensor> {
+        self.collect(Rows::Uniform, options)?.take(indices, options)
     }
 
-    pub(crate) fn ragged_reader(&self) -> Result<Reader> {
-        Reader::new(&self.field, &self.chunks)?.measured_ragged()
+    /// A column of lists or variable-shape tensors as padded values and a `bool` mask.
+    ///
+    /// [`Options::fill`], or else 0, stands for both padding and nulls, and the mask is false at
+    /// both. The mask has the values' axes but for those inside a list's items, and an item that
+    /// holds a null counts as null.
+    ///
+    /// ```
+    /// use arrow_device::{Column, Options, PadOptions, Ragged, Tensor};
+    ///
+    /// let lists = Ragged::new(Tensor::from(vec![1, 2, 3]), Tensor::from(vec![0, 1, 3]))?;
+    /// let (field, array) = lists.into_arrow("tokens")?;
+    /// let (values, mask) = Column::new(field, [array]).pad(&PadOptions::new(), &Options::new())?;
+    /// assert_eq!(values.as_slice::<i32>()?, [1, 0, 2, 3]);
+    /// assert_eq!(mask.as_slice::<bool>()?, [true, false, true, true]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn pad(&self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
+        self.collect(Rows::Ragged, options)?.pad(padding, options)
+    }
+
+    /// A column of lists or variable-shape tensors as values plus offsets.
+    ///
+    /// The options apply to the values, which are a view where the rows are adjacent in one chunk.
+    /// The offsets are a view too if they start at 0. With a fill, a null row is empty.
+    pub fn to_ragged(&self, options: &Options) -> Result<Ragged> {
+        Reader::new(self.collect(Rows::Ragged, options)?, options)?.to_ragged(options)
+    }
+
+    fn collect(&self, rows: Rows, options: &Options) -> Result<Chunks> {
+        let fields = self.fields.iter().chain(std::iter::repeat(&self.field));
+        let pieces =
+            self.chunks.iter().zip(fields).map(|(array, field)| Piece::from_array(field, array));
+        Chunks::collect(&self.field, pieces, rows, options)
     }
 }
 
-/// The index of the one column called `name`.
-pub(crate) fn position(fields: &Fields, name: &str) -> Result<usize> {
-    Ok(positions(fields, [name])?[0])
+/// Each operation on all rows, for chunks that come from anywhere.
+impl Chunks {
+    pub(crate) fn into_tensor(self, options: &Options) -> Result<Tensor> {
+        let reader = Reader::new(self, options)?;
+        reader.to_tensor(reader.all(), options)
+    }
+
+    pub(crate) fn into_validity(self, options: &Options) -> Result<Tensor> {
+        Reader::for_validity(self)?.validity(options)
+    }
+
+    pub(crate) fn take<I: Copy + TryInto<i128>>(
+        self,
+        indices: &[I],
+        options: &Options,
+    ) -> Result<Tensor> {
+        let reader = Reader::new(self, options)?;
+        reader.to_tensor(Selection::Picks(&reader.picks(indices)?), options)
+    }
+
+    pub(crate) fn pad(self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
+        let rows = Selection::Range(0..self.len());
+        Padder::new(self, *padding, options)?.pad(rows, options)
+    }
 }
 
-pub(crate) fn positions(
-    fields: &Fields,
-    names: impl IntoIterator<Item = impl AsRef<str>>,
-) -> Result<Vec<usize>> {
-    // `None` for a name that several columns have.
-    let mut known = HashMap::with_capacity(fields.len());
-    for (index, field) in fields.iter().enumerate() {
-        known.entry(field.name().as_str()).and_modify(|only| *only = None).or_insert(Some(index));
+impl DeviceArray {
+    /// The column as a tensor on its device, by the rules of [`Column::to_tensor`].
+    ///
+    /// On a GPU, numbers, fixed-size lists and fixed-shape tensors without nulls are a view and call
+    /// no driver. Other lists' offsets, any validity and `arrow.bool8` are fetched to be checked, and
+    /// the values are still a view. What needs a copy goes by way of the host.
+    pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
+        Chunks::collect(self.field(), [Ok(self.clone().into())], Rows::Uniform, options)?
+            .into_tensor(options)
     }
-    let find = |name: &str| match known.get(name) {
-        Some(&Some(index)) => Ok(index),
-        Some(None) => {
-            Err(Error::invalid(format!("several columns are called {name:?}; rename them")))
-        }
-        None => Err(Error::UnknownColumn {
-            column: name.into(),
-            known: fields.iter().map(|field| field.name().clone()).collect(),
-        }),
-    };
-    names.into_iter().map(|name| find(name.as_ref())).collect()
 }
 
 impl Tensor {

@@ -7,18 +7,12 @@ use arrow_array::{Array, ArrayRef, StructArray, make_array};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field};
 
-use super::Column;
-use super::chunk::{Chunk, Integers, Outcome, Problem, Slots, relocate};
-use super::convert::Conversion;
-use super::export::{ArrowOptions, ColumnKind};
+use super::field::{ArrowOptions, ColumnKind};
 use super::metadata::{TensorMetadata, VARIABLE_SHAPE_TENSOR, extension_field};
-use super::reader::{Reader, advance};
 use crate::dtype::DType;
-use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
-use crate::kernel::{Out, threads};
+use crate::error::{Error, Rejected, Result, or_reject};
 use crate::layout::{Axes, element_count};
-use crate::memory::{DeviceBuffer, vec_with_capacity};
-use crate::tensor::{CopyPolicy, Options, Tensor};
+use crate::tensor::{CopyPolicy, Tensor};
 
 /// Lists of different lengths, or tensors of different shapes.
 ///
@@ -61,6 +55,15 @@ impl Ragged {
         Ok(shaped)
     }
 
+    /// The parts of a column, which have been checked as they were read.
+    pub(super) fn of_column(
+        values: Tensor,
+        offsets: Tensor,
+        shapes: Option<(Tensor, TensorMetadata)>,
+    ) -> Self {
+        Self { values, offsets, shapes, from_column: true }
+    }
+
     fn check(&self) -> Result<()> {
         if self.values.rank() == 0 {
             return Err(Error::WrongRank { expected: 1, found: 0 });
@@ -77,7 +80,7 @@ impl Ragged {
                 });
             }
         }
-        // Broadcast rows can be countless, and are all alike.
+        // With a stride of 0 there may be billions of identical rows, so check only the first.
         let alike = [&self.offsets].into_iter().chain(self.shapes()).all(|it| it.strides()[0] == 0);
         let distinct = if alike { self.len().min(1) } else { self.len() };
         (0..distinct).try_for_each(|row| self.shape(row, self.span(row)?.len()).map(drop))
@@ -111,12 +114,6 @@ impl Ragged {
     /// The values, offsets and shapes.
     pub fn into_parts(self) -> (Tensor, Tensor, Option<Tensor>) {
         (self.values, self.offsets, self.shapes.map(|(shapes, _)| shapes))
-    }
-
-    /// The offsets and shapes stay on the host, where they are read.
-    #[cfg(feature = "extension-module")]
-    pub(crate) fn with_values_on(self, device: crate::device::Device) -> Result<Self> {
-        Ok(Self { values: self.values.to_device(device)?, ..self })
     }
 
     /// A view of one row, with the column's axis names and permutation.
@@ -201,8 +198,8 @@ impl Ragged {
             (DType::I64, None) => (DataType::LargeList(item.into()), DType::I64),
             _ => (DataType::List(item.into()), DType::I32),
         };
-        let settled = self.from_column || self.offsets.buffer.is_private();
-        let copy = if settled { CopyPolicy::IfNeeded } else { CopyPolicy::Always };
+        let is_frozen = self.from_column || self.offsets.buffer.is_private();
+        let copy = if is_frozen { CopyPolicy::IfNeeded } else { CopyPolicy::Always };
         let integers = |dtype, copy| options.tensor.clone().dtype(dtype).copy(copy);
         let offsets =
             self.offsets.contiguous_with(&integers(dtype, copy))?.into_span().into_arrow()?;
@@ -241,234 +238,4 @@ fn integer(tensor: &Tensor, index: &[usize]) -> Result<usize> {
     usize::try_from(value).map_err(|_| {
         Error::invalid(format!("an offset or length is {value}, and cannot be negative"))
     })
-}
-
-impl Column {
-    /// A column of lists or variable-shape tensors as values plus offsets.
-    ///
-    /// The options apply to the values, which are a view where the rows are adjacent in one chunk.
-    /// The offsets are a view too if they start at 0. With a fill, a null row is empty.
-    pub fn to_ragged(&self, options: &Options) -> Result<Ragged> {
-        let reader = self.ragged_reader()?;
-        let conversion = reader.conversion(options)?;
-        let rows = Rows::scan(&reader, conversion.fill().is_some())?;
-        let own = reader.plan.levels[0].clone();
-        let values = reader.finish(
-            rows.values(&reader, &conversion, options)?,
-            conversion.dtype(),
-            &[rows.items()],
-            own.end,
-        )?;
-
-        let whole = reader
-            .chunks
-            .first()
-            .filter(|_| reader.chunks.len() == 1)
-            .map(|chunk| &chunk.levels[0]);
-        let whole =
-            whole.filter(|level| level.nulls.is_none() && options.copy != CopyPolicy::Always);
-        let large =
-            matches!(self.field.data_type(), DataType::LargeList(_) | DataType::LargeListView(_));
-        let dtype =
-            if large || i32::try_from(rows.items()).is_err() { DType::I64 } else { DType::I32 };
-        let offsets = match whole.map(|level| &level.slots) {
-            Some(Slots::List(offsets)) if offsets.get(0) == Some(0) => {
-                view(offsets, &[reader.rows() + 1])
-            }
-            _ => copy(&rows.offsets, &[reader.rows() + 1], dtype, options),
-        }?;
-        if own.len() == 1 && !matches!(self.field.data_type(), DataType::Struct(_)) {
-            return Ok(Ragged { values, offsets, shapes: None, from_column: true });
-        }
-
-        values.check_rank(1)?;
-        let shape = [reader.rows(), own.len()];
-        let shapes = match whole.and_then(|level| level.shapes.as_ref()) {
-            Some((extents, _)) => view(extents, &shape),
-            None => copy(&rows.shapes, &shape, DType::I32, options),
-        }?;
-        let names = Some(reader.plan.names.clone())
-            .filter(|names| names.iter().any(|name| !name.is_empty()));
-        let metadata = TensorMetadata {
-            shape: Vec::new(),
-            names,
-            permutation: Some(reader.plan.permutation.to_vec()),
-        };
-        Ok(Ragged { values, offsets, shapes: Some((shapes, metadata)), from_column: true })
-    }
-}
-
-fn view(integers: &Integers, shape: &[usize]) -> Result<Tensor> {
-    Tensor::row_major(integers.buffer.clone().into(), integers.dtype, shape)
-}
-
-fn copy(integers: &[i64], shape: &[usize], dtype: DType, options: &Options) -> Result<Tensor> {
-    let options = Options { dtype: Some(dtype), copy: CopyPolicy::Always, ..options.clone() };
-    Tensor::from_vec(integers.to_vec(), shape)?.contiguous_with(&options)
-}
-
-/// Where a ragged column's rows go when they are laid end to end.
-struct Rows {
-    offsets: Vec<i64>,
-    /// The extents of each row in turn.
-    shapes: Vec<i64>,
-    /// The items of all rows in the first chunk, or why they are not one run.
-    run: Result<Range<usize>, CopyReason>,
-}
-
-impl Rows {
-    fn scan(reader: &Reader, filled: bool) -> Result<Self> {
-        let shapes = vec_with_capacity(reader.rows().saturating_mul(reader.plan.levels[0].len()))?;
-        let mut rows =
-            Self { offsets: vec_with_capacity(reader.rows() + 1)?, shapes, run: Ok(0..0) };
-        rows.offsets.push(0);
-        if reader.chunks.len() > 1 {
-            rows.run = Err(CopyReason::Chunks);
-        }
-        for (chunk, start) in reader.chunks.iter().zip(&reader.starts) {
-            let outcome = (0..chunk.len)
-                .try_for_each(|row| rows.push(reader.row_extent(chunk, row, filled)?));
-            reader.explain(relocate(outcome, |row| start + row))?;
-        }
-        Ok(rows)
-    }
-
-    fn push(&mut self, (span, shape): (Range<usize>, Axes<usize>)) -> Outcome {
-        let Some(end) =
-            self.items().checked_add(span.len()).and_then(|end| i64::try_from(end).ok())
-        else {
-            return Problem::Malformed("the lists' lengths overflow").at(0);
-        };
-        self.offsets.push(end);
-        self.shapes.extend(shape.iter().map(|&extent| extent as i64));
-        match &mut self.run {
-            Ok(run) if run.start == run.end => *run = span,
-            Ok(run) if run.end == span.start => run.end = span.end,
-            Ok(_) if !span.is_empty() => self.run = Err(CopyReason::NotContiguous),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn items(&self) -> usize {
-        self.offsets[self.offsets.len() - 1] as usize
-    }
-
-    fn row_of(&self, item: usize) -> usize {
-        self.offsets.partition_point(|&offset| offset as usize <= item) - 1
-    }
-
-    fn values(
-        &self,
-        reader: &Reader,
-        conversion: &Conversion,
-        options: &Options,
-    ) -> Result<DeviceBuffer> {
-        if self.items() > 0 {
-            let view = match self.run.clone() {
-                Ok(run) => {
-                    let view = reader.view(conversion, &reader.chunks[0], 1, run.clone());
-                    reader.explain(relocate(view, |item| self.row_of(item - run.start)))?
-                }
-                Err(reason) => Err(reason),
-            };
-            if let (false, Ok(buffer)) = (options.copy.decide(view.as_ref().err().copied())?, view)
-            {
-                return Ok(buffer);
-            }
-        }
-        let block = reader.allocate(
-            conversion.dtype(),
-            &[self.items()],
-            reader.plan.levels[0].end,
-            options,
-        )?;
-        let item_bytes = reader.widths[1] * conversion.dtype().size();
-        let read = |mut items: Range<usize>, mut out: &mut _| {
-            let mut row = self.row_of(items.start);
-            while !items.is_empty() {
-                let (skip, end) = (
-                    items.start - self.offsets[row] as usize,
-                    items.end.min(self.offsets[row + 1] as usize),
-                );
-                let part = advance(&mut out, (end - items.start) * item_bytes);
-                reader.read_items(conversion, row, skip..skip + (end - items.start), part)?;
-                (items.start, row) = (end, row + 1);
-            }
-            Ok(())
-        };
-        // SAFETY: the rows cover all items, and `read_items` writes all of each part.
-        unsafe {
-            block.init(|out| {
-                if out.is_empty() {
-                    read(0..self.items(), out)
-                } else {
-                    threads::for_rows(out, self.items(), read)
-                }
-            })
-        }
-    }
-}
-
-impl Reader {
-    /// The items and the shape of one row of a ragged column. A null that is `filled` has none.
-    pub(crate) fn row_extent(
-        &self,
-        chunk: &Chunk,
-        row: usize,
-        filled: bool,
-    ) -> Outcome<(Range<usize>, Axes<usize>)> {
-        let (level, own) = (&chunk.levels[0], self.plan.levels[0].clone());
-        if level.is_null(row) {
-            return if filled {
-                Ok((0..0, Axes::from_elem(0, own.len())))
-            } else {
-                Problem::Null.at(row)
-            };
-        }
-        let span = level.span(row)?;
-        if own.len() == 1 && level.shapes.is_none() && self.plan.dims[0].is_none() {
-            return Ok((span.clone(), Axes::from_buf_and_len([span.len(), 0, 0, 0], 1)));
-        }
-        let shape = match self.plan.dims[own].iter().copied().collect::<Option<Axes<_>>>() {
-            Some(fixed) if level.shapes.is_none() => {
-                if element_count(&fixed).ok() != Some(span.len()) {
-                    return Problem::Ragged { expected: fixed.to_vec(), found: vec![span.len()] }
-                        .at(row);
-                }
-                fixed
-            }
-            _ => level.shape(row, span.len())?,
-        };
-        Ok((span, shape))
-    }
-
-    /// Writes all of `out` with some `items` of one row of a ragged column.
-    fn read_items(
-        &self,
-        conversion: &Conversion,
-        row: usize,
-        items: Range<usize>,
-        out: &mut Out,
-    ) -> Result<()> {
-        if items.is_empty() {
-            assert!(out.is_empty());
-            return Ok(());
-        }
-        let index = self.chunk_of(row);
-        let chunk = &self.chunks[index];
-        let outcome = chunk.levels[0].span(row - self.starts[index]).and_then(|span| {
-            if items.end > span.len() {
-                return Problem::Malformed("the offsets changed while they were read").at(0);
-            }
-            self.read_at(
-                conversion,
-                chunk,
-                1,
-                span.start + items.start..span.start + items.end,
-                out,
-            )
-        });
-        self.explain(relocate(outcome, |_| row))
-    }
 }

@@ -1,23 +1,24 @@
 //! Getting `Vec`s back out of Arrow arrays and record batches.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use arrow_array::{
     Array, ArrayRef, ArrowPrimitiveType, PrimitiveArray, RecordBatch, RecordBatchOptions,
     make_array,
 };
-use arrow_buffer::ScalarBuffer;
-use arrow_data::{ArrayData, ArrayDataBuilder};
-use arrow_schema::{Field, FieldRef};
+use arrow_buffer::{Buffer, ScalarBuffer};
+use arrow_schema::{DataType, Field, FieldRef};
 use bytemuck::CheckedBitPattern;
 
+use super::chunks::{Chunk, Chunks, Piece, Rows};
 use super::metadata::element_field;
-use super::plan::tensor_fields;
 use super::reader::Reader;
+use super::storage::LevelType;
+use crate::array::Node;
 use crate::dtype::{DType, Element, dtype_of};
 use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
 use crate::memory::DeviceBuffer;
+use crate::tensor::Options;
 
 /// Hands back the `Vec`s under an Arrow array or record batch, with their pointers and capacities.
 ///
@@ -79,8 +80,8 @@ impl<T: Element> IntoVec<Vec<T>> for ArrayRef {
         let field =
             Some(element_field("", T::DTYPE)).filter(|field| field.data_type() == self.data_type());
         let field = field.unwrap_or_else(|| Field::new("", self.data_type().clone(), true));
-        let bytes = or_reject!(locate(&field.into(), &self, dtype_of::<T>()), self);
-        let mut column = Detached::new(self, bytes);
+        let located = or_reject!(locate(&field.into(), &self, dtype_of::<T>()), self);
+        let mut column = Detached::new(self, located);
         or_reject!(column.check::<T>(), column.restore());
         Ok(column.take())
     }
@@ -139,8 +140,11 @@ fn detach(
     let located = or_reject!(located, batch);
 
     let (schema, arrays, rows) = batch.into_parts();
-    let mut columns: Vec<_> =
-        arrays.into_iter().zip(located).map(|(array, bytes)| Detached::new(array, bytes)).collect();
+    let mut columns: Vec<_> = arrays
+        .into_iter()
+        .zip(located)
+        .map(|(array, located)| Detached::new(array, located))
+        .collect();
     if let Err(error) =
         columns.iter_mut().zip(wanted).try_for_each(|(column, wanted)| (wanted.check)(column))
     {
@@ -156,80 +160,78 @@ fn detach(
     Ok(columns.into_iter())
 }
 
-/// The bytes of the innermost buffer that are the column's values in row-major order.
-fn locate(field: &FieldRef, array: &ArrayRef, dtype: DType) -> Result<Range<usize>> {
-    let reader = Reader::new(field, &[Arc::clone(array)])?.measured()?;
-    let found = reader.plan.encoding.dtype();
-    if let Some(reason) = reader
-        .plan
-        .obstacle(found)
-        .or(reader.plan.is_permuted().then_some(CopyReason::NotContiguous))
-    {
-        return Err(reason.into());
+/// A column's values, where they lie in row-major order in its innermost buffer.
+struct Located {
+    node: Node,
+    data_type: DataType,
+    /// The positions of the children that lead to that buffer.
+    path: Vec<usize>,
+    bytes: Range<usize>,
+}
+
+fn locate(field: &FieldRef, array: &ArrayRef, dtype: DType) -> Result<Located> {
+    let (options, piece) = (Options::new(), Piece::from_array(field, array));
+    let chunks = Chunks::collect(field, [piece], Rows::Uniform, &options)?;
+    let (row, storage) =
+        (chunks.row_type(), chunks.list().first().map_or(chunks.model(), Chunk::storage));
+    let permuted = row.permutation().map(|_| CopyReason::NotContiguous);
+    storage.obstacle(row.dtype()).or(permuted).map_or(Ok(()), Err)?;
+    if row.dtype() != dtype {
+        return Err(Error::WrongDType { expected: dtype, found: row.dtype() });
     }
-    if found != dtype {
-        return Err(Error::WrongDType { expected: dtype, found });
-    }
-    let Some(chunk) = reader.chunks.first() else {
-        return Ok(0..0);
+    let reader = Reader::new(chunks, &options)?;
+    let (path, bytes) = match reader.chunks().list().first() {
+        Some(chunk) => {
+            let slots = reader.locate(chunk, chunk.rows(), 0..chunk.len());
+            let path = chunk.storage().levels.iter().flat_map(LevelType::path).collect();
+            (path, chunk.rows().leaf().locate(reader.chunks().explain(0, slots)??).1)
+        }
+        None => (Vec::new(), 0..0),
     };
-    let slots = reader.explain(reader.locate(chunk, 0, 0..chunk.len, false))??;
-    Ok((chunk.leaf.offset + slots.start) * dtype.size()
-        ..(chunk.leaf.offset + slots.end) * dtype.size())
+    let node = Node::from_array(field.name(), array)?;
+    Ok(Located { node, data_type: array.data_type().clone(), path, bytes })
 }
 
 /// An array without its innermost buffer, and that buffer. Whether it has other holders shows only
 /// once the array itself has let go.
 struct Detached {
-    /// Outermost first, each with its other children and the place of the missing one.
-    parents: Vec<(ArrayDataBuilder, Vec<ArrayData>, usize)>,
-    leaf: ArrayDataBuilder,
-    buffer: DeviceBuffer,
-    bytes: Range<usize>,
+    rest: Located,
+    /// `None` if there are no values.
+    buffer: Option<DeviceBuffer>,
 }
 
 impl Detached {
-    fn new(array: ArrayRef, bytes: Range<usize>) -> Self {
-        let (mut data, mut parents) = (array.to_data(), Vec::new());
+    fn new(array: ArrayRef, mut rest: Located) -> Self {
         drop(array);
-        while !data.child_data().is_empty() {
-            let place = match data.data_type() {
-                arrow_schema::DataType::Struct(fields) => {
-                    tensor_fields(fields).map_or(0, |(place, _)| place)
-                }
-                _ => 0,
-            };
-            let mut children = data.child_data().to_vec();
-            let parent = std::mem::replace(&mut data, children.remove(place));
-            parents.push((parent.into_builder().child_data(Vec::new()), children, place));
-        }
-        let buffer = data.buffers()[0].clone().into();
-        Self { parents, leaf: data.into_builder().buffers(Vec::new()), buffer, bytes }
+        let buffer = (!rest.bytes.is_empty()).then(|| {
+            let values = rest.node.buffer_mut(rest.path.iter().copied());
+            std::mem::replace(values, Buffer::default().into()).to_buffer()
+        });
+        Self { rest, buffer }
     }
 
     fn check<T: Element>(&mut self) -> Result<()> {
-        let checked = self.buffer.check_vec::<T>(self.bytes.start, self.bytes.len());
-        if self.bytes.is_empty() { Ok(()) } else { checked }
+        let bytes = &self.rest.bytes;
+        self.buffer
+            .as_mut()
+            .map_or(Ok(()), |buffer| buffer.check_vec::<T>(bytes.start, bytes.len()))
     }
 
     fn take<T: Element>(self) -> Vec<T> {
-        self.buffer
-            .narrow(self.bytes.start, self.bytes.len())
-            .into_vec()
-            .expect("the column was checked")
+        let bytes = self.rest.bytes;
+        let values = self.buffer.map(|buffer| buffer.narrow(bytes.start, bytes.len()).into_vec());
+        values.unwrap_or(Ok(Vec::new())).expect("the column was checked")
     }
 
     fn restore(self) -> ArrayRef {
-        // SAFETY: each builder has the parts of the valid array that it was made from again.
-        let build = |builder: ArrayDataBuilder| unsafe { builder.build_unchecked() };
-        let leaf = build(self.leaf.add_buffer(to_arrow(self.buffer)));
-        make_array(self.parents.into_iter().rfold(leaf, |child, (parent, mut children, place)| {
-            children.insert(place, child);
-            build(parent.child_data(children))
-        }))
+        let Located { mut node, data_type, path, .. } = self.rest;
+        if let Some(buffer) = self.buffer {
+            *node.buffer_mut(path.into_iter()) = to_arrow(buffer).into();
+        }
+        make_array(node.to_data(&data_type).expect("these are the array's own parts"))
     }
 }
 
-fn to_arrow(buffer: DeviceBuffer) -> arrow_buffer::Buffer {
+fn to_arrow(buffer: DeviceBuffer) -> Buffer {
     buffer.into_arrow().expect("the buffer came from Arrow")
 }

@@ -5,9 +5,9 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::{CudaContext, result, sys};
+use cudarc::driver::{CudaContext, CudaStream as Stream, result, sys};
 
-use super::{Stream, check, insist};
+use super::status::{check, retry_once};
 use crate::device::Device;
 use crate::error::{Error, Result};
 
@@ -83,6 +83,19 @@ pub(crate) fn stream_for(device: Device) -> Result<Arc<Stream>> {
     first.map_or_else(|| default_stream(0), Ok)
 }
 
+/// The device that a stream belongs to.
+pub(crate) fn ordinal(stream: &Stream) -> u32 {
+    stream.context().ordinal() as u32
+}
+
+/// The device through which memory on `device` is allocated.
+pub(crate) fn ordinal_for(device: Device) -> Result<u32> {
+    match device {
+        Device::Cuda(ordinal) => Ok(ordinal),
+        _ => Ok(ordinal(&*stream_for(device)?)),
+    }
+}
+
 /// Another library's stream, from its handle in DLPack's convention.
 ///
 /// # Safety
@@ -122,9 +135,13 @@ pub(crate) fn synchronize(context: &CudaContext) -> Result<()> {
     enter(context, || check("cuCtxSynchronize", result::ctx::synchronize()))
 }
 
-/// Waits for all work that any library might have on `device`'s memory, which belongs to the
-/// `owning` context, or else to a primary one.
-pub(crate) fn settle(device: Device, owning: Option<&CudaContext>) -> Result<()> {
+/// Waits for all work that any library might have on `device`'s memory in a primary context.
+pub(crate) fn synchronize_all_users(device: Device) -> Result<()> {
+    synchronize_users(device, None)
+}
+
+/// The same for memory that belongs to the `owning` context, if that is given.
+pub(super) fn synchronize_users(device: Device, owning: Option<&CudaContext>) -> Result<()> {
     owning.map_or(Ok(()), synchronize)?;
     let wait_for = |ordinal| synchronize(&*context(ordinal)?);
     match (device, owning) {
@@ -203,6 +220,6 @@ impl Restore {
 impl Drop for Restore {
     fn drop(&mut self) {
         // SAFETY: the handle is null, which means none, or was this thread's context.
-        insist(|| check("cuCtxSetCurrent", unsafe { result::ctx::set_current(self.0) }));
+        retry_once(|| check("cuCtxSetCurrent", unsafe { result::ctx::set_current(self.0) }));
     }
 }

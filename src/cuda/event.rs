@@ -1,10 +1,12 @@
 //! Points in a stream's work.
 
+use std::ffi::c_void;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, result, sys};
+use cudarc::driver::{CudaContext, CudaStream as Stream, result, sys};
 
-use super::{Held, Stream, check, enter, insist};
+use super::context::{Held, enter};
+use super::status::{check, retry_once};
 use crate::error::Result;
 
 /// The end of the work that was queued on a stream at one time. It is recorded only once.
@@ -32,7 +34,7 @@ pub(crate) fn enqueue(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Res
         let record =
             || check("cuEventRecord", unsafe { result::event::record(handle, stream.cu_stream()) });
         if let Err(error) = work().and_then(|()| record()) {
-            insist(|| {
+            retry_once(|| {
                 // SAFETY: the stream is live.
                 check("cuStreamSynchronize", unsafe {
                     result::stream::synchronize(stream.cu_stream())
@@ -44,22 +46,19 @@ pub(crate) fn enqueue(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Res
     })
 }
 
-impl Event {
-    /// An event of our own that follows another library's, which we may not keep.
-    ///
-    /// # Safety
-    /// `foreign` is a live event.
-    pub(crate) unsafe fn after_foreign(
-        stream: &Stream,
-        foreign: sys::CUevent,
-    ) -> Result<Arc<Self>> {
-        // SAFETY: passed on from the caller.
-        enqueue(stream, || unsafe { wait_for(stream, foreign) })
-    }
+/// An event of our own that follows another library's, which we may not keep.
+///
+/// # Safety
+/// `foreign` points to the handle of a live event, as Arrow's `sync_event` does.
+pub(crate) unsafe fn follow_event(stream: &Stream, foreign: *const c_void) -> Result<Arc<Event>> {
+    // SAFETY: passed on from the caller.
+    enqueue(stream, || unsafe { wait_for(stream, foreign.cast::<sys::CUevent>().read_unaligned()) })
+}
 
+impl Event {
     /// The address of the handle, which is what Arrow's `sync_event` holds.
-    pub(crate) fn handle_ptr(&self) -> *const sys::CUevent {
-        &raw const self.handle
+    pub(crate) fn handle_ptr(&self) -> *const c_void {
+        (&raw const self.handle).cast()
     }
 
     /// Blocks until the work is done.
@@ -95,7 +94,7 @@ unsafe fn wait_for(stream: &Stream, event: sys::CUevent) -> Result<()> {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        insist(|| {
+        retry_once(|| {
             enter(&self.context, || {
                 // SAFETY: the event is live. The driver keeps what pending work still needs of it.
                 check("cuEventDestroy", unsafe { result::event::destroy(self.handle) })

@@ -2,15 +2,21 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaStream as Stream};
 
-use super::{Event, Held, Stream, settle};
+use super::context::{Held, synchronize_users};
+use super::event::{Event, enqueue};
+use super::status::retry_once;
 use crate::device::Device;
 use crate::error::Result;
 
 /// A fence with nothing pending never calls the driver. No lock is held while the host waits.
 #[derive(Debug)]
-pub(crate) struct Fence {
+pub(crate) struct Fence(Box<Inner>);
+
+/// Boxed, so that host memory's owners stay small.
+#[derive(Debug)]
+struct Inner {
     device: Device,
     /// Where it is not the device's primary one.
     context: Option<Held<CudaContext>>,
@@ -30,15 +36,24 @@ struct State {
 impl Fence {
     /// `None` for memory that CUDA does not manage.
     #[inline]
-    pub(crate) fn new(device: Device, context: Option<Arc<CudaContext>>) -> Option<Box<Self>> {
+    pub(crate) fn new(device: Device) -> Option<Self> {
+        Self::in_context(device, None)
+    }
+
+    #[inline]
+    pub(crate) fn in_context(device: Device, context: Option<Arc<CudaContext>>) -> Option<Self> {
         let managed = matches!(device, Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged);
         managed.then(|| {
-            Box::new(Self { device, context: context.map(Held::from), state: Mutex::default() })
+            Self(Box::new(Inner {
+                device,
+                context: context.map(Held::from),
+                state: Mutex::default(),
+            }))
         })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn add_write(&self, event: &Arc<Event>) {
@@ -84,8 +99,13 @@ impl Fence {
     }
 
     /// Makes later work on `stream` wait until it may read the memory, or also write it.
-    pub(crate) fn precede(&self, stream: &Stream, writing: bool) -> Result<()> {
+    pub(crate) fn order_before(&self, stream: &Stream, writing: bool) -> Result<()> {
         self.pending(writing).iter().try_for_each(|event| event.precede(stream))
+    }
+
+    /// Counts the work that is now queued on `stream` as writing the memory.
+    pub(crate) fn order_after(&self, stream: &Stream) -> Result<()> {
+        enqueue(stream, || Ok(())).map(|done| self.add_write(&done))
     }
 
     /// Blocks until the memory may be read, or also written, as far as our own work goes.
@@ -100,14 +120,19 @@ impl Fence {
     }
 
     /// Blocks until nothing uses the memory. Only its last or only holder may ask.
-    pub(crate) fn quiesce(&self) -> Result<()> {
+    pub(crate) fn wait_until_unused(&self) -> Result<()> {
         self.wait(true)?;
         if !self.is_exported() {
             return Ok(());
         }
-        settle(self.device, self.context.as_deref())?;
+        synchronize_users(self.0.device, self.0.context.as_deref())?;
         self.state().exported = false;
         Ok(())
+    }
+
+    /// The same for a drop. False means that the wait failed, and the memory must not be freed.
+    pub(crate) fn wait_before_free(&self) -> bool {
+        retry_once(|| self.wait_until_unused())
     }
 }
 

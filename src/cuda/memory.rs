@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, DriverError, result, sys};
+use cudarc::driver::{CudaContext, CudaStream as Stream, DriverError, result, sys};
 
-use super::{Stream, check, context, enter, insist};
+use super::context::{context, enter};
+use super::status::{check, retry_once};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::ptr::SharedPtr;
@@ -16,39 +17,40 @@ pub(crate) struct Allocation {
     context: Arc<CudaContext>,
 }
 
-impl Allocation {
-    pub(crate) fn new(context: Arc<CudaContext>, device: Device, bytes: usize) -> Result<Self> {
-        if device == Device::CudaManaged {
-            check_managed(&context)?;
-        }
-        let ptr = enter(&context, || {
-            // SAFETY: a context is current, and the result is treated as uninitialised.
-            let (call, outcome) = unsafe {
-                match device {
-                    // Portable, and not write-combined, which the host would read slowly.
-                    Device::CudaPinned => (
-                        "cuMemHostAlloc",
-                        result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE)
-                            .map(<*mut _>::cast),
-                    ),
-                    Device::CudaManaged => (
-                        "cuMemAllocManaged",
-                        result::malloc_managed(bytes, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL)
-                            .map(pointer),
-                    ),
-                    _ => ("cuMemAlloc", result::malloc_sync(bytes).map(pointer)),
-                }
-            };
-            match outcome {
-                Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
-                    Err(Error::OutOfMemory { bytes, device })
-                }
-                outcome => check(call, outcome),
-            }
-        })?;
-        Ok(Self { ptr: SharedPtr::new(ptr), device, context })
+/// Memory on `device`, through the GPU with this ordinal.
+pub(crate) fn allocate(ordinal: u32, device: Device, bytes: usize) -> Result<Allocation> {
+    let context = context(ordinal)?;
+    if device == Device::CudaManaged {
+        check_managed(&context)?;
     }
+    let ptr = enter(&context, || {
+        // SAFETY: a context is current, and the result is treated as uninitialised.
+        let (call, outcome) = unsafe {
+            match device {
+                // Portable, and not write-combined, which the host would read slowly.
+                Device::CudaPinned => (
+                    "cuMemHostAlloc",
+                    result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE).map(<*mut _>::cast),
+                ),
+                Device::CudaManaged => (
+                    "cuMemAllocManaged",
+                    result::malloc_managed(bytes, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL)
+                        .map(pointer),
+                ),
+                _ => ("cuMemAlloc", result::malloc_sync(bytes).map(pointer)),
+            }
+        };
+        match outcome {
+            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
+                Err(Error::OutOfMemory { bytes, device })
+            }
+            outcome => check(call, outcome),
+        }
+    })?;
+    Ok(Allocation { ptr: SharedPtr::new(ptr), device, context })
+}
 
+impl Allocation {
     pub(crate) fn ptr(&self) -> *mut u8 {
         self.ptr.get()
     }
@@ -63,7 +65,7 @@ impl Drop for Allocation {
                 _ => check("cuMemFree", result::free_sync(address(self.ptr()))),
             }
         };
-        insist(|| enter(&self.context, free));
+        retry_once(|| enter(&self.context, free));
     }
 }
 
@@ -154,9 +156,7 @@ pub(crate) unsafe fn copy_rows(
     stream: &Stream,
     source: *const u8,
     target: *mut u8,
-    rows: usize,
-    width: usize,
-    pitch: usize,
+    [rows, width, pitch]: [usize; 3],
 ) -> Result<()> {
     let copy = sys::CUDA_MEMCPY2D {
         srcXInBytes: 0,
@@ -181,6 +181,11 @@ pub(crate) unsafe fn copy_rows(
         "cuMemcpy2DAsync",
         unsafe { sys::cuMemcpy2DAsync_v2(&raw const copy, stream.cu_stream()) }.result(),
     )
+}
+
+/// Whether [`copy_rows`] failed for its pitch. The driver may refuse one that it did not choose.
+pub(crate) fn is_refused_pitch(error: &Error) -> bool {
+    matches!(error, Error::Cuda { code, .. } if *code == sys::CUresult::CUDA_ERROR_INVALID_VALUE as u32)
 }
 
 /// Queues the zeroing of device memory.

@@ -11,30 +11,22 @@ mod context;
 mod event;
 mod fence;
 pub(crate) mod memory;
+mod slice;
+mod status;
 
+// `absent.rs` has the same names for builds without CUDA.
 pub(crate) use cudarc::driver::CudaStream as Stream;
-use cudarc::driver::DriverError;
 
 #[cfg(feature = "python")]
 pub(crate) use self::context::foreign_stream;
 pub(crate) use self::context::{
-    Held, default_stream, enter, legacy_stream, new_stream, settle, stream_for, synchronize,
+    Held, default_stream, enter, legacy_stream, new_stream, ordinal, ordinal_for, stream_for,
+    synchronize, synchronize_all_users,
 };
 pub use self::context::{context, device_count, stream_handle};
-pub(crate) use self::event::{Event, enqueue};
+pub(crate) use self::event::{Event, enqueue, follow_event};
 pub(crate) use self::fence::Fence;
-use crate::error::{Error, Result};
+pub(crate) use self::slice::Slice;
+pub(crate) use self::status::check;
 
-/// Names the call that failed. Formatting a `DriverError` would call the driver again.
-pub(crate) fn check<T>(call: &'static str, result: Result<T, DriverError>) -> Result<T> {
-    result.map_err(|DriverError(code)| Error::Cuda {
-        call,
-        code: code as u32,
-        name: format!("{code:?}"),
-    })
-}
-
-/// For cleaning up, where no error can be returned. Tells whether one of two attempts succeeded.
-pub(crate) fn insist(attempt: impl Fn() -> Result<()>) -> bool {
-    attempt().or_else(|_| attempt()).is_ok()
-}
+pub(crate) const IS_BUILT: bool = true;

@@ -54,6 +54,32 @@ impl Tensor {
         });
         Ok(Self::new(buffer, dtype, layout).expect("the buffer is the layout's span"))
     }
+
+    /// Like [`from_dlpack`](Self::from_dlpack), for a tensor that is ready once the work now queued
+    /// on `stream` has run. Whatever reads the result waits for that.
+    ///
+    /// # Safety
+    /// As for `from_dlpack`, except that work on `stream` may be pending.
+    #[cfg(feature = "cuda")]
+    pub unsafe fn from_dlpack_on<M: ManagedTensorBase + 'static>(
+        dlpack: Managed<M>,
+        stream: &crate::cuda::Stream,
+    ) -> Result<Self, Rejected<Managed<M>>> {
+        // SAFETY: passed on from the caller.
+        let empty = or_reject!(unsafe { describe(&dlpack) }, dlpack).len == 0;
+        // Recorded first, so that a failure can still hand the input back.
+        let ready = if empty {
+            None
+        } else {
+            Some(or_reject!(crate::cuda::enqueue(stream, || Ok(())), dlpack))
+        };
+        // SAFETY: passed on from the caller. Nothing reads the tensor before its fence is set.
+        let tensor = unsafe { Self::from_dlpack(dlpack) }?;
+        if let Some((fence, ready)) = tensor.buffer.fence().zip(ready) {
+            fence.add_write(&ready);
+        }
+        Ok(tensor)
+    }
 }
 
 /// A descriptor that has been checked.

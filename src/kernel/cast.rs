@@ -1,14 +1,20 @@
 //! Conversions between element types that notice a value which does not fit.
 
+use std::convert::Infallible;
+
 use bytemuck::{Pod, Zeroable};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use smallvec::{SmallVec, smallvec};
 
-use super::{Isa, Out, as_out, write};
+use super::{Isa, Out};
 use crate::dtype::{DType, Scalar};
 
-/// Writes every element of the output, and tells whether all values fit.
-type Kernel = fn(Isa, &[u8], &mut Out) -> bool;
+/// Appends an element for each of the source's, and tells whether all values fit.
+type Kernel = fn(Isa, &[u8], &mut Out<'_>) -> bool;
+
+/// The bytes of one element.
+pub(crate) type Value = SmallVec<[u8; 16]>;
 
 /// A conversion from one element type to another.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +47,7 @@ impl Cast {
         let kernel: Kernel = match parts.unwrap_or((from, to)) {
             (DType::Bool, DType::Bool) => convert::<Flag, Flag>,
             (from, to) if from == to => |_, source, out| {
-                write(source, out);
+                out.push(source);
                 true
             },
             (DType::F16, to) => with_number!(to, D => from_half::<D> as Kernel)?,
@@ -53,10 +59,15 @@ impl Cast {
         Some(Self { from, to, kernel, isa })
     }
 
-    /// Converts `source` into `out`, which has as many elements, and tells whether all values fit.
-    /// All of `out` is written either way.
+    /// Whether it leaves every byte as it is. A `bool` may need its truths made 1.
     #[inline]
-    pub(crate) fn run(&self, source: &[u8], out: &mut Out) -> bool {
+    pub(crate) fn is_identity(&self) -> bool {
+        self.from == self.to && self.to != DType::Bool
+    }
+
+    /// Appends `source` as the new type, and tells whether all values fit. All are written either way.
+    #[inline]
+    pub(crate) fn run(&self, source: &[u8], out: &mut Out<'_>) -> bool {
         (self.kernel)(self.isa, source, out)
     }
 
@@ -67,26 +78,25 @@ impl Cast {
         source: &[u8],
         counts: impl Fn(usize) -> bool,
     ) -> Option<(usize, String)> {
-        let mut out = Box::new_uninit_slice(self.to.size());
+        let mut out = vec![0; self.to.size()];
+        let mut fits = |value| Out::overwrite(&mut out, |out| self.run(value, out));
         let mut values = source.chunks_exact(self.from.size()).enumerate();
-        let (index, value) =
-            values.find(|&(index, value)| counts(index) && !self.run(value, &mut out))?;
+        let (index, value) = values.find(|&(index, value)| counts(index) && !fits(value))?;
         Some((index, self.from.format(value)))
     }
 }
 
 /// `value` as one element of `dtype`, if it fits.
-pub(crate) fn encode(value: Scalar, dtype: DType) -> Option<Vec<u8>> {
+pub(crate) fn encode(value: Scalar, dtype: DType) -> Option<Value> {
     let (from, source) = match value {
         Scalar::Int(value) => (DType::I64, value.to_ne_bytes()),
         Scalar::UInt(value) => (DType::U64, value.to_ne_bytes()),
         Scalar::Float(value) => (DType::F64, value.to_ne_bytes()),
     };
-    let mut bytes = vec![0; dtype.size()];
+    let mut bytes: Value = smallvec![0; dtype.size()];
     let real = dtype.complex_part().unwrap_or(dtype);
     if let Some(cast) = Cast::new(Isa::best(), from, real) {
-        // SAFETY: a cast writes only initialised bytes.
-        let fits = cast.run(&source, unsafe { as_out(&mut bytes[..real.size()]) });
+        let fits = Out::overwrite(&mut bytes[..real.size()], |out| cast.run(&source, out));
         return fits.then_some(bytes);
     }
     // Types that are only moved still have a zero, and the 8-bit floats a NaN.
@@ -223,35 +233,36 @@ impl Number for bf16 {
     }
 }
 
-fn convert<S: Number, D: Number>(isa: Isa, source: &[u8], out: &mut Out) -> bool {
-    let len = source.len() / size_of::<S>();
-    assert_eq!(out.len(), len * size_of::<D>());
-    let (source, out) = (source.as_ptr().cast::<S>(), out.as_mut_ptr().cast::<D>());
-    isa.run(
-        #[inline(always)]
-        move || {
-            let mut all_fit = true;
-            for i in 0..len {
-                // SAFETY: both slices hold `len` elements, and any bytes are a valid `S`.
-                unsafe {
-                    let (value, fits) = D::narrow(source.add(i).read_unaligned().widen());
-                    out.add(i).write_unaligned(value);
-                    all_fit &= fits;
+fn convert<S: Number, D: Number>(isa: Isa, source: &[u8], out: &mut Out<'_>) -> bool {
+    let (len, source) = (source.len() / size_of::<S>(), source.as_ptr().cast::<S>());
+    let write = |out: *mut u8| {
+        isa.run(
+            #[inline(always)]
+            move || {
+                let mut all_fit = true;
+                for i in 0..len {
+                    // SAFETY: both sides hold `len` elements, and any bytes are a valid `S`.
+                    unsafe {
+                        let (value, fits) = D::narrow(source.add(i).read_unaligned().widen());
+                        out.cast::<D>().add(i).write_unaligned(value);
+                        all_fit &= fits;
+                    }
                 }
-            }
-            all_fit
-        },
-    )
+                Ok::<_, Infallible>(all_fit)
+            },
+        )
+    };
+    // SAFETY: the loop writes every element, and a `Pod` has no padding.
+    let Ok(all_fit) = unsafe { out.append(len * size_of::<D>(), write) };
+    all_fit
 }
 
 /// Elements in one step through `f32`. `half` converts whole slices with the CPU's instructions.
 const STAGE: usize = 256;
 
-fn from_half<D: Number>(isa: Isa, source: &[u8], out: &mut Out) -> bool {
-    assert_eq!(out.len(), source.len() / 2 * size_of::<D>());
+fn from_half<D: Number>(isa: Isa, source: &[u8], out: &mut Out<'_>) -> bool {
     let (mut halves, mut floats) = ([f16::ZERO; STAGE], [0_f32; STAGE]);
-    let steps = source.chunks(STAGE * 2).zip(out.chunks_mut(STAGE * size_of::<D>()));
-    steps.fold(true, |all_fit, (source, out)| {
+    source.chunks(STAGE * 2).fold(true, |all_fit, source| {
         let (halves, floats) = (&mut halves[..source.len() / 2], &mut floats[..source.len() / 2]);
         bytemuck::cast_slice_mut(halves).copy_from_slice(source);
         halves.convert_to_f32_slice(floats);
@@ -259,16 +270,16 @@ fn from_half<D: Number>(isa: Isa, source: &[u8], out: &mut Out) -> bool {
     })
 }
 
-fn to_half<S: Number>(isa: Isa, source: &[u8], out: &mut Out) -> bool {
-    assert_eq!(out.len(), source.len() / size_of::<S>() * 2);
+fn to_half<S: Number>(isa: Isa, source: &[u8], out: &mut Out<'_>) -> bool {
     let (mut halves, mut floats) = ([f16::ZERO; STAGE], [0_f32; STAGE]);
-    let steps = source.chunks(STAGE * size_of::<S>()).zip(out.chunks_mut(STAGE * 2));
-    steps.fold(true, |all_fit, (source, out)| {
-        let (halves, floats) = (&mut halves[..out.len() / 2], &mut floats[..out.len() / 2]);
-        // SAFETY: a cast writes only initialised bytes.
-        convert::<S, Sticky>(isa, source, unsafe { as_out(bytemuck::cast_slice_mut(floats)) });
+    source.chunks(STAGE * size_of::<S>()).fold(true, |all_fit, source| {
+        let len = source.len() / size_of::<S>();
+        let (halves, floats) = (&mut halves[..len], &mut floats[..len]);
+        Out::overwrite(bytemuck::cast_slice_mut(floats), |out| {
+            convert::<S, Sticky>(isa, source, out)
+        });
         halves.convert_from_f32_slice(floats);
-        write(bytemuck::cast_slice(halves), out);
+        out.push(bytemuck::cast_slice(halves));
         // From here on, a finite value rounds to infinity.
         let overflows = |value: &f32| (value.abs() >= 65520.0) & value.is_finite();
         floats.iter().fold(all_fit, |all_fit, value| all_fit & !overflows(value))

@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 
 use super::transpose::Transpose;
-use super::{Isa, by_width, threads};
+use super::{Isa, Out, by_width, threads};
+use crate::error::Result;
 use crate::layout::{Axes, Layout};
 use crate::ptr::SharedPtr;
 
@@ -20,13 +21,49 @@ const BLOCK_SIDE: usize = 1024;
 /// And about this many bytes in all, so that it stays in the cache.
 const BLOCK_BYTES: usize = 1 << 16;
 
+/// Appends the `width`-byte elements of the layout `from` over `source`, in row-major order.
+///
+/// # Safety
+/// Those elements are initialised and readable, and are not the cursor's memory.
+pub(crate) unsafe fn gather(
+    source: *const u8,
+    from: &Layout,
+    width: usize,
+    out: &mut Out<'_>,
+) -> Result<()> {
+    let to = Layout::row_major(from.shape())?;
+    // SAFETY: the caller vouches for the source, and the elements of `to` are exactly these bytes.
+    unsafe {
+        out.append(to.byte_span(width)?.end, |out| {
+            copy(Isa::best(), source, from, out, &to, width);
+            Ok(())
+        })
+    }
+}
+
+/// [`copy`] between two slices. `to` has to be a part of a dense layout.
+pub(crate) fn copy_between(
+    isa: Isa,
+    (source, from): (&[u8], &Layout),
+    (out, to): (&mut [u8], &Layout),
+    width: usize,
+) -> Result<()> {
+    assert!(from.shape() == to.shape() && to.is_nested());
+    from.check_within(width, source.len())?;
+    to.check_within(width, out.len())?;
+    // SAFETY: the layouts have one shape and lie in two separate slices, and a nested layout's
+    // elements are distinct.
+    unsafe { copy(isa, source.as_ptr(), from, out.as_mut_ptr(), to, width) };
+    Ok(())
+}
+
 /// Copies each `width`-byte element of the layout `from` over `source` to the same index of the
 /// layout `to` over `out`. Bytes between the elements are not touched on either side.
 ///
 /// # Safety
 /// The shapes are equal. The elements of `from` are readable. Those of `to` are writable, and
 /// overlap neither each other nor the source.
-pub(crate) unsafe fn copy(
+pub(super) unsafe fn copy(
     isa: Isa,
     source: *const u8,
     from: &Layout,

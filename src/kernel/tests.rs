@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::cast::Cast;
-use super::{Isa, Out, as_out, bits, fill, gather, strided, threads};
+use super::{Grid, Isa, Out, bits, fill, gather, strided, threads};
 use crate::dtype::DType;
 use crate::layout::Layout;
 
@@ -15,10 +15,9 @@ const UNTOUCHED: u8 = 0xA5;
 
 /// What `kernel` writes to `len` bytes that start `skew` past an aligned address, and end with
 /// their allocation, where a sanitizer watches.
-fn output(len: usize, skew: usize, kernel: impl FnOnce(&mut Out)) -> Vec<u8> {
+fn output(len: usize, skew: usize, kernel: impl FnOnce(&mut Out<'_>)) -> Vec<u8> {
     let mut bytes = vec![UNTOUCHED; skew + len];
-    // SAFETY: the kernels write only initialised bytes.
-    kernel(unsafe { as_out(&mut bytes[skew..]) });
+    Out::overwrite(&mut bytes[skew..], kernel);
     assert!(bytes[..skew].iter().all(|&byte| byte == UNTOUCHED));
     bytes.split_off(skew)
 }
@@ -40,9 +39,9 @@ fn check_strided(from: &Layout, to: &Layout, width: usize, skew: usize) {
         expected[to * width..][..width].copy_from_slice(&source[skew + from * width..][..width]);
     }
     for isa in Isa::all() {
-        // SAFETY: both buffers hold their layouts, and `to` addresses nothing twice.
-        let found = output(expected.len(), skew, |out| unsafe {
-            strided::copy(isa, source[skew..].as_ptr(), from, out.as_mut_ptr().cast(), to, width)
+        let found = output(expected.len(), skew, |out| {
+            out.push_byte(UNTOUCHED, expected.len());
+            strided::copy_between(isa, (&source[skew..], from), (out.since(0), to), width).unwrap();
         });
         assert!(found == expected, "{isa:?}, width {width}, {from:?} to {to:?}");
     }
@@ -120,7 +119,7 @@ fn values(dtype: DType, len: usize, seed: u64) -> Vec<u8> {
                 .wrapping_mul(if value[0] < 128 { 1 } else { -1 }),
         };
         value.copy_from_slice(
-            &super::cast::encode(number.into(), dtype).unwrap_or_else(|| value.to_vec()),
+            &super::cast::encode(number.into(), dtype).unwrap_or_else(|| value[..].into()),
         );
     }
     bytes
@@ -135,7 +134,7 @@ proptest! {
         let expected: Vec<u8> = (0..len).map(|index| bit(&bitmap, offset + index).into()).collect();
         let truths: Vec<u8> = expected.iter().zip(noise(len, !seed)).map(|(flag, byte)| flag * byte.max(1)).collect();
         for isa in Isa::all() {
-            prop_assert_eq!(&output(len, skew, |out| bits::unpack(isa, &bitmap, offset, out)), &expected);
+            prop_assert_eq!(&output(len, skew, |out| bits::unpack(isa, &bitmap, offset, len, out)), &expected);
             let packed = output(len.div_ceil(8), skew, |out| bits::pack(isa, &truths, out));
             prop_assert!((0..packed.len() * 8).all(|index| bit(&packed, index) == (expected.get(index) == Some(&1))));
         }
@@ -146,11 +145,13 @@ proptest! {
         let (validity, value) = (noise((offset + len).div_ceil(8), seed), noise(width, !seed));
         let expected: Vec<u8> = (0..len).flat_map(|index| if bit(&validity, offset + index) { vec![UNTOUCHED; width] } else { value.clone() }).collect();
         for isa in Isa::all() {
-            // SAFETY: `output` initialises the bytes.
-            let fill_nulls = |out: &mut Out| fill::over_nulls(isa, &validity, offset, &value, unsafe { super::written_mut(out) });
+            let fill_nulls = |out: &mut Out<'_>| {
+                out.push_byte(UNTOUCHED, len * width);
+                fill::over_nulls(isa, &validity, offset, &value, out.since(0));
+            };
             prop_assert_eq!(&output(len * width, skew, fill_nulls), &expected);
         }
-        prop_assert_eq!(output(len * width, skew, |out| fill::repeat(&value, out)), value.repeat(len));
+        prop_assert_eq!(output(len * width, skew, |out| out.repeat(&value, len)), value.repeat(len));
     }
 
     #[test]
@@ -232,20 +233,20 @@ fn every_cast_agrees_with_exact_arithmetic() {
 fn threads_cover_every_row_once_and_report_the_earliest_error() {
     let rows = 700_001;
     let found = output(rows * 8, 0, |out| {
-        let number = |rows: std::ops::Range<usize>, out: &mut Out| {
-            rows.zip(out.chunks_mut(8))
-                .for_each(|(row, out)| super::write(&(row as u64).to_ne_bytes(), out));
+        let number = |rows: std::ops::Range<usize>, out: &mut Out<'_>| {
+            out.extend(rows.map(|row| (row as u64).to_ne_bytes()));
             Ok::<(), ()>(())
         };
-        threads::for_rows(out, rows, number).unwrap();
+        out.share_rows(rows, 1, number).unwrap();
     });
     assert!(found.chunks(8).map(bytemuck::pod_read_unaligned::<u64>).eq(0..rows as u64));
 
     let mut out = vec![MaybeUninit::uninit(); rows * 8];
-    let first_bad = |mut rows: std::ops::Range<usize>, _: &mut Out| {
+    let first_bad = |mut rows: std::ops::Range<usize>, out: &mut Out<'_>| {
+        out.push_byte(0, rows.len() * 8);
         rows.find(|row| *row >= 300_000).map_or(Ok(()), Err)
     };
-    assert_eq!(threads::for_rows(&mut out, rows, first_bad), Err(300_000));
+    assert_eq!(Out::fill(&mut out, |out| out.share_rows(rows, 1, first_bad)), Err(300_000));
 }
 
 #[test]
@@ -262,8 +263,32 @@ fn gathered_rows_are_the_chosen_ones() {
         let row = |index: usize, len: usize| &source[index * index % 7 * len..][..len];
         for (isa, count) in Isa::all().into_iter().flat_map(|isa| [(isa, count), (isa, 30)]) {
             let expected: Vec<u8> = (0..count).flat_map(|index| row(index, len)).copied().collect();
-            let found = output(count * len, len % 5, |out| gather::rows(isa, row, len, out));
+            let found = output(count * len, len % 5, |out| gather::rows(isa, row, count, len, out));
             assert!(found == expected, "{isa:?}, {count} rows of {len}");
         }
     }
+}
+
+#[test]
+fn a_forgotten_byte_row_or_column_never_passes() {
+    let matrix = |out: &mut Out<'_>, rows: usize, columns: usize| {
+        let lines = vec![&[7_u8; 2][..rows]; columns];
+        Grid::append_to(out, [2, 2], false, 1, |grid| {
+            grid.band(rows, |band| {
+                band.push_lines(Isa::best(), &lines);
+                Ok(())
+            })
+        })
+        .unwrap();
+    };
+    let passes =
+        |write: &dyn Fn(&mut Out<'_>)| crate::unwind::catch(|| output(4, 0, write)).is_ok();
+    assert!(passes(&|out| out.push(&[1; 4])) && passes(&|out| matrix(out, 2, 2)));
+    assert!(!passes(&|out| out.push(&[1; 3])) && !passes(&|out| out.push(&[1; 5])));
+    assert!(!passes(&|out| out.share_rows::<()>(2, 1, |_, _| Ok(())).unwrap()));
+    assert!(
+        [(1, 2), (2, 1), (2, 3)]
+            .iter()
+            .all(|&(rows, columns)| !passes(&|out| matrix(out, rows, columns)))
+    );
 }

@@ -2,14 +2,11 @@
 
 use std::num::NonZero;
 use std::ops::Range;
-use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
+use once_cell::race::OnceBox;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
-
-use super::Out;
-use crate::ptr::SharedPtr;
 
 /// Below this many bytes for each thread, waking one costs more than it saves.
 const BYTES_PER_THREAD: usize = 1 << 20;
@@ -32,24 +29,20 @@ struct Workers {
     /// A forked child has none of its parent's threads, and notices by this.
     process: u32,
     pool: Option<ThreadPool>,
+    /// Those of a forked child. It takes no lock, which a fork could leave locked.
+    child: OnceBox<Workers>,
 }
 
 /// The helper threads, or `None` if there is one core or they cannot be started.
 fn workers() -> Option<&'static ThreadPool> {
-    static WORKERS: AtomicPtr<Workers> = AtomicPtr::new(ptr::null_mut());
+    static FIRST: OnceBox<Workers> = OnceBox::new();
     let process = std::process::id();
-    loop {
-        let current = WORKERS.load(Ordering::Acquire);
-        // SAFETY: the pointer is null or a box that was published below and is never freed.
-        if let Some(workers) = unsafe { current.as_ref() }.filter(|w| w.process == process) {
-            return workers.pool.as_ref();
-        }
-        let fresh = Box::into_raw(Box::new(Workers { process, pool: start_pool() }));
-        if WORKERS.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
-            // SAFETY: the box was never published.
-            drop(unsafe { Box::from_raw(fresh) });
-        }
+    let start = || Box::new(Workers { process, pool: start_pool(), child: OnceBox::new() });
+    let mut latest = FIRST.get_or_init(start);
+    while latest.process != process || latest.child.get().is_some() {
+        latest = latest.child.get_or_init(start);
     }
+    latest.pool.as_ref()
 }
 
 fn start_pool() -> Option<ThreadPool> {
@@ -64,11 +57,23 @@ fn start_pool() -> Option<ThreadPool> {
 
 /// Calls `task` on ranges that cover `0..items` once, where an item moves about `item_bytes`.
 /// Every range starts at a multiple of `grain`. Of several errors, the earliest range's is returned.
-pub(crate) fn for_ranges<E: Send>(
+pub(super) fn for_ranges<E: Send>(
     items: usize,
     item_bytes: usize,
     grain: usize,
     task: &(dyn Fn(Range<usize>) -> Result<(), E> + Sync),
+) -> Result<(), E> {
+    for_parts(items, item_bytes, grain, &mut |_| (), &|range, ()| task(range))
+}
+
+/// [`for_ranges`], where each task also gets its own part of the output. `part` makes those, for one
+/// range after the other.
+pub(super) fn for_parts<P, E: Send>(
+    items: usize,
+    item_bytes: usize,
+    grain: usize,
+    part: &mut (dyn FnMut(Range<usize>) -> P + Send),
+    task: &(dyn Fn(Range<usize>, P) -> Result<(), E> + Sync),
 ) -> Result<(), E> {
     let mut threads = items.saturating_mul(item_bytes) / BYTES_PER_THREAD;
     threads = threads.min(items.div_ceil(grain));
@@ -78,22 +83,27 @@ pub(crate) fn for_ranges<E: Send>(
     // A rayon thread would run its own pool's other jobs while it waits, under the caller's locks.
     let shares = threads > 1 && rayon_core::current_thread_index().is_none();
     let Some(pool) = shares.then(workers).flatten() else {
-        return task(0..items);
+        return task(0..items, part(0..items));
     };
 
     let helpers = pool.current_num_threads().min(threads - 1);
     // Long pieces keep the prefetcher's streams going, and enough of them even out the threads.
     let step =
         TASK_BYTES.div_ceil(item_bytes).max(items / (12 * (helpers + 1))).next_multiple_of(grain);
-    let next = AtomicUsize::new(0);
+    let next = Mutex::new((0_usize, part));
+    let take = || {
+        let (next, part) = &mut *next.lock().unwrap_or_else(PoisonError::into_inner);
+        let range = *next..items.min(next.saturating_add(step));
+        *next = range.end;
+        (!range.is_empty()).then(|| (range.clone(), part(range)))
+    };
     let failure = Mutex::new(None::<(usize, E)>);
     let work = || {
-        while let start = next.fetch_add(step, Ordering::Relaxed)
-            && start < items
-        {
-            if let Err(error) = task(start..items.min(start + step)) {
+        while let Some((range, part)) = take() {
+            let start = range.start;
+            if let Err(error) = task(range, part) {
                 // Earlier ranges are taken already and run to their end, so none is missed.
-                next.store(items, Ordering::Relaxed);
+                next.lock().unwrap_or_else(PoisonError::into_inner).0 = items;
                 let mut failure = failure.lock().unwrap_or_else(PoisonError::into_inner);
                 if failure.as_ref().is_none_or(|&(earliest, _)| start < earliest) {
                     *failure = Some((start, error));
@@ -109,49 +119,4 @@ pub(crate) fn for_ranges<E: Send>(
     });
     let failure = failure.into_inner().unwrap_or_else(PoisonError::into_inner);
     failure.map_or(Ok(()), |(_, error)| Err(error))
-}
-
-/// [`for_ranges`] over the `rows` equal parts of `out`, giving each task its own rows' bytes.
-/// Nothing is called when `out` is empty.
-pub(crate) fn for_rows<E: Send>(
-    out: &mut Out,
-    rows: usize,
-    task: impl Fn(Range<usize>, &mut Out) -> Result<(), E> + Sync,
-) -> Result<(), E> {
-    for_rows_moving(out, rows, 1, task)
-}
-
-/// [`for_rows`], where each byte of output is as much work as moving `weight` bytes.
-pub(crate) fn for_rows_moving<E: Send>(
-    out: &mut Out,
-    rows: usize,
-    weight: usize,
-    task: impl Fn(Range<usize>, &mut Out) -> Result<(), E> + Sync,
-) -> Result<(), E> {
-    if out.is_empty() {
-        return Ok(());
-    }
-    let row_bytes = out.len() / rows;
-    assert_eq!(row_bytes * rows, out.len());
-    let base = SharedPtr::new(out.as_mut_ptr().cast());
-    // Whole cache lines and whole words of a bitmap, unless rows are too long to care.
-    let grain = if row_bytes < 1024 { 64 } else { 1 };
-    for_ranges(rows, row_bytes.saturating_mul(weight), grain, &|range| {
-        // SAFETY: the ranges are disjoint parts of `0..rows`, so these are disjoint parts of
-        // `out`, which is borrowed until every task has ended.
-        let part = unsafe {
-            let start = base.get().add(range.start * row_bytes);
-            std::slice::from_raw_parts_mut(start.cast(), range.len() * row_bytes)
-        };
-        task(range, part)
-    })
-}
-
-/// Copies `source` into `out`, which is as long.
-pub(crate) fn copy(source: &[u8], out: &mut Out) {
-    assert_eq!(source.len(), out.len());
-    let Ok(()) = for_rows::<std::convert::Infallible>(out, source.len(), |range, out| {
-        super::write(&source[range], out);
-        Ok(())
-    });
 }

@@ -4,7 +4,7 @@ use super::vector::{Portable, Vector};
 use super::{Isa, by_width};
 
 /// Where the source lines of a transposition start. Elements within a line are adjacent.
-pub(crate) trait Lines: Copy {
+pub(super) trait Lines: Copy {
     /// # Safety
     /// `line` is less than the number of lines.
     unsafe fn start(self, line: usize) -> *const u8;
@@ -14,11 +14,11 @@ pub(crate) trait Lines: Copy {
 }
 
 /// Lines anywhere in memory, such as the columns of a table.
-impl Lines for &[*const u8] {
+impl Lines for &[&[u8]] {
     #[inline(always)]
     unsafe fn start(self, line: usize) -> *const u8 {
         // SAFETY: the caller stays below the number of lines.
-        unsafe { *self.get_unchecked(line) }
+        unsafe { self.get_unchecked(line) }.as_ptr()
     }
 
     #[inline(always)]
@@ -42,13 +42,13 @@ impl Lines for (*const u8, isize) {
 
 /// `count` lines of `len` elements, which become `len` rows of `count` adjacent elements.
 #[derive(Clone, Copy)]
-pub(crate) struct Transpose<L> {
-    pub(crate) lines: L,
-    pub(crate) count: usize,
-    pub(crate) len: usize,
-    pub(crate) out: *mut u8,
+pub(super) struct Transpose<L> {
+    pub(super) lines: L,
+    pub(super) count: usize,
+    pub(super) len: usize,
+    pub(super) out: *mut u8,
     /// The bytes from one output row to the next.
-    pub(crate) out_step: usize,
+    pub(super) out_step: usize,
 }
 
 impl<L: Lines> Transpose<L> {
@@ -56,7 +56,7 @@ impl<L: Lines> Transpose<L> {
     ///
     /// # Safety
     /// The lines are readable, the rows are writable, and no row overlaps a line or another row.
-    pub(crate) unsafe fn run(self, isa: Isa, width: usize) {
+    pub(super) unsafe fn run(self, isa: Isa, width: usize) {
         // SAFETY: passed on from the caller.
         unsafe { by_width!(width, dispatch(isa, self), self.by_element(width)) }
     }
@@ -139,8 +139,8 @@ unsafe fn dispatch<const W: usize>(isa: Isa, block: Transpose<impl Lines>) {
             return block.by_element(W);
         }
         #[cfg(target_arch = "x86_64")]
-        if isa.has_avx2() && block.count >= 2 * n {
-            return super::isa::with_avx2(
+        if let Some(avx2) = isa.avx2.filter(|_| block.count >= 2 * n) {
+            return avx2.run(
                 #[inline(always)]
                 || block.by_tile::<super::vector::Avx2, W>(),
             );

@@ -1,223 +1,219 @@
-//! Making one batch's tensors from rows of a table.
+//! Making one batch's tensors from rows of columns.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::ops::Range;
 
 use arrow_schema::Fields;
 
 use super::options::{Form, LoaderOptions, Output};
-use crate::column::convert::Conversion;
-use crate::column::gather::Selection;
-use crate::column::reader::Reader;
-use crate::column::{ArrowOptions, Column, ColumnKind, positions};
-use crate::device::Device;
+use crate::array::names::NameIndex;
+use crate::column::{ArrowOptions, Chunks, ColumnKind, Padder, Piece, Reader, Rows, Selection};
 use crate::error::{Error, Result};
-use crate::layout::Axes;
-use crate::memory::{Allocator, Pool, scope};
+use crate::memory::scope;
+use crate::table::Order;
 use crate::table::matrix::Matrix;
-use crate::table::pad::Padder;
-use crate::table::{Order, Table};
 use crate::tensor::{Options, Tensor};
 
-/// The outputs of one epoch, checked against its columns.
-pub(super) struct Recipe {
-    /// Each with the positions of its columns.
-    outputs: Vec<(Output, Vec<usize>)>,
+/// A loader's outputs, and the rows that have arrived of the columns that they read.
+pub(super) struct Assembler {
+    outputs: Vec<(Output, Vec<Input>)>,
     /// One for each tensor of a batch.
-    pub(super) names: Vec<String>,
-    /// The lengths of each column's lists so far, which later rows have to have too.
-    dims: Vec<Option<Axes<Option<usize>>>>,
+    names: Vec<String>,
 }
 
-impl Recipe {
+/// One column of an output.
+struct Input {
+    /// Among the source's fields.
+    position: usize,
+    chunks: Chunks,
+}
+
+impl Assembler {
     /// Reports whatever the types alone show to be unsuitable.
     pub(super) fn new(fields: &Fields, options: &LoaderOptions) -> Result<Self> {
-        let mut outputs = options.outputs.clone();
-        if outputs.is_empty() {
-            outputs.extend(fields.iter().map(|field| Output::column(field.name())));
+        let mut chosen = options.outputs.clone();
+        if chosen.is_empty() {
+            chosen.extend(fields.iter().map(|field| Output::column(field.name())));
         }
-        let (mut names, mut wanted) = (Vec::new(), Vec::new());
-        for output in &outputs {
+        let (index, mut names, mut outputs) = (NameIndex::default(), Vec::new(), Vec::new());
+        for output in chosen {
             names.push(output.name.clone());
-            names.extend(
-                matches!(output.form, Form::Padded(..)).then(|| format!("{}_mask", output.name)),
-            );
-            wanted.push(match &output.form {
-                Form::Column(column) | Form::Padded(column, _) => std::slice::from_ref(column),
-                Form::Matrix(columns) => columns,
-            });
+            let (columns, rows) = match &output.form {
+                Form::Column(column) => (std::slice::from_ref(column), Rows::Uniform),
+                Form::Matrix(_) if output.options.row_shape.is_some() => {
+                    return Err(Error::invalid(
+                        "each column of a matrix has its own shape; leave the `shape` out",
+                    ));
+                }
+                Form::Matrix(columns) => (&columns[..], Rows::Uniform),
+                Form::Padded(column, _) => {
+                    names.push(format!("{}_mask", output.name));
+                    (std::slice::from_ref(column), Rows::Ragged)
+                }
+            };
+            let input = |column: &String| {
+                let position = index.position(fields, column)?;
+                Ok(Input {
+                    position,
+                    chunks: Chunks::new(&fields[position], rows, &output.options)?,
+                })
+            };
+            let inputs: Vec<Input> = columns.iter().map(input).collect::<Result<_>>()?;
+            // A column of Arrow's null type gets its real type from a later chunk.
+            if inputs.iter().all(|input| input.chunks.row_type().has_dtype()) {
+                OutputBuilder::new(
+                    &output,
+                    inputs.iter().map(|input| input.chunks.clone()).collect(),
+                )?;
+            }
+            outputs.push((output, inputs));
         }
-        let mut found = positions(fields, wanted.iter().copied().flatten())?.into_iter();
-        let found: Vec<Vec<usize>> =
-            wanted.iter().map(|columns| found.by_ref().take(columns.len()).collect()).collect();
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         if let Some(name) = names.iter().find(|&name| !seen.insert(name)) {
             return Err(Error::invalid(format!("two outputs are called {name:?}; rename one")));
         }
-        let mut recipe = Self {
-            outputs: outputs.into_iter().zip(found).collect(),
-            names,
-            dims: vec![None; fields.len()],
-        };
-        recipe.open(&Table::from_data(fields.clone(), [])?, false)?;
-        Ok(recipe)
+        Ok(Self { outputs, names })
     }
 
-    /// With `scattered`, the rows will be asked for in a random order.
-    pub(super) fn open(&mut self, table: &Table, scattered: bool) -> Result<Vec<Maker>> {
-        let mut regular = |index: usize| {
-            let mut reader = table.reader(index)?;
-            reader.plan.dims = self.dims[index].clone().unwrap_or(reader.plan.dims);
-            let reader = reader.measured()?;
-            reader.check_lengths()?;
-            // A length of 0 may only mean that no list has been seen.
-            self.dims[index] = Some(
-                (reader.plan.dims.iter().zip(&reader.dims))
-                    .map(|(known, &found)| known.or((found > 0).then_some(found)))
-                    .collect(),
-            );
-            Ok(reader)
-        };
-        let maker = |(output, columns): &(Output, Vec<usize>)| {
-            Ok(match output.form {
-                Form::Column(_) => regular(columns[0]).and_then(|reader: Reader| {
-                    Ok(Maker::Column(reader.conversion(&output.options)?, reader))
-                })?,
-                Form::Padded(_, padding) => Maker::Padded(Padder::new(
-                    table.reader(columns[0])?.measured_ragged()?,
-                    padding,
-                    &output.options,
-                )?),
-                Form::Matrix(_) => Maker::Matrix(Matrix::new(
-                    columns.iter().map(|&index| regular(index)).collect::<Result<_>>()?,
-                    &output.options,
-                )?),
-            })
-        };
-        let makers = self.outputs.iter().map(maker);
-        makers
-            .map(|maker: Result<Maker>| if scattered { Ok(maker?.joined(table)) } else { maker })
-            .collect()
+    pub(super) fn names(&self) -> &[String] {
+        &self.names
     }
+
+    /// Appends a batch, whose column at each position `piece` gives. Its lists are checked now, and
+    /// never again. After an error, only the rows before it may be opened.
+    pub(super) fn push(&mut self, piece: impl Fn(usize) -> Result<Piece>) -> Result<()> {
+        for (output, inputs) in &mut self.outputs {
+            for Input { position, chunks } in inputs {
+                let before = chunks.len();
+                chunks.push(piece(*position)?, &output.options)?;
+                chunks.check_lengths_from(before)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = (&Output, &Chunks)> {
+        self.outputs
+            .iter()
+            .flat_map(|(output, inputs)| inputs.iter().map(move |input| (output, &input.chunks)))
+    }
+
+    /// Whether later rows could tell nothing more about the outputs' types.
+    pub(super) fn knows_row_types(&self) -> bool {
+        self.inputs().all(|(_, chunks)| chunks.knows_row_type())
+    }
+
+    /// For a stream that goes on, and has not told the shape that a fill has to have.
+    pub(super) fn check_shapes(&self) -> Result<()> {
+        let fills = |output: &Output| {
+            output.options.fill.is_some() || matches!(output.form, Form::Padded(..))
+        };
+        let unknown = self.inputs().find(|(output, chunks)| fills(output) && !chunks.knows_shape());
+        unknown.map_or(Ok(()), |(_, chunks)| Err(chunks.unknown_shape()))
+    }
+
+    /// Lets go of the chunks that end by `row`, and returns how many rows they had.
+    pub(super) fn drop_before(&mut self, row: usize) -> usize {
+        let inputs = self.outputs.iter_mut().flat_map(|(_, inputs)| inputs);
+        inputs.fold(row, |_, input| input.chunks.drop_before(row))
+    }
+
+    /// Prepares `rows` to be read, which fixes the outputs' types. With `scattered`, they will be
+    /// asked for in a random order.
+    pub(super) fn open(&mut self, rows: Range<usize>, scattered: bool) -> Result<Opened> {
+        let (mut builders, mut starts) = (Vec::new(), None);
+        for (output, inputs) in &mut self.outputs {
+            let slice = |input: &mut Input| {
+                input.chunks.fix_row_type().map(|()| input.chunks.slice(rows.clone()))
+            };
+            let columns: Vec<Chunks> = inputs.iter_mut().map(slice).collect::<Result<_>>()?;
+            starts = starts.or_else(|| Some(columns.first()?.starts().to_vec()));
+            builders.push(OutputBuilder::new(output, columns)?);
+        }
+        let starts = starts.unwrap_or(vec![0, rows.len()]);
+        if scattered {
+            builders.iter_mut().for_each(|builder| builder.join_columns(&starts));
+        }
+        Ok(Opened { builders, starts })
+    }
+}
+
+/// Some rows, from which batches can be made.
+pub(super) struct Opened {
+    builders: Vec<OutputBuilder>,
+    starts: Vec<usize>,
+}
+
+impl Opened {
+    /// The first row of each chunk, and then the number of rows.
+    pub(super) fn starts(&self) -> &[usize] {
+        &self.starts
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.starts[self.starts.len() - 1]
+    }
+
+    /// One tensor for each of the assembler's names.
+    pub(super) fn make(&self, rows: &Selection<'_>, options: &Options) -> Result<Vec<Tensor>> {
+        let mut tensors = Vec::with_capacity(self.builders.len());
+        for builder in &self.builders {
+            match builder {
+                OutputBuilder::Column(column) => {
+                    tensors.push(column.to_tensor(rows.clone(), options)?)
+                }
+                OutputBuilder::Padded(padder) => {
+                    tensors.extend(<[Tensor; 2]>::from(padder.pad(rows.clone(), options)?))
+                }
+                OutputBuilder::Matrix(matrix) => {
+                    tensors.push(matrix.to_tensor(rows.clone(), Order::RowMajor, options)?)
+                }
+            }
+        }
+        Ok(tensors)
+    }
+}
+
+/// One output, ready to be read.
+enum OutputBuilder {
+    Column(Box<Reader>),
+    Padded(Box<Padder>),
+    Matrix(Matrix),
 }
 
 /// The largest matrix that is made whole to be shuffled.
 const MOST_JOINED: usize = 1 << 30;
 
-impl Maker {
-    /// A scattered row of many columns costs a cache miss for each. Making the whole matrix first
-    /// is many times cheaper, where there is room. If that fails, the batches report why in turn.
-    fn joined(self, table: &Table) -> Self {
-        let Self::Matrix(matrix) = &self else { return self };
-        if matrix.columns() < 4 || matrix.row_bytes().saturating_mul(table.num_rows()) > MOST_JOINED
-        {
-            return self;
-        }
-        let join = || {
-            let whole = matrix.to_tensor(
-                &Selection::Range(0..table.num_rows()),
-                Order::RowMajor,
-                &Options::new(),
-            )?;
-            let (field, array) = whole
-                .to_arrow("", &ArrowOptions::new().kind(ColumnKind::FixedSizeList).bool8(true))?;
-            // The same chunks as the table's, so that its picks serve.
-            let mut end = 0;
-            let chunks = table.batch_lengths().map(|len| {
-                end += len;
-                array.slice(end - len, len)
-            });
-            let reader = Column::new(field, chunks).reader()?;
-            Ok::<_, Error>(Self::Column(reader.conversion(&Options::new())?, reader))
-        };
-        scope::with_allocator(None, join).unwrap_or(self)
-    }
-}
-
-/// One output, ready to be read from one table.
-pub(super) enum Maker {
-    Column(Conversion, Reader),
-    Padded(Padder),
-    Matrix(Matrix),
-}
-
-/// Where batches are made, and where they go.
-pub(super) struct Destination {
-    device: Device,
-    /// For the tensors that are yielded.
-    result: Options,
-    /// For those that are made on the host, which may be the same.
-    assembly: Options,
-    /// Dropping pinned memory waits for its upload, so that is put off by one batch.
-    uploading: Vec<Tensor>,
-    /// Last, so that it outlives the options' hold on the same stream.
-    #[cfg(feature = "cuda")]
-    _stream: Option<crate::cuda::Held<crate::cuda::Stream>>,
-}
-
-/// The most memory that a loader keeps idle. It holds no more than its batches have needed at once.
-const POOL_CAP: usize = 1 << 30;
-
-impl Destination {
-    /// The pool that a loader's epochs share.
-    pub(super) fn pool(device: Device) -> Result<Arc<dyn Allocator>> {
-        Ok(Arc::new(match device {
-            Device::Cpu => Pool::new(POOL_CAP),
-            #[cfg(feature = "cuda")]
-            _ => Pool::with_source(
-                POOL_CAP,
-                Arc::new(crate::memory::cuda::CudaAllocator::default_for(device)?),
-            ),
-            #[cfg(not(feature = "cuda"))]
-            _ => return Err(Error::unreachable_device(device)),
-        }))
-    }
-
-    pub(super) fn new(device: Device, allocator: Arc<dyn Allocator>) -> Result<Self> {
-        let result = Options::new().allocator(allocator);
-        let (result, assembly) = match device {
-            #[cfg(feature = "cuda")]
-            Device::Cuda(ordinal) => (
-                result.stream(crate::cuda::new_stream(ordinal)?),
-                Options::new().allocator(crate::memory::cuda::pinned_pool(ordinal)),
-            ),
-            _ => (result.clone(), result),
-        };
-        Ok(Self {
-            #[cfg(feature = "cuda")]
-            _stream: result.stream.clone().map(Into::into),
-            device,
-            result,
-            assembly,
-            uploading: Vec::new(),
+impl OutputBuilder {
+    fn new(output: &Output, mut columns: Vec<Chunks>) -> Result<Self> {
+        let options = &output.options;
+        Ok(match output.form {
+            Form::Column(_) => Self::Column(Reader::new(columns.remove(0), options)?.into()),
+            Form::Padded(_, padding) => {
+                Self::Padded(Padder::new(columns.remove(0), padding, options)?.into())
+            }
+            Form::Matrix(_) => Self::Matrix(Matrix::new(columns, options)?),
         })
     }
 
-    pub(super) fn make(&mut self, makers: &[Maker], rows: &Selection<'_>) -> Result<Vec<Tensor>> {
-        let mut tensors = Vec::with_capacity(makers.len());
-        for maker in makers {
-            match (maker, rows) {
-                (Maker::Column(conversion, reader), Selection::Range(rows)) => {
-                    tensors.push(reader.to_tensor(conversion, rows.clone(), &self.assembly)?)
-                }
-                (Maker::Column(conversion, reader), _) => {
-                    tensors.push(reader.copy(conversion, rows, &self.assembly)?)
-                }
-                (Maker::Padded(padder), _) => {
-                    tensors.extend(<[Tensor; 2]>::from(padder.pad(rows, &self.assembly)?))
-                }
-                (Maker::Matrix(matrix), _) => {
-                    tensors.push(matrix.to_tensor(rows, Order::RowMajor, &self.assembly)?)
-                }
-            }
+    /// A scattered row of many columns costs a cache miss for each. Making the whole matrix first
+    /// is many times cheaper, where there is room. If that fails, the batches report why in turn.
+    fn join_columns(&mut self, starts: &[usize]) {
+        let (Self::Matrix(matrix), rows) = (&*self, starts[starts.len() - 1]) else { return };
+        if matrix.num_columns() < 4 || matrix.row_bytes().saturating_mul(rows) > MOST_JOINED {
+            return;
         }
-        if self.device == Device::Cpu {
-            return Ok(tensors);
+        let join = || {
+            let options = &Options::new();
+            let whole = matrix.to_tensor(Selection::Range(0..rows), Order::RowMajor, options)?;
+            let lists = ArrowOptions::new().kind(ColumnKind::FixedSizeList).bool8(true);
+            let array = whole.to_device_array("", &lists)?;
+            // The same chunks as the other outputs', so that the same picks serve.
+            let pieces = starts.windows(2).map(|chunk| Ok(array.slice(chunk[0]..chunk[1])?.into()));
+            Reader::new(Chunks::collect(array.field(), pieces, Rows::Uniform, options)?, options)
+        };
+        if let Ok(column) = scope::with_allocator(None, join) {
+            *self = Self::Column(column.into());
         }
-        let moved =
-            tensors.iter().map(|tensor| tensor.to_device_with(self.device, &self.result)).collect();
-        if !self.device.is_host_accessible() {
-            self.uploading = tensors;
-        }
-        moved
     }
 }

@@ -14,8 +14,10 @@
 //! }
 //! # Ok::<(), arrow_device::Error>(())
 //! ```
+#![forbid(unsafe_code)]
 
 mod assemble;
+mod destination;
 mod epoch;
 mod options;
 pub(crate) mod schedule;
@@ -23,12 +25,13 @@ pub(crate) mod schedule;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow_array::{Array, RecordBatchReader, StructArray};
+use arrow_array::RecordBatchReader;
 
-use self::assemble::{Destination, Maker, Recipe};
+use self::assemble::{Assembler, Opened};
+use self::destination::Destination;
 pub use self::epoch::Epoch;
 pub use self::options::{LoaderOptions, Output};
-use self::schedule::{Chunks, Rows, Schedule};
+use self::schedule::{Reading, Rows, Schedule, Stream};
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::memory::{Allocator, scope};
 use crate::table::Table;
@@ -44,15 +47,19 @@ pub struct Loader {
 }
 
 enum Source {
-    Table(Table, Arc<[Maker]>),
-    Stream(Box<dyn FnMut() -> Result<Chunks> + Send>),
+    Table(Arc<Opened>, Vec<String>),
+    Stream(Box<dyn FnMut() -> Result<Stream> + Send>),
 }
 
 impl Loader {
     /// Over rows in memory, for any number of epochs.
     pub fn from_table(table: Table, options: LoaderOptions) -> Result<Self> {
-        let makers = Recipe::new(table.fields(), &options)?.open(&table, options.shuffle)?;
-        Self::new(Source::Table(table, makers.into()), options)
+        table.check_host()?;
+        let mut assembler = Assembler::new(table.fields(), &options)?;
+        (0..table.num_batches())
+            .try_for_each(|batch| assembler.push(|index| table.piece(batch, index)))?;
+        let opened = assembler.open(0..table.num_rows(), options.shuffle)?;
+        Self::new(Source::Table(opened.into(), assembler.names().to_vec()), options)
     }
 
     /// Over a stream, for one epoch.
@@ -60,17 +67,17 @@ impl Loader {
         reader: R,
         options: LoaderOptions,
     ) -> Result<Self, Rejected<R>> {
-        or_reject!(Recipe::new(reader.schema().fields(), &options), reader);
+        or_reject!(Assembler::new(reader.schema().fields(), &options), reader);
         let spent = || {
             Err(Error::invalid(
                 "the stream has been read; give a function that opens one for each epoch",
             ))
         };
-        let loader = or_reject!(Self::from_chunks(spent, options), reader);
+        let loader = or_reject!(Self::from_streams(spent, options), reader);
         let mut reader = Some(reader);
         Ok(Self {
             source: Source::Stream(Box::new(move || {
-                reader.take().map(chunks).map_or_else(spent, Ok)
+                reader.take().map(stream).map_or_else(spent, Ok)
             })),
             ..loader
         })
@@ -85,14 +92,14 @@ impl Loader {
         R: RecordBatchReader + Send + 'static,
         E: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
-        Self::from_chunks(
-            move || open().map(chunks).map_err(|error| Error::External(error.into())),
+        Self::from_streams(
+            move || open().map(stream).map_err(|error| Error::External(error.into())),
             options,
         )
     }
 
-    pub(crate) fn from_chunks(
-        open: impl FnMut() -> Result<Chunks> + Send + 'static,
+    pub(crate) fn from_streams(
+        open: impl FnMut() -> Result<Stream> + Send + 'static,
         options: LoaderOptions,
     ) -> Result<Self> {
         Self::new(Source::Stream(Box::new(open)), options)
@@ -103,14 +110,14 @@ impl Loader {
         options
             .seed
             .get_or_insert_with(|| if options.world_size > 1 { 0 } else { fastrand::u64(..) });
-        Ok(Self { pool: Destination::pool(options.device)?, source, options })
+        Ok(Self { pool: Arc::new(scope::result_pool(options.device)?), source, options })
     }
 
     /// The number of batches in this worker's epoch, for a table or a stream whose
     /// [`rows`](LoaderOptions::rows) were given.
     pub fn num_batches(&self) -> Option<usize> {
         match &self.source {
-            Source::Table(table, _) => Some(self.options.batches(table.num_rows(), true)),
+            Source::Table(opened, _) => Some(self.options.batches(opened.len(), true)),
             Source::Stream(_) => self.options.rows.map(|rows| self.options.batches(rows, false)),
         }
     }
@@ -118,44 +125,56 @@ impl Loader {
     /// Starts the epoch with this number, which chooses its shuffle. A column whose type does not
     /// suit its output is reported here at the latest.
     pub fn epoch(&mut self, number: u64) -> Result<Epoch> {
-        let rows = match &mut self.source {
-            Source::Table(table, makers) => Rows::Table(table.clone(), Arc::clone(makers)),
-            Source::Stream(open) => Rows::Stream(open()?),
+        let (stream, known) = match &mut self.source {
+            Source::Table(..) => (None, self.num_batches()),
+            Source::Stream(open) => (Some(open()?), None),
         };
-        let known = self.num_batches().filter(|_| matches!(rows, Rows::Table(..)));
-        self.start(rows, number, self.options.clone(), known)
+        self.start(stream, number, self.options.clone(), known)
+    }
+
+    /// Takes batches from this pool, and not from one of the loader's own.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn with_pool(
+        self,
+        pool: impl FnOnce(crate::Device) -> Result<Arc<dyn Allocator>>,
+    ) -> Result<Self> {
+        Ok(Self { pool: pool(self.options.device)?, ..self })
     }
 
     /// For a caller that opens the source itself, and may be one of `workers` that share the shard.
     #[cfg(feature = "extension-module")]
     pub(crate) fn epoch_of(
         &self,
-        stream: Option<Chunks>,
+        stream: Option<Stream>,
         number: u64,
         (worker, workers): (usize, usize),
     ) -> Result<Epoch> {
-        let rows = match (&self.source, stream) {
-            (_, Some(chunks)) => Rows::Stream(chunks),
-            (Source::Table(table, makers), None) => Rows::Table(table.clone(), Arc::clone(makers)),
-            (Source::Stream(_), None) => return Err(Error::invalid("there is no stream to read")),
-        };
         let LoaderOptions { rank, world_size, .. } = self.options;
         let options = self.options.clone().shard(
             rank.saturating_mul(workers).saturating_add(worker),
             world_size.saturating_mul(workers),
         );
         check(&options)?;
-        self.start(rows, number, options, None)
+        self.start(stream, number, options, None)
     }
 
     fn start(
         &self,
-        rows: Rows,
+        stream: Option<Stream>,
         number: u64,
         options: LoaderOptions,
         batches: Option<usize>,
     ) -> Result<Epoch> {
-        let recipe = Recipe::new(rows.fields(), &options)?;
+        let (names, rows) = match (stream, &self.source) {
+            (Some(stream), _) => {
+                let assembler = Assembler::new(&stream.fields, &options)?;
+                (assembler.names().to_vec(), Rows::Stream(Reading::new(stream, assembler).into()))
+            }
+            (None, Source::Table(opened, names)) => {
+                (names.clone(), Rows::Table(Arc::clone(opened)))
+            }
+            (None, Source::Stream(_)) => return Err(Error::invalid("there is no stream to read")),
+        };
         // The scope is the caller's thread's, so it is looked up here.
         let allocator = options
             .allocator
@@ -163,9 +182,9 @@ impl Loader {
             .or_else(|| scope::allocator().filter(|_| options.device.is_host_accessible()));
         let destination =
             Destination::new(options.device, allocator.unwrap_or_else(|| self.pool.clone()))?;
-        let (names, prefetch, stop) = (recipe.names.clone(), options.prefetch, Arc::default());
+        let (prefetch, stop) = (options.prefetch, Arc::default());
         Epoch::start(
-            Schedule::new(rows, options, recipe, destination, number, Arc::clone(&stop)),
+            Schedule::new(rows, options, destination, number, Arc::clone(&stop)),
             names,
             prefetch,
             batches,
@@ -190,10 +209,10 @@ fn check(options: &LoaderOptions) -> Result<()> {
     }
 }
 
-fn chunks(reader: impl RecordBatchReader + Send + 'static) -> Chunks {
-    Chunks {
+fn stream(reader: impl RecordBatchReader + Send + 'static) -> Stream {
+    Stream {
         fields: reader.schema().fields().clone(),
-        batches: Box::new(reader.map(|batch| Ok(StructArray::from(batch?).into_data()))),
+        batches: Box::new(reader.map(|batch| Ok(batch?.into()))),
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::column::PadOptions;
 use crate::device::Device;
 use crate::dtype::{DType, Scalar};
 use crate::memory::Allocator;
-use crate::table::PadOptions;
 use crate::tensor::Options;
 
 /// One named tensor of each batch.
@@ -14,7 +14,7 @@ use crate::tensor::Options;
 pub struct Output {
     pub(super) name: String,
     pub(super) form: Form,
-    pub(super) options: Options,
+    pub(crate) options: Options,
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +65,17 @@ impl Output {
     /// See [`Options::fill`].
     pub fn fill(self, fill: impl Into<Scalar>) -> Self {
         Self { options: self.options.fill(fill), ..self }
+    }
+
+    /// See [`Options::row_shape`]. A stream needs it if a whole window of rows does not tell it.
+    ///
+    /// ```
+    /// use arrow_device::loader::Output;
+    ///
+    /// let embedding = Output::column("embedding").row_shape(&[384]).fill(0);
+    /// ```
+    pub fn row_shape<L: Copy + Into<Option<usize>>>(self, shape: &[L]) -> Self {
+        Self { options: self.options.row_shape(shape), ..self }
     }
 }
 

@@ -1,12 +1,15 @@
-//! The allocator trait, and what it is asked for.
+//! The allocator trait, and the blocks that it gives.
 
+use std::alloc::Layout;
 use std::fmt;
+use std::sync::Arc;
 
-use super::Block;
+use super::backing::{Backing, Release};
+use super::heap::Heap;
+use super::request::Request;
 use crate::device::Device;
-use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::layout::{Axes, checked_size, element_count};
+use crate::ptr::SharedPtr;
 
 /// A source of memory, on the host or a device.
 ///
@@ -38,80 +41,100 @@ pub trait Allocator: fmt::Debug + Send + Sync + 'static {
     fn allocate(&self, request: &Request) -> Result<Block>;
 }
 
-/// What an [`Allocator`] is asked for: room for one row-major tensor.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Request {
-    shape: Axes<usize>,
-    dtype: DType,
-    device: Device,
-    size: usize,
-    align: usize,
-    zeroed: bool,
+/// Freshly allocated memory, which safe code cannot read. Dropping it frees it.
+///
+/// It becomes a [`DeviceBuffer`](super::DeviceBuffer) through [`into_zeroed`](Self::into_zeroed) or
+/// [`assume_init`](Self::assume_init).
+pub struct Block {
+    /// The block alone can reach `len` bytes here, until `backing` is dropped.
+    pub(super) ptr: SharedPtr,
+    pub(super) len: usize,
+    pub(super) device: Device,
+    pub(super) zeroed: bool,
+    pub(super) backing: Backing,
+    pub(super) allocator: Option<Arc<dyn Allocator>>,
 }
 
-impl Request {
-    /// Uninitialised memory with the element type's alignment.
-    pub fn new(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        let size = checked_size(element_count(shape)?.checked_mul(dtype.size()))?;
-        Ok(Self {
-            shape: Axes::from_slice(shape),
-            dtype,
-            device,
-            size,
-            align: dtype.align(),
-            zeroed: false,
-        })
+impl Block {
+    /// Asks `allocator`, and checks its answer. The block has exactly the requested size.
+    pub fn allocate(request: &Request, allocator: Arc<dyn Allocator>) -> Result<Self> {
+        let block = Self::checked(request, &*allocator)?;
+        Ok(Self { allocator: Some(allocator), ..block })
     }
 
-    pub(crate) fn bytes(size: usize, device: Device) -> Result<Self> {
-        Self::new(&[size], DType::U8, device)
-    }
-
-    /// Raises the alignment to at least `align`, a power of two.
-    pub fn aligned(self, align: usize) -> Result<Self> {
-        if !align.is_power_of_two() {
-            return Err(Error::invalid(format!("the alignment {align} must be a power of two")));
+    pub(super) fn checked(request: &Request, allocator: &dyn Allocator) -> Result<Self> {
+        if request.size() == 0 {
+            let (ptr, device) = (SharedPtr::new(std::ptr::null()), request.device());
+            let backing = Backing::None;
+            return Ok(Self { ptr, len: 0, device, zeroed: false, backing, allocator: None });
         }
-        Ok(Self { align: self.align.max(align), ..self })
+        let block = allocator.allocate(request)?;
+        if block.len < request.size() || !block.suits(request) {
+            let (size, align, device) = (request.size(), request.align(), request.device());
+            let message =
+                format!("it returned {block:?} for {size} bytes on {device}, aligned to {align}");
+            return Err(Error::Allocator { kind: "RuntimeError".into(), message });
+        }
+        Ok(Self { len: request.size(), ..block })
     }
 
-    /// Says that the memory will be zeroed, which some allocators can do for free.
+    /// Whether the device and the alignment are right for `request`.
+    pub(super) fn suits(&self, request: &Request) -> bool {
+        self.device.serves(request.device())
+            && self.ptr.get().addr().is_multiple_of(request.align())
+    }
+
+    /// A block of the global allocator, or `None` if that has no room.
+    pub(super) fn on_heap(request: &Request) -> Option<Self> {
+        let layout = Layout::from_size_align(request.size(), request.align()).ok()?;
+        let (zeroed, device) = (request.is_zeroed(), Device::Cpu);
+        let heap = Heap::allocate(layout, zeroed)?;
+        let (ptr, backing) = (heap.ptr, Backing::Vec(heap));
+        Some(Self { ptr, len: layout.size(), device, zeroed, backing, allocator: None })
+    }
+
+    /// The same memory, as a block that hands this one to `release` instead of freeing it.
     #[must_use]
-    pub fn zeroed(self) -> Self {
-        Self { zeroed: true, ..self }
+    pub fn on_release(mut self, release: impl FnOnce(Self) + Send + 'static) -> Self {
+        let (ptr, len, device) = (self.ptr, self.len, self.device);
+        let zeroed = std::mem::take(&mut self.zeroed);
+        let backing = Backing::Block(Release::new(move || release(self)));
+        // The closure owns this block, and nothing can reach it there until it runs.
+        Self { ptr, len, device, zeroed, backing, allocator: None }
     }
 
-    /// The tensor's shape.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
+    pub(super) fn truncate(self, len: usize) -> Self {
+        Self { len: self.len.min(len), ..self }
     }
 
-    /// The tensor's element type.
-    pub fn dtype(&self) -> DType {
-        self.dtype
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.len
     }
 
-    /// Where the memory has to be.
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the memory lives.
     pub fn device(&self) -> Device {
         self.device
     }
 
-    /// The size in bytes, at most `isize::MAX`.
-    pub fn size(&self) -> usize {
-        self.size
+    /// The address to write to, on whichever device.
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.zeroed = false;
+        self.ptr.get()
     }
+}
 
-    /// The least alignment in bytes, a power of two.
-    pub fn align(&self) -> usize {
-        self.align
-    }
-
-    /// Whether zeroed memory would save work.
-    pub fn is_zeroed(&self) -> bool {
-        self.zeroed
-    }
-
-    pub(crate) fn out_of_memory(&self) -> Error {
-        Error::OutOfMemory { bytes: self.size, device: self.device }
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Block")
+            .field("ptr", &self.ptr.get())
+            .field("len", &self.len)
+            .field("device", &format_args!("{}", self.device))
+            .finish()
     }
 }

@@ -1,12 +1,11 @@
 //! [`DeviceBuffer`] to and from Arrow's buffers and `Bytes`.
 
-use std::ptr::NonNull;
-
 use arrow_buffer::{ArrowNativeType, Buffer, ScalarBuffer};
 use bytes::Bytes;
 
 use super::DeviceBuffer;
-use super::owner::{Backing, Owner};
+use super::backing::Backing;
+use super::owner::Owner;
 use crate::device::Device;
 use crate::error::{Rejected, or_reject};
 
@@ -17,23 +16,7 @@ impl DeviceBuffer {
     #[inline]
     pub fn into_arrow(self) -> Result<Buffer, Rejected<Self>> {
         or_reject!(self.check_host(), self);
-        let Self { owner, offset, len } = self;
-        if let Backing::Arrow(buffer) = &owner.backing {
-            return Ok(buffer.slice_with_length(offset, len));
-        }
-        // The registry is asked for the buffer's base, so it has to be the owner's. An import is
-        // not in the registry, and may have gaps outside this range that must stay unseen.
-        let skip = if owner.is_recoverable() { offset } else { 0 };
-        let base = NonNull::new(owner.base.get().wrapping_add(offset - skip));
-        let Some(base) = base.filter(|_| len != 0) else {
-            return Ok(Buffer::default());
-        };
-        owner.publish();
-        // SAFETY: the range is initialised host memory of the owner, which the buffer keeps alive.
-        // Nothing writes it meanwhile, because the owner is not unique.
-        let mut buffer = unsafe { Buffer::from_custom_allocation(base, skip + len, owner) };
-        buffer.advance(skip);
-        Ok(buffer)
+        Ok(self.owner.into_arrow(self.offset, self.len))
     }
 
     /// A `Bytes` over the same memory: the original, if the buffer was made from one.

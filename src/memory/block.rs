@@ -1,59 +1,17 @@
-//! Memory that is allocated and not yet initialised.
+//! Taking raw memory over as a [`Block`], and initialising one.
 
-use std::fmt;
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 
-use super::owner::{Backing, Owner, Release};
-use super::{Allocator, DeviceBuffer, Request, registry};
+use super::backing::{Backing, Release};
+use super::owner::Owner;
+use super::{Block, DeviceBuffer, Request, registry};
+use crate::cuda;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernel::Out;
 use crate::ptr::SharedPtr;
 
-/// Freshly allocated memory, which safe code cannot read. Dropping it frees it.
-///
-/// It becomes a [`DeviceBuffer`] through [`into_zeroed`](Self::into_zeroed) or
-/// [`assume_init`](Self::assume_init).
-pub struct Block {
-    ptr: SharedPtr,
-    len: usize,
-    device: Device,
-    zeroed: bool,
-    backing: Backing,
-    allocator: Option<Arc<dyn Allocator>>,
-}
-
 impl Block {
-    /// Asks `allocator`, and checks its answer. The block has exactly the requested size.
-    pub fn allocate(request: &Request, allocator: Arc<dyn Allocator>) -> Result<Self> {
-        let block = Self::checked(request, &*allocator)?;
-        Ok(Self { allocator: Some(allocator), ..block })
-    }
-
-    pub(super) fn checked(request: &Request, allocator: &dyn Allocator) -> Result<Self> {
-        if request.size() == 0 {
-            // SAFETY: there are no bytes.
-            return Ok(unsafe {
-                Self::from_backing(std::ptr::null_mut(), 0, request.device(), Backing::None)
-            });
-        }
-        let block = allocator.allocate(request)?;
-        if block.len < request.size() || !block.suits(request) {
-            let (size, align, device) = (request.size(), request.align(), request.device());
-            let message =
-                format!("it returned {block:?} for {size} bytes on {device}, aligned to {align}");
-            return Err(Error::Allocator { kind: "RuntimeError".into(), message });
-        }
-        Ok(Self { len: request.size(), ..block })
-    }
-
-    /// Whether the device and the alignment are right for `request`.
-    pub(super) fn suits(&self, request: &Request) -> bool {
-        self.device.serves(request.device())
-            && self.ptr.get().addr().is_multiple_of(request.align())
-    }
-
     /// Takes over `len` bytes on `device`. `release` is called exactly once, on any thread.
     ///
     /// # Safety
@@ -68,19 +26,20 @@ impl Block {
         // The memory may be an export of ours. If its first owner could still be found, a holder
         // of that one would not count against the uniqueness of this one.
         registry::forget(ptr.addr());
-        // SAFETY: passed on from the caller.
-        unsafe { Self::from_backing(ptr, len, device, Backing::Block(Release::new(release))) }
+        let (ptr, backing) = (SharedPtr::new(ptr), Backing::Block(Release::new(release)));
+        Self { ptr, len, device, zeroed: false, backing, allocator: None }
     }
 
-    /// # Safety
-    /// As for [`from_raw`](Self::from_raw), until `backing` is dropped.
-    pub(super) unsafe fn from_backing(
-        ptr: *mut u8,
-        len: usize,
-        device: Device,
-        backing: Backing,
-    ) -> Self {
-        Self { ptr: SharedPtr::new(ptr), len, device, zeroed: false, backing, allocator: None }
+    /// A block of the CUDA driver's on `device`, through the GPU with this ordinal.
+    pub(super) fn from_driver(ordinal: u32, device: Device, request: &Request) -> Result<Self> {
+        // The driver aligns to 256 bytes.
+        let slack = if request.align() > 256 { request.align() } else { 0 };
+        let size =
+            request.size().max(1).checked_add(slack).ok_or_else(|| request.out_of_memory())?;
+        let allocation = Box::new(cuda::memory::allocate(ordinal, device, size)?);
+        let ptr = allocation.ptr().map_addr(|address| address.next_multiple_of(slack.max(1)));
+        // SAFETY: the memory is fresh, holds the range, and is freed by the closure.
+        Ok(unsafe { Self::from_raw(ptr, request.size(), device, move || drop(allocation)) })
     }
 
     /// Marks the block as zeroed, so that it is not zeroed again.
@@ -90,42 +49,6 @@ impl Block {
     #[must_use]
     pub unsafe fn assume_zeroed(self) -> Self {
         Self { zeroed: true, ..self }
-    }
-
-    /// The same memory, as a block that hands this one to `release` instead of freeing it.
-    #[must_use]
-    pub fn on_release(mut self, release: impl FnOnce(Self) + Send + 'static) -> Self {
-        let (ptr, len, device) = (self.ptr.get(), self.len, self.device);
-        let zeroed = std::mem::take(&mut self.zeroed);
-        let backing = Backing::Block(Release::new(move || release(self)));
-        // SAFETY: the closure owns this block, and nothing can reach it there until it runs.
-        Self { zeroed, ..unsafe { Self::from_backing(ptr, len, device, backing) } }
-    }
-
-    #[cfg(feature = "cuda")]
-    pub(super) fn truncate(self, len: usize) -> Self {
-        Self { len: self.len.min(len), ..self }
-    }
-
-    /// The number of bytes.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are no bytes.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// Where the memory lives.
-    pub fn device(&self) -> Device {
-        self.device
-    }
-
-    /// The address to write to, on whichever device.
-    pub fn as_mut_ptr(&mut self) -> *mut u8 {
-        self.zeroed = false;
-        self.ptr.get()
     }
 
     /// The bytes to write to, if the host can reach them.
@@ -146,16 +69,20 @@ impl Block {
     pub fn into_zeroed(mut self) -> Result<DeviceBuffer> {
         match self.device {
             _ if self.zeroed || self.is_empty() => {}
-            #[cfg(feature = "cuda")]
             Device::Cuda(ordinal) => {
-                let len = self.len;
-                let mut transfer =
-                    super::cuda::Transfer::new(self, crate::cuda::default_stream(ordinal)?);
-                return transfer.push_zeros(len).map(|()| transfer.finish());
+                let stream = cuda::default_stream(ordinal)?;
+                // SAFETY: the fence gets the write below, and whatever reads the buffer waits for it.
+                let buffer = unsafe { self.assume_init() };
+                // SAFETY: the buffer is not freed before the event in its fence, and `enqueue`
+                // has waited if it fails.
+                let zero = || unsafe { cuda::memory::zero(&stream, buffer.ptr(), buffer.len()) };
+                let done = cuda::enqueue(&stream, zero)?;
+                buffer.fence().expect("CUDA's memory has a fence").add_write(&done);
+                return Ok(buffer);
             }
             device => self
                 .as_uninit_mut()
-                .map_err(|_| Error::unreachable_device(device))?
+                .map_err(|_| Error::UnsupportedDevice { device })?
                 .fill(MaybeUninit::new(0)),
         }
         // SAFETY: every byte is 0.
@@ -173,26 +100,14 @@ impl Block {
         DeviceBuffer::whole(owner)
     }
 
-    /// Lets `write` fill a host block.
-    ///
-    /// # Safety
-    /// When `write` succeeds, it has written every byte.
-    pub(crate) unsafe fn init(
+    /// Lets `write` fill a host block, all of which it has to write.
+    #[inline]
+    pub(crate) fn fill(
         mut self,
-        write: impl FnOnce(&mut Out) -> Result<()>,
+        write: impl FnOnce(&mut Out<'_>) -> Result<()>,
     ) -> Result<DeviceBuffer> {
-        write(self.as_uninit_mut()?)?;
-        // SAFETY: passed on from the caller.
+        Out::fill(self.as_uninit_mut()?, write)?;
+        // SAFETY: `Out::fill` succeeds only if every byte was written.
         Ok(unsafe { self.assume_init() })
-    }
-}
-
-impl fmt::Debug for Block {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Block")
-            .field("ptr", &self.ptr.get())
-            .field("len", &self.len)
-            .field("device", &format_args!("{}", self.device))
-            .finish()
     }
 }

@@ -11,11 +11,13 @@ use std::sync::Arc;
 
 use bytemuck::{CheckedBitPattern, NoUninit};
 
-use super::owner::{Backing, Heap, Import, Lease, Owner, OwnerKind, Release};
-use super::{Allocator, Request, registry, scope, validate};
+use super::backing::{Backing, Import, OwnerKind, Release};
+use super::heap::Heap;
+use super::owner::{Lease, Owner};
+use super::{Allocator, registry, validate};
+use crate::cuda::{Fence, Stream};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernel;
 use crate::layout::checked_range;
 use crate::ptr::SharedPtr;
 
@@ -171,54 +173,48 @@ impl DeviceBuffer {
 
     /// Blocks until our own device work allows reading the memory, or also writing it.
     #[inline]
-    pub(crate) fn wait(&self, _writing: bool) -> Result<()> {
-        #[cfg(feature = "cuda")]
-        if let Some(fence) = self.fence() {
-            return fence.wait(_writing);
-        }
-        Ok(())
+    pub(crate) fn wait(&self, writing: bool) -> Result<()> {
+        self.fence().map_or(Ok(()), |fence| fence.wait(writing))
     }
 
     /// Whether [`wait`](Self::wait) might block.
     #[cfg(feature = "python")]
     #[inline]
     pub(crate) fn has_pending_work(&self) -> bool {
-        #[cfg(feature = "cuda")]
-        if let Some(fence) = self.fence() {
-            return fence.has_events();
-        }
-        false
+        self.fence().is_some_and(|fence| fence.has_events())
     }
 
     /// Notes that streams which we cannot see may use the memory.
     #[inline]
     pub(crate) fn mark_exported(&self) {
-        #[cfg(feature = "cuda")]
         if let Some(fence) = self.fence().filter(|_| !self.is_empty()) {
             fence.mark_exported();
         }
     }
 
-    #[cfg(feature = "cuda")]
     #[inline]
-    pub(crate) fn fence(&self) -> Option<&crate::cuda::Fence> {
-        self.owner.fence.as_deref()
+    pub(crate) fn fence(&self) -> Option<&Fence> {
+        self.owner.fence.as_ref()
+    }
+
+    /// Makes later work on `stream` wait for ours, and notes that `stream` may use the memory.
+    #[allow(dead_code, reason = "for features `cuda` and `python`")]
+    pub(crate) fn lend_to(&self, stream: &Stream) -> Result<()> {
+        let lend = |fence: &Fence| fence.order_before(stream, true).map(|()| fence.mark_exported());
+        self.fence().map_or(Ok(()), lend)
     }
 
     /// The `len` bytes from this buffer's start, if its owner has them and they have no gaps.
-    #[cfg(feature = "cuda")]
     pub(crate) fn widened(&self, len: usize) -> Option<Self> {
         (self.owner.is_exclusive() && len <= self.owner.len - self.offset)
             .then(|| Self { len, ..self.clone() })
     }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn shares_owner(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.owner, &other.owner)
     }
 
     /// Whether another library holds the memory, and may use it on streams that we cannot see.
-    #[cfg(feature = "cuda")]
     pub(super) fn is_foreign(&self) -> bool {
         matches!(self.owner.backing, Backing::Dlpack(_) | Backing::Imported(_))
             || self.fence().is_some_and(|fence| fence.is_exported())
@@ -257,19 +253,6 @@ impl DeviceBuffer {
         // SAFETY: `typed` checked the pointer, count and values. This is the only handle to the
         // memory and it is borrowed mutably; any `T` written leaves initialised bytes.
         Ok(unsafe { self.typed()?.as_mut() })
-    }
-
-    /// Like [`as_mut_slice`](Self::as_mut_slice), but shared, borrowed or misaligned memory is
-    /// first replaced by a copy.
-    pub fn make_mut<T: NoUninit + CheckedBitPattern>(&mut self) -> Result<&mut [T]> {
-        self.check_host()?;
-        validate::count::<T>(self.len)?;
-        if self.check_writable().is_err() || self.count::<T>().is_err() {
-            let copy = self.copy(align_of::<T>(), None)?;
-            copy.typed::<T>()?;
-            *self = copy;
-        }
-        self.as_mut_slice()
     }
 
     /// Counts the whole allocation in `pool` until it is freed or handed back, in place of any
@@ -338,38 +321,33 @@ impl DeviceBuffer {
         self.owner.is_unique() && (self.owner.is_exclusive() || self.check_writable().is_ok())
     }
 
-    fn count<T>(&self) -> Result<usize> {
+    pub(super) fn count<T>(&self) -> Result<usize> {
         if !self.is_empty() {
             validate::alignment(self.ptr(), align_of::<T>())?;
         }
         validate::count::<T>(self.len)
     }
 
-    /// The bytes of a host buffer as valid, aligned `T`s.
-    fn typed<T: CheckedBitPattern + 'static>(&self) -> Result<NonNull<[T]>> {
-        let count = self.count::<T>()?;
+    /// Checks that `len` of a host buffer's bytes from `offset` are whole, valid `T`s.
+    #[inline]
+    pub(super) fn check_values<T: CheckedBitPattern + 'static>(
+        &self,
+        offset: usize,
+        len: usize,
+    ) -> Result<()> {
+        assert!(offset <= self.len && len <= self.len - offset);
+        let (first, size) = (self.ptr().wrapping_add(offset), size_of::<T>());
         // SAFETY: these are the buffer's own bytes, and callers have checked the device.
-        unsafe { validate::values::<T>(self.ptr(), 0..count) }?;
-        let ptr = NonNull::new(self.ptr().cast()).filter(|_| count != 0);
-        Ok(NonNull::slice_from_raw_parts(ptr.unwrap_or(NonNull::dangling()), count))
+        let element = |index| unsafe { std::slice::from_raw_parts(first.add(index * size), size) };
+        validate::values::<T>((0..validate::count::<T>(len)?).map(element))
     }
 
-    /// A copy of host memory, from `allocator` or else the usual one.
-    pub(crate) fn copy(
-        &self,
-        align: usize,
-        allocator: Option<&Arc<dyn Allocator>>,
-    ) -> Result<Self> {
-        let source = self.as_slice::<u8>()?;
-        let request = Request::bytes(self.len, Device::Cpu)?.aligned(align)?;
-        let block = scope::allocate(&request, allocator, self.allocator())?;
-        // SAFETY: the copy writes every byte.
-        unsafe {
-            block.init(|out| {
-                kernel::threads::copy(source, out);
-                Ok(())
-            })
-        }
+    /// The bytes of a host buffer as valid, aligned `T`s.
+    pub(super) fn typed<T: CheckedBitPattern + 'static>(&self) -> Result<NonNull<[T]>> {
+        let count = self.count::<T>()?;
+        self.check_values::<T>(0, self.len)?;
+        let ptr = NonNull::new(self.ptr().cast()).filter(|_| count != 0);
+        Ok(NonNull::slice_from_raw_parts(ptr.unwrap_or(NonNull::dangling()), count))
     }
 
     /// The hold for an export, or for anything else that lets foreign code write.
@@ -402,7 +380,8 @@ impl DeviceBuffer {
         covers(&owner, offset, len, device).then_some(Self { owner, offset, len })
     }
 
-    /// Trades `wrapper`, which keeps `len` bytes at `offset` from `base` alive, for their owner.
+    /// The owner of the `len` bytes at `offset` from `base`, in place of the `wrapper` that keeps them
+    /// alive. If no owner is known, the wrapper comes back.
     #[inline]
     pub(crate) fn find<W>(
         wrapper: W,
@@ -416,7 +395,7 @@ impl DeviceBuffer {
             return Err(wrapper);
         }
         let owner =
-            registry::trade(wrapper, base.addr(), |owner| covers(owner, offset, len, device))?;
+            registry::find_owner(wrapper, base.addr(), |owner| covers(owner, offset, len, device))?;
         Ok(Self { owner, offset, len })
     }
 }

@@ -2,26 +2,32 @@
 
 mod allocator;
 mod arrow;
+mod backing;
 mod block;
 mod buffer;
-#[cfg(feature = "cuda")]
+mod copy;
 pub(crate) mod cuda;
 mod fork;
+mod heap;
 mod host;
 mod owner;
 mod pool;
 mod recover;
 mod registry;
+mod request;
 pub(crate) mod scope;
 pub(crate) mod validate;
 
-pub use self::allocator::{Allocator, Request};
-pub use self::block::Block;
+pub use self::allocator::{Allocator, Block};
+pub use self::backing::OwnerKind;
+pub(crate) use self::backing::{Backing, Import};
 pub use self::buffer::DeviceBuffer;
+#[cfg(feature = "extension-module")]
+pub(crate) use self::heap::trim_heap;
 pub use self::host::{AlignedAllocator, VecAllocator};
-pub use self::owner::OwnerKind;
-pub(crate) use self::owner::{Backing, Import, Lease};
+pub(crate) use self::owner::Lease;
 pub use self::pool::{Pool, PoolStats};
+pub use self::request::Request;
 
 /// Working memory whose size comes from the input, so that its lack has to be an error.
 pub(crate) fn vec_with_capacity<T>(len: usize) -> crate::error::Result<Vec<T>> {

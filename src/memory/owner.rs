@@ -1,113 +1,30 @@
 //! The owner of an allocation: what keeps it alive, and who else may be holding it.
+//!
+//! | Question | True when |
+//! |---|---|
+//! | `is_unique` | no other handle to this owner exists, though borrowed memory may have holders elsewhere |
+//! | `is_exclusive` | we allocated the memory or took it over, so every holder has a handle to this owner |
+//! | `is_private` | it is exclusive, on the CPU and not exported, so only Rust code can write it |
+//! | `is_foreign`, on a buffer | another library holds it, and may use it on CUDA streams that we cannot see |
 
-use std::alloc::Layout;
-use std::any::Any;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
 
 use arrow_buffer::Buffer;
-use bytes::Bytes;
-use dlpark::{AllocationDeleter, OpaqueContext};
+use dlpark::OpaqueContext;
 
-use super::{Allocator, registry};
+use super::allocator::Allocator;
+use super::backing::{Backing, OwnerKind};
+use super::registry;
+use crate::cuda::Fence;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::ptr::SharedPtr;
 use crate::unwind::drop_quietly;
-
-/// What a [`DeviceBuffer`](super::DeviceBuffer)'s memory belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum OwnerKind {
-    /// A `Vec`, or a result that can become one.
-    Vec,
-    /// A block from an [`Allocator`].
-    Allocator,
-    /// An Arrow buffer that was not made here, or an array imported through the C interface.
-    Arrow,
-    /// A [`Bytes`].
-    Bytes,
-    /// The caller's own value, or a pointer with a release callback.
-    External,
-    /// A tensor imported through DLPack.
-    Dlpack,
-    /// A device, pinned or managed slice of cudarc's. The buffer's device tells which.
-    CudaSlice,
-}
-
-impl OwnerKind {
-    pub(super) fn describe(self) -> &'static str {
-        match self {
-            Self::Vec => "a Vec",
-            Self::Allocator => "an allocator's block",
-            Self::Arrow => "an Arrow buffer",
-            Self::Bytes => "a Bytes",
-            Self::External => "an external owner",
-            Self::Dlpack => "a DLPack tensor",
-            Self::CudaSlice => "a CUDA slice",
-        }
-    }
-}
-
-/// The value that frees the memory when it is dropped.
-#[derive(Default)]
-pub(crate) enum Backing {
-    /// There is no memory, or it has been handed back.
-    #[default]
-    None,
-    Vec(Heap),
-    Block(#[expect(dead_code, reason = "held for its drop")] Release),
-    Arrow(Buffer),
-    Bytes(Bytes),
-    /// An `Arc` keeps the value in place; moving a `Box` would invalidate pointers into it.
-    External(Arc<dyn Any + Send + Sync>),
-    Dlpack(Import),
-    /// What keeps an array of Arrow's C interface alive.
-    Imported(#[expect(dead_code, reason = "held for its drop")] Arc<dyn Any + Send + Sync>),
-    #[cfg(feature = "cuda")]
-    Cuda(super::cuda::Slice),
-}
-
-impl Backing {
-    /// The caller's own value, which can be handed back.
-    pub(super) fn value(&self) -> Option<&Arc<dyn Any + Send + Sync>> {
-        match self {
-            Self::External(value) => Some(value),
-            #[cfg(feature = "cuda")]
-            Self::Cuda(slice) => slice.value.as_ref(),
-            _ => None,
-        }
-    }
-}
-
-/// A block of the global allocator, or no block if the layout's size is 0.
-pub(crate) struct Heap {
-    pub(super) ptr: SharedPtr,
-    pub(super) layout: Layout,
-}
-
-impl Drop for Heap {
-    fn drop(&mut self) {
-        if self.layout.size() != 0 {
-            // SAFETY: a `Heap` is the only owner of a block allocated with this layout.
-            unsafe { std::alloc::dealloc(self.ptr.get(), self.layout) };
-        }
-    }
-}
-
-/// A callback that runs when it is dropped.
-pub(super) type Release = AllocationDeleter;
-
-/// What is kept of an imported DLPack tensor.
-pub(crate) struct Import {
-    pub(crate) _deleter: AllocationDeleter,
-    /// The producer's `data`, which on some devices is a handle and not an address.
-    pub(crate) data: SharedPtr,
-    pub(crate) legacy: bool,
-}
 
 /// `len` bytes at `base`, valid until `backing` is dropped. All that a buffer can reach is
 /// initialised. An owner never leaves its `Arc`, because the registry knows it by address.
@@ -121,8 +38,7 @@ pub(crate) struct Owner {
     pub(super) registered: AtomicBool,
     /// The live [`Lease`]s.
     leases: AtomicUsize,
-    #[cfg(feature = "cuda")]
-    pub(super) fence: Option<Box<crate::cuda::Fence>>,
+    pub(super) fence: Option<Fence>,
     #[cfg(feature = "pool")]
     pub(super) reservation: std::sync::Mutex<Option<Box<dyn arrow_buffer::MemoryReservation>>>,
 }
@@ -143,8 +59,7 @@ impl Owner {
             allocator: None,
             registered: AtomicBool::new(false),
             leases: AtomicUsize::new(0),
-            #[cfg(feature = "cuda")]
-            fence: crate::cuda::Fence::new(device, None),
+            fence: Fence::new(device),
             #[cfg(feature = "pool")]
             reservation: Default::default(),
         }
@@ -159,7 +74,6 @@ impl Owner {
             Backing::Bytes(_) => OwnerKind::Bytes,
             Backing::External(_) => OwnerKind::External,
             Backing::Dlpack(_) => OwnerKind::Dlpack,
-            #[cfg(feature = "cuda")]
             Backing::Cuda(_) => OwnerKind::CudaSlice,
         }
     }
@@ -192,6 +106,29 @@ impl Owner {
         }
     }
 
+    /// An Arrow buffer of `len` bytes at `offset`, which a buffer of this owner has. The host has
+    /// to be able to read them, and no transfer may be writing them.
+    #[inline]
+    pub(super) fn into_arrow(self: Arc<Self>, offset: usize, len: usize) -> Buffer {
+        assert!(self.device.is_host_accessible() && offset + len <= self.len);
+        if let Backing::Arrow(buffer) = &self.backing {
+            return buffer.slice_with_length(offset, len);
+        }
+        // The registry is asked for the buffer's base, so it has to be the owner's. An import is
+        // not in the registry, and may have gaps outside this range that must stay unseen.
+        let skip = if self.is_recoverable() { offset } else { 0 };
+        let base = NonNull::new(self.base.get().wrapping_add(offset - skip));
+        let Some(base) = base.filter(|_| len != 0) else {
+            return Buffer::default();
+        };
+        self.publish();
+        // SAFETY: the range is initialised host memory of the owner, which the buffer keeps alive.
+        // Nothing writes it meanwhile, because the owner is not unique.
+        let mut buffer = unsafe { Buffer::from_custom_allocation(base, skip + len, self) };
+        buffer.advance(skip);
+        buffer
+    }
+
     /// Whether this is the only handle. Every alias made from it holds one, however wrapped.
     #[inline]
     pub(super) fn is_unique(self: &Arc<Self>) -> bool {
@@ -209,9 +146,8 @@ impl Owner {
             registry::remove_if_unique(self);
         }
         let Some(owner) = Arc::get_mut(self) else { return Err(Error::Shared) };
-        #[cfg(feature = "cuda")]
         if let Some(fence) = &owner.fence {
-            fence.quiesce()?;
+            fence.wait_until_unused()?;
         }
         Ok(owner)
     }
@@ -241,8 +177,7 @@ impl Drop for Owner {
         if *self.registered.get_mut() {
             registry::remove(self);
         }
-        #[cfg(feature = "cuda")]
-        if self.fence.as_ref().is_some_and(|fence| !crate::cuda::insist(|| fence.quiesce())) {
+        if self.fence.as_ref().is_some_and(|fence| !fence.wait_before_free()) {
             // Work may still be using the memory, so it is kept for as long as the process lives.
             static STRANDED: std::sync::Mutex<Vec<Backing>> = std::sync::Mutex::new(Vec::new());
             let mut stranded = STRANDED.lock().unwrap_or_else(|poison| poison.into_inner());

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use arrow_buffer::{ArrowNativeType, Buffer};
 use bytemuck::CheckedBitPattern;
 
-use super::owner::{Backing, Owner, OwnerKind};
+use super::backing::{Backing, OwnerKind};
+use super::owner::Owner;
 use super::{Allocator, DeviceBuffer, VecAllocator, validate};
 use crate::error::{Error, Rejected, Result, or_reject};
 
@@ -126,19 +127,6 @@ impl DeviceBuffer {
                 Ok(())
             }
             _ => Err(Error::AllocationLayout { element: type_name::<T>() }),
-        }
-    }
-
-    #[inline]
-    fn check_values<T: CheckedBitPattern + 'static>(
-        &self,
-        offset: usize,
-        len: usize,
-    ) -> Result<()> {
-        assert!(offset <= self.len && len <= self.len - offset);
-        // SAFETY: these are the buffer's own bytes, and callers have checked the device.
-        unsafe {
-            validate::values::<T>(self.ptr().wrapping_add(offset), 0..validate::count::<T>(len)?)
         }
     }
 }

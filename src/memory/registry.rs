@@ -4,7 +4,7 @@
 //! table, weakly, when its memory first leaves the crate, and removes itself before it frees.
 //! No owner is dropped under a shard's lock, since that runs the user's code and takes the lock.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use hashbrown::HashTable;
@@ -24,7 +24,7 @@ struct Entry {
 }
 
 /// A few entries lie beside the lock, so a program with few live buffers never allocates here.
-pub(super) struct Shard {
+struct Shard {
     near: [Option<Entry>; 4],
     far: HashTable<Entry>,
 }
@@ -46,16 +46,24 @@ fn hash(address: usize) -> u64 {
 
 #[inline]
 fn lock(address: usize) -> MutexGuard<'static, Shard> {
-    fork::install_handlers();
+    fork::install_handlers::<Shard>();
     // The table inside uses the lowest bits and the highest seven.
     let index = (hash(address) >> (57 - SHARD_BITS)) as usize % SHARDS.len();
     SHARDS[index].0.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Locks every shard, always in the same order.
-#[cfg(unix)]
-pub(super) fn lock_all() -> Vec<MutexGuard<'static, Shard>> {
-    SHARDS.iter().map(|slot| slot.0.lock().unwrap_or_else(PoisonError::into_inner)).collect()
+impl fork::Locks for Shard {
+    #[inline]
+    fn installed() -> &'static AtomicBool {
+        static INSTALLED: AtomicBool = AtomicBool::new(false);
+        &INSTALLED
+    }
+
+    /// Always in the same order.
+    fn lock_all() -> Box<dyn std::any::Any> {
+        let lock = |slot: &'static Slot| slot.0.lock().unwrap_or_else(PoisonError::into_inner);
+        Box::new(SHARDS.iter().map(lock).collect::<Vec<_>>())
+    }
 }
 
 impl Shard {
@@ -127,9 +135,9 @@ pub(super) fn remove_if_unique(owner: &Arc<Owner>) {
     }
 }
 
-/// Trades `wrapper` for the owner at `address` that `fits`, or hands it back if there is none.
+/// The owner at `address` that `fits`, in place of `wrapper`, which comes back if there is none.
 #[inline]
-pub(super) fn trade<W>(
+pub(super) fn find_owner<W>(
     wrapper: W,
     address: usize,
     fits: impl Fn(&Owner) -> bool,

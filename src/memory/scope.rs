@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::{Allocator, Block, Request, VecAllocator};
+use super::cuda::CudaAllocator;
+use super::{Allocator, Block, Pool, Request, VecAllocator};
 use crate::device::Device;
 use crate::error::{Error, Result};
 
@@ -50,20 +51,37 @@ pub(crate) fn allocate(
     chose: Option<&Arc<dyn Allocator>>,
     inherited: Option<&Arc<dyn Allocator>>,
 ) -> Result<Block> {
+    allocate_with(request, chose, || inherited.cloned())
+}
+
+/// The same, where finding the source's allocator has a cost.
+pub(crate) fn allocate_with(
+    request: &Request,
+    chose: Option<&Arc<dyn Allocator>>,
+    inherited: impl FnOnce() -> Choice,
+) -> Result<Block> {
     if let Some(allocator) = chose {
         return Block::allocate(request, Arc::clone(allocator));
     }
     let served = |result: &Result<Block>| !matches!(result, Err(Error::UnsupportedDevice { .. }));
-    let from_source = || inherited.map(|allocator| Block::allocate(request, Arc::clone(allocator)));
+    let from_source = || inherited().map(|allocator| Block::allocate(request, allocator));
     (allocate_from_scope(request).filter(served))
         .or_else(|| from_source().filter(served))
         .unwrap_or_else(|| match request.device() {
             device if device == Device::Cpu || request.size() == 0 => {
                 Block::checked(request, &VecAllocator)
             }
-            #[cfg(feature = "cuda")]
-            device => Block::checked(request, &super::cuda::CudaAllocator::default_for(device)?),
-            #[cfg(not(feature = "cuda"))]
-            device => Err(Error::unreachable_device(device)),
+            device => Block::checked(request, &CudaAllocator::default_for(device)?),
         })
+}
+
+/// The most memory that one of the crate's own pools keeps idle.
+const IDLE_CAP: usize = 512 << 20;
+
+/// A pool for a loader's or Python's results on `device`.
+pub(crate) fn result_pool(device: Device) -> Result<Pool> {
+    Ok(match device {
+        Device::Cpu => Pool::new(IDLE_CAP),
+        _ => Pool::with_source(IDLE_CAP, Arc::new(CudaAllocator::default_for(device)?)),
+    })
 }

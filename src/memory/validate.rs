@@ -30,21 +30,15 @@ pub(crate) fn alignment(ptr: *const u8, align: usize) -> Result<()> {
     Ok(())
 }
 
-/// Checks that the elements at `positions` from `base` are valid `T`s. They need no alignment.
-///
-/// # Safety
-/// Those elements' bytes are initialised and readable.
+/// Checks that each of `elements` is the bytes of a valid `T`. They need no alignment.
 #[inline]
-pub(crate) unsafe fn values<T: CheckedBitPattern + 'static>(
-    base: *const u8,
-    mut positions: impl Iterator<Item = usize>,
+pub(crate) fn values<'a, T: CheckedBitPattern + 'static>(
+    mut elements: impl Iterator<Item = &'a [u8]>,
 ) -> Result<()> {
     if !has_invalid_patterns::<T>() {
         return Ok(());
     }
-    let invalid = positions.position(|position| {
-        // SAFETY: the caller vouches for the bytes, and `Bits` has `T`'s size and takes any.
-        !T::is_valid_bit_pattern(&unsafe { base.cast::<T::Bits>().add(position).read_unaligned() })
-    });
+    let invalid =
+        elements.position(|bytes| !T::is_valid_bit_pattern(&bytemuck::pod_read_unaligned(bytes)));
     invalid.map_or(Ok(()), |index| Err(Error::InvalidValue { element: type_name::<T>(), index }))
 }

@@ -7,12 +7,12 @@ use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyIterator, PyTuple};
 
-use super::capsules::columns;
 use super::{copy_policy, drop_detached, run};
+use crate::array::schema::export_field;
+use crate::array::{DeviceArray, DeviceStream};
 use crate::device::Device;
-use crate::device_array::schema::export_field;
-use crate::device_array::{DeviceArray, DeviceStream};
 use crate::error::Error;
+use crate::table::batch::columns;
 use crate::tensor::Options;
 
 /// An Arrow array with its field, on any device. `pyarrow.array` takes it without a copy.
@@ -160,6 +160,11 @@ arrow_methods!(PyBatch {
     #[getter]
     fn column_names(&self) -> PyResult<Vec<&String>> {
         Ok(columns(self.0.field())?.iter().map(|field| field.name()).collect())
+    }
+
+    /// The columns' names, as a dict gives its keys.
+    fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
+        self.column_names()?.into_pyobject(py)?.try_iter()
     }
 
     /// The column of this name, on the same device.

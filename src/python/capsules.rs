@@ -4,19 +4,17 @@ use std::ffi::CStr;
 use std::ptr::NonNull;
 
 use arrow_array::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use arrow_schema::{DataType, FieldRef, Fields};
+use arrow_schema::FieldRef;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyCapsule, PyRange, PyString};
 
-use crate::column::plan::unsupported;
+use crate::array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
+use crate::array::schema::import_field;
+use crate::array::stream::Item;
+use crate::array::{DeviceArray, DeviceStream};
 use crate::device::Device;
-use crate::device_array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
-use crate::device_array::schema::import_field;
-use crate::device_array::stream::Item;
-use crate::device_array::{DeviceArray, DeviceStream};
-use crate::error::Result;
 
 /// What an object offers through the protocols.
 pub(super) enum Offer {
@@ -120,21 +118,4 @@ fn without_index<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>
     let frame = object.call_method1(intern!(py, "copy"), (false,))?;
     frame.setattr(intern!(py, "index"), PyRange::new(py, 0, object.len()?.cast_signed())?)?;
     Ok(frame)
-}
-
-/// The columns of a record batch or a plain struct.
-pub(super) fn as_columns(field: &FieldRef) -> Option<&Fields> {
-    match field.data_type() {
-        DataType::Struct(fields) if field.extension_type_name().is_none() => Some(fields),
-        _ => None,
-    }
-}
-
-pub(super) fn columns(field: &FieldRef) -> Result<&Fields> {
-    as_columns(field).ok_or_else(|| {
-        unsupported(
-            field,
-            "a table, record batch or struct is needed here; `to_tensor` serves a single column",
-        )
-    })
 }

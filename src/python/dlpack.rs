@@ -3,6 +3,7 @@
 //! dlpark's own negotiation refuses null strides and never retries an old producer.
 
 use std::ffi::CStr;
+use std::sync::Arc;
 
 use dlpark::ffi::{
     DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion,
@@ -14,19 +15,11 @@ use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyCapsule, PyDict};
 
-use super::tensor::PyTensor;
 use super::type_name;
+use crate::cuda::{self, Stream};
 use crate::device::Device;
 use crate::error::Error;
 use crate::tensor::Tensor;
-
-impl<'py> FromPyObject<'_, 'py> for Tensor {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        Ok(import(&object, true)?.0)
-    }
-}
 
 pub(super) fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(object.is_instance_of::<PyCapsule>()
@@ -34,11 +27,11 @@ pub(super) fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 /// The object's tensor, and whether its producer says that writing it changes the object.
-pub(super) fn import(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, bool)> {
+pub(super) fn import_foreign(
+    object: &Bound<'_, PyAny>,
+    may_copy: bool,
+) -> PyResult<(Tensor, bool)> {
     let py = object.py();
-    if let Ok(own) = object.cast::<PyTensor>() {
-        return Ok((own.get().tensor.clone(), own.get().writable));
-    }
     if let Ok(capsule) = object.cast::<PyCapsule>() {
         return consume(capsule, may_copy, &Ordering::default());
     }
@@ -164,46 +157,25 @@ fn consume(
 /// The stream that a producer is asked to make its data ready for.
 #[derive(Default)]
 struct Ordering {
-    #[cfg(feature = "cuda")]
-    stream: Option<std::sync::Arc<crate::cuda::Stream>>,
+    stream: Option<Arc<Stream>>,
 }
 
-#[cfg(feature = "cuda")]
 impl Ordering {
     /// Without a usable device there is no stream, and the tensor can only pass through.
     fn new(device: Device) -> Self {
-        Self {
-            stream: match device {
-                Device::Cuda(_) | Device::CudaManaged => crate::cuda::stream_for(device).ok(),
-                _ => None,
-            },
-        }
+        let has_streams = matches!(device, Device::Cuda(_) | Device::CudaManaged);
+        Self { stream: has_streams.then(|| cuda::stream_for(device).ok()).flatten() }
     }
 
     fn handle(&self) -> Option<usize> {
-        self.stream.as_deref().map(crate::cuda::stream_handle)
-    }
-}
-
-#[cfg(not(feature = "cuda"))]
-impl Ordering {
-    fn new(_: Device) -> Self {
-        Self {}
+        self.stream.as_deref().map(cuda::stream_handle)
     }
 
-    fn handle(&self) -> Option<usize> {
-        None
-    }
-}
-
-impl Ordering {
     fn import<M: ManagedTensorBase + 'static>(&self, managed: Managed<M>) -> PyResult<Tensor> {
-        #[cfg(feature = "cuda")]
-        if let Some(stream) = &self.stream {
-            // SAFETY: as below, except that the producer was given this stream.
-            return Ok(unsafe { Tensor::from_dlpack_on(managed, stream) }?);
+        match &self.stream {
+            Some(stream) => import_after(managed, |_| Ok(Some(Arc::clone(stream)))),
+            None => import_on_default_stream(managed),
         }
-        import_on_default_stream(managed)
     }
 }
 
@@ -211,15 +183,53 @@ impl Ordering {
 pub(super) fn import_on_default_stream<M: ManagedTensorBase + 'static>(
     managed: Managed<M>,
 ) -> PyResult<Tensor> {
+    import_after(managed, cuda::legacy_stream)
+}
+
+/// Imports a tensor that is ready once the work now queued on its device's `stream` has run.
+fn import_after<M: ManagedTensorBase + 'static>(
+    managed: Managed<M>,
+    stream: impl FnOnce(Device) -> Result<Option<Arc<Stream>>, Error>,
+) -> PyResult<Tensor> {
     // SAFETY: a Python producer keeps DLPack's contract, and its pending work enters the fence
     // before anything reads. That Python does not write during a call is the user's part, as with
     // NumPy. If it does, values change, but nothing that an address is computed from.
     let tensor = unsafe { Tensor::from_dlpack(managed) }?;
-    #[cfg(feature = "cuda")]
-    if !tensor.is_empty()
-        && let Some(stream) = crate::cuda::legacy_stream(tensor.device())?
+    if let Some(fence) = tensor.buffer.fence().filter(|_| !tensor.is_empty())
+        && let Some(stream) = stream(tensor.device())?
     {
-        tensor.order_after(&stream)?;
+        fence.order_after(&stream)?;
     }
     Ok(tensor)
+}
+
+/// The allocator that a tensor, its class, or the module that has that class as `Tensor` offers.
+#[cfg(feature = "extension-module")]
+pub(super) fn allocator_of(framework: &Bound<'_, PyAny>) -> PyResult<Arc<dyn crate::Allocator>> {
+    use dlpark::ffi::{DLPACK_MAJOR_VERSION, DLPackExchangeAPI};
+
+    let class = framework.getattr_opt("Tensor")?.unwrap_or_else(|| framework.clone());
+    let refusal = || {
+        PyTypeError::new_err(format!(
+            "{} offers no allocator through DLPack's C exchange API; PyTorch 2.10 and later does",
+            type_name(framework)
+        ))
+    };
+    let capsule = class.getattr_opt("__dlpack_c_exchange_api__")?.ok_or_else(refusal)?;
+    let mut api = capsule
+        .cast::<PyCapsule>()?
+        .pointer_checked(Some(c"dlpack_exchange_api"))?
+        .cast::<DLPackExchangeAPI>()
+        .as_ptr();
+    // SAFETY: by its name the capsule holds a chain of tables that live as long as the process,
+    // each starting with its header. The allocator of a known version keeps DLPack's contract
+    // and gives new memory. Device work that a framework may have left on it is waited for.
+    unsafe {
+        while !api.is_null() && (*api).header.version.major != DLPACK_MAJOR_VERSION {
+            api = (*api).header.prev_api.cast();
+        }
+        api.as_ref()
+            .and_then(|api| crate::env::from_dlpack_allocator(api.managed_tensor_allocator))
+            .ok_or_else(refusal)
+    }
 }

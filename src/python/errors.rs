@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyBufferError, PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::error::{Error, Label, Rejected};
+use crate::error::{Error, Rejected};
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -11,10 +11,6 @@ impl From<Error> for PyErr {
         match error {
             Error::CopyRequired { reason } => PyBufferError::new_err(format!(
                 "a copy is needed because {reason}; pass copy=None to allow it"
-            )),
-            Error::Ragged { column, row, expected, found } => PyValueError::new_err(format!(
-                "{} holds ragged lists: row {row} has the shape {found:?} where others have {expected:?}; use `pad` or `to_ragged`",
-                Label(&column)
             )),
             Error::Shared
             | Error::NotExclusive

@@ -11,7 +11,7 @@ use pyo3::types::PyIterator;
 
 use super::capsules::Offer;
 use super::type_name;
-use crate::device_array::{DeviceArray, DeviceStream};
+use crate::array::{DeviceArray, DeviceStream};
 use crate::error::{Error, Result};
 
 /// The arrays of a Python iterator's items. Any thread can read it, and ends it by dropping it.

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`Tensor`](crate::Tensor) | anything with `__dlpack__`, or a capsule | an object with `__dlpack__` |
 //! | [`DeviceArray`](crate::DeviceArray) | anything with Arrow's PyCapsule protocols, in one chunk | an object with them |
-//! | [`Column`](crate::Column), [`Table`](crate::Table) | the same on the host, in any number of chunks | |
+//! | [`Column`](crate::Column), [`Table`](crate::Table) | the same in any number of chunks, and a `Column` only on the host | |
 //!
 //! `?` turns an [`Error`](crate::Error) into the usual Python exception. A `Vec` finds its owner
 //! again only within the extension module that made it.
@@ -29,7 +29,9 @@ use crate::memory::{Pool, scope};
 use crate::unwind;
 
 /// Where results come from: aligned to 64 bytes, or JAX would copy them.
-static POOL: LazyLock<Arc<Pool>> = LazyLock::new(|| Arc::new(Pool::new(512 << 20)));
+static POOL: LazyLock<Arc<Pool>> = LazyLock::new(|| {
+    Arc::new(scope::result_pool(crate::Device::Cpu).expect("the CPU is always there"))
+});
 
 /// Runs work that may copy or wait: without the GIL, on Python's allocator, and with a panic turned
 /// into an ordinary exception.

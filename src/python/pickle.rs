@@ -17,12 +17,12 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
 use super::run;
-use super::tensor::PyTensor;
+use crate::array::DeviceArray;
 use crate::device::Device;
-use crate::device_array::DeviceArray;
 use crate::memory::{DeviceBuffer, Lease};
+use crate::tensor::Tensor;
 
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 
 /// Host bytes under Python's buffer protocol.
 #[pyclass(module = "arrow_device", frozen)]
@@ -91,11 +91,12 @@ fn reduce<'py>(
 
 pub(super) fn reduce_tensor<'py>(
     py: Python<'py>,
-    PyTensor { tensor, writable, .. }: &PyTensor,
+    tensor: &Tensor,
+    writable: bool,
     protocol: u8,
 ) -> PyResult<Bound<'py, PyTuple>> {
     check_host(tensor.device())?;
-    let memory = Memory::new(run(py, || tensor.contiguous())?.into_span(), *writable);
+    let memory = Memory::new(run(py, || tensor.contiguous())?.into_span(), writable);
     let details = (
         tensor.dtype().to_string(),
         PyTuple::new(py, tensor.shape())?,
@@ -126,32 +127,18 @@ pub(super) fn reduce_array<'py>(
     reduce(py, "arrow", Memory::new(bytes.into(), false), protocol, PyTuple::empty(py))
 }
 
-/// Rebuilds what was pickled, without a copy where the buffer allows that.
+/// The bytes of an object with Python's buffer protocol, and whether it lets them be written.
 #[cfg(feature = "extension-module")]
-#[pyfunction(signature = (version, kind, data, *details))]
-pub(super) fn unpickle<'py>(
-    version: u32,
-    kind: &str,
-    data: &Bound<'py, PyAny>,
-    details: &Bound<'py, PyTuple>,
-) -> PyResult<Bound<'py, PyAny>> {
-    use pyo3::exceptions::PyValueError;
-
-    use crate::{CopyPolicy, DType, Error, Options, Tensor};
-
-    let py = data.py();
-    if version != VERSION || !matches!(kind, "tensor" | "arrow") {
-        return Err(PyValueError::new_err(format!(
-            "this pickle holds a {kind:?} of format {version}; upgrade arrow_device to read it"
-        )));
-    }
+pub(super) fn borrow_bytes(data: &Bound<'_, PyAny>) -> PyResult<(DeviceBuffer, bool)> {
     let memory = pyo3::buffer::PyUntypedBuffer::get(data)?;
     if !memory.is_c_contiguous() {
-        return Err(PyValueError::new_err("a pickle's buffer has to be contiguous"));
+        return Err(pyo3::exceptions::PyValueError::new_err(
+            "a pickle's buffer has to be contiguous",
+        ));
     }
     let (ptr, len, can_write) = (memory.buf_ptr(), memory.len_bytes(), !memory.readonly());
     // SAFETY: the exporter keeps these bytes in place until the buffer is released. They may still
-    // change, which an import's values are allowed to. An array's offsets are copied below.
+    // change, which an import's values are allowed to. An array's offsets are copied before they are read.
     let buffer = unsafe {
         DeviceBuffer::from_backing(
             ptr.cast(),
@@ -160,33 +147,5 @@ pub(super) fn unpickle<'py>(
             crate::memory::Backing::Imported(Arc::new(memory)),
         )
     };
-
-    if kind == "arrow" {
-        // Arrow trusts offsets once it has checked them, so they must not be able to change. A
-        // read-only view does not promise that: `pickle` puts one around any out-of-band buffer.
-        let is_frozen = data.is_exact_instance_of::<PyBytes>();
-        let array = run(py, || {
-            let buffer = if is_frozen { buffer } else { buffer.copy(64, None)? };
-            let batch =
-                arrow_ipc::reader::StreamDecoder::new().decode(&mut buffer.into_arrow()?)?;
-            let batch = batch
-                .filter(|batch| batch.num_columns() == 1)
-                .ok_or_else(|| Error::invalid("the pickle holds no array"))?;
-            Ok(DeviceArray::from_arrow(
-                batch.schema_ref().fields()[0].clone(),
-                batch.column(0).clone(),
-            )?)
-        })?;
-        return array.into_pyobject(py);
-    }
-    let (dtype, shape, names, writable): (String, Vec<usize>, Option<Vec<String>>, bool) =
-        details.extract()?;
-    let dtype = DType::from_name(&dtype)
-        .ok_or_else(|| PyValueError::new_err(format!("the pickle's dtype {dtype:?} is unknown")))?;
-    let mut tensor = Tensor::row_major(buffer, dtype, &shape)?;
-    if let Some(names) = names {
-        tensor = tensor.with_dim_names(names)?;
-    }
-    let copy = if writable && !can_write { CopyPolicy::Always } else { CopyPolicy::IfNeeded };
-    PyTensor::create(py, run(py, || tensor.contiguous_with(&Options::new().copy(copy)))?, writable)
+    Ok((buffer, can_write))
 }

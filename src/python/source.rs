@@ -6,13 +6,19 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::array::{PyArray, PyBatch};
-use super::capsules::{self, Offer, as_columns, columns};
+use super::capsules::{self, Offer};
 use super::feed::Feed;
 use super::{run, type_name};
+use crate::array::{DeviceArray, DeviceStream};
 use crate::column::Column;
-use crate::device_array::{DeviceArray, DeviceStream};
 use crate::error::Result;
 use crate::table::Table;
+use crate::table::batch::{Batch, columns};
+#[cfg(feature = "extension-module")]
+use crate::{
+    Options,
+    column::{Chunks, Rows},
+};
 
 /// Arrow data that has not been read yet.
 pub(super) enum Source {
@@ -86,8 +92,8 @@ pub(super) struct Chunked {
 
 impl Chunked {
     /// A table of one column stands for that column, which is how a query gives one.
-    pub(super) fn into_single_column(self) -> Result<Self> {
-        match as_columns(&self.field).map(|fields| &fields[..]) {
+    fn into_single_column(self) -> Result<Self> {
+        match columns(&self.field).ok().map(|fields| &fields[..]) {
             Some([only]) if self.chunks.iter().all(|chunk| chunk.null_count() == Some(0)) => {
                 Ok(Self {
                     chunks: self
@@ -102,18 +108,23 @@ impl Chunked {
         }
     }
 
-    pub(super) fn to_column(&self) -> Result<Column> {
-        Ok(Column::new(
-            self.field.clone(),
-            self.chunks.iter().map(DeviceArray::to_arrow).collect::<Result<Vec<_>>>()?,
-        ))
+    fn into_column(self) -> Result<Column> {
+        let arrays = self.chunks.iter().map(|chunk| Ok((chunk.field().clone(), chunk.to_arrow()?)));
+        Ok(Column::with_fields(self.field, arrays.collect::<Result<Vec<_>>>()?))
     }
 
-    pub(super) fn to_table(&self) -> Result<Table> {
-        Table::from_data(
-            columns(&self.field)?.clone(),
-            self.chunks.iter().map(DeviceArray::to_data).collect::<Result<Vec<_>>>()?,
-        )
+    pub(super) fn into_table(self) -> Result<Table> {
+        let batches = self.chunks.into_iter().map(Batch::from_device_array);
+        Table::new(columns(&self.field)?.clone(), batches)
+    }
+}
+
+#[cfg(feature = "extension-module")]
+impl Chunked {
+    /// The chunks of a column, or of a table's only one, on whichever device they are.
+    pub(super) fn collect(self, rows: Rows, options: &Options) -> Result<Chunks> {
+        let Self { field, chunks } = self.into_single_column()?;
+        Chunks::collect(&field, chunks.into_iter().map(|chunk| Ok(chunk.into())), rows, options)
     }
 }
 
@@ -137,7 +148,7 @@ impl<'py> FromPyObject<'_, 'py> for Column {
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         let source = Source::new(&object)?;
-        run(object.py(), || source.read()?.into_single_column()?.to_column())
+        run(object.py(), || source.read()?.into_single_column()?.into_column())
     }
 }
 
@@ -146,6 +157,6 @@ impl<'py> FromPyObject<'_, 'py> for Table {
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         let source = Source::new(&object)?;
-        run(object.py(), || source.read()?.to_table())
+        run(object.py(), || source.read()?.into_table())
     }
 }

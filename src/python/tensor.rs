@@ -11,8 +11,9 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyIterator, PyTuple};
 
-use super::dlpack::{import_on_default_stream, parse_device};
+use super::dlpack::{import_foreign, import_on_default_stream, parse_device};
 use super::{POOL, copy_policy, drop_detached, run};
+use crate::cuda;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Result};
@@ -81,17 +82,58 @@ impl PyTensor {
     }
 }
 
+impl<'py> FromPyObject<'_, 'py> for Tensor {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Ok(import(&object, true)?.0)
+    }
+}
+
+/// Any object's tensor, and whether its producer says that writing it changes the object.
+pub(super) fn import(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, bool)> {
+    match object.cast::<PyTensor>() {
+        Ok(own) => Ok((own.get().tensor.clone(), own.get().writable)),
+        Err(_) => import_foreign(object, may_copy),
+    }
+}
+
+/// Writes a table's matrix into `out`, any writable DLPack object, and returns that as a tensor.
+#[cfg(feature = "extension-module")]
+pub(super) fn write_matrix<'py>(
+    out: &Bound<'py, PyAny>,
+    table: impl FnOnce() -> Result<crate::Table> + Send,
+    options: &Options,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (tensor, true) = import(out, false)? else {
+        return Err(pyo3::exceptions::PyBufferError::new_err(
+            "`out` is read-only, or its library does not say that it is writable; give a writable array",
+        ));
+    };
+    run(out.py(), || {
+        tensor.buffer.check_host()?;
+        let table = table()?;
+        let matrix = table.matrix_for(&tensor, options)?;
+        // SAFETY: its producer lets us write it, `out=` is the caller's word that nothing else uses
+        // it, and `matrix_for` found that the table does not.
+        matrix.write(table.num_rows(), &mut unsafe { tensor.grid_unchecked() }?, options)
+    })?;
+    PyTensor::create(out.py(), tensor, true)
+}
+
+/// The stream that a consumer passed to `__dlpack__`.
+fn consumers_stream(ordinal: u32, handle: isize) -> Result<std::sync::Arc<cuda::Stream>> {
+    // SAFETY: the protocol has the consumer pass a live stream of this device.
+    unsafe { cuda::foreign_stream(ordinal, handle.cast_unsigned()) }
+}
+
 /// Makes the consumer's stream, or else the host, wait for our work on `tensor`.
 fn order(py: Python<'_>, tensor: &Tensor, device: Device, stream: Option<isize>) -> PyResult<()> {
     match (device, stream) {
         _ if !tensor.buffer.has_pending_work() => Ok(()),
         (Device::Cuda(_), Some(-1)) => Ok(()),
-        #[cfg(feature = "cuda")]
         (Device::Cuda(ordinal), stream) => {
-            // SAFETY: the protocol has the consumer pass a live stream of this device.
-            Ok(tensor.order_before(&*unsafe {
-                crate::cuda::foreign_stream(ordinal, stream.unwrap_or(1).cast_unsigned())
-            }?)?)
+            Ok(tensor.buffer.lend_to(&*consumers_stream(ordinal, stream.unwrap_or(1))?)?)
         }
         _ => run(py, || tensor.buffer.wait(true)),
     }
@@ -290,7 +332,7 @@ impl PyTensor {
     }
 
     fn __reduce_ex__<'py>(&self, py: Python<'py>, protocol: u8) -> PyResult<Bound<'py, PyTuple>> {
-        super::pickle::reduce_tensor(py, self, protocol)
+        super::pickle::reduce_tensor(py, &self.tensor, self.writable, protocol)
     }
 }
 
@@ -299,17 +341,12 @@ fn copy_for(
     py: Python<'_>,
     tensor: &Tensor,
     device: Device,
-    _stream: Option<isize>,
+    stream: Option<isize>,
 ) -> PyResult<Tensor> {
-    let options = Options::new().copy(CopyPolicy::Always);
-    #[cfg(feature = "cuda")]
-    let options = match (device, _stream) {
-        (Device::Cuda(ordinal), Some(handle @ 1..)) => {
-            // SAFETY: the protocol has the consumer pass a live stream of this device.
-            options.stream(unsafe { crate::cuda::foreign_stream(ordinal, handle.cast_unsigned()) }?)
-        }
-        _ => options,
-    };
+    let mut options = Options::new().copy(CopyPolicy::Always);
+    if let (Device::Cuda(ordinal), Some(handle @ 1..)) = (device, stream) {
+        options.stream = cuda::IS_BUILT.then(|| consumers_stream(ordinal, handle)).transpose()?;
+    }
     let copy = run(py, || Ok(tensor.to_device_with(device, &options)))?;
     copy.map_err(|error| match error {
         crate::Error::CudaUnavailable { .. } | crate::Error::NoSuchDevice { .. } => {

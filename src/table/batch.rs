@@ -1,83 +1,128 @@
-//! Tensors as the columns of a record batch.
+//! Some rows of a table, whose columns are looked at only when they are asked for.
 
-use std::sync::Arc;
+use arrow_array::{Array, RecordBatch, StructArray};
+use arrow_schema::{FieldRef, Fields};
 
-use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
-use arrow_schema::{Field, Schema};
+use crate::array::names::NameIndex;
+use crate::array::{DeviceArray, Node};
+use crate::column::Piece;
+use crate::device::Device;
+use crate::error::{Error, Result};
 
-use crate::column::ArrowOptions;
-use crate::error::{Error, Rejected, Result, or_reject};
-use crate::tensor::group::{Group, TensorId};
-use crate::tensor::{CopyPolicy, Tensor};
-
-impl Group {
-    /// Ends the group, and gives these contiguous tensors as named columns, without a copy.
-    /// `bool` becomes `arrow.bool8`.
-    pub fn into_record_batch(
-        self,
-        columns: &[(&str, TensorId)],
-    ) -> Result<RecordBatch, Rejected<Self>> {
-        let options = ArrowOptions::new().copy(CopyPolicy::Never).bool8(true);
-        let columns: Result<Vec<_>> =
-            columns.iter().map(|&(name, id)| self.freeze(id)?.to_arrow(name, &options)).collect();
-        Ok(or_reject!(columns.and_then(|columns| record_batch(columns, 0)), self))
-    }
+/// A record batch or a struct array, on any device. A null struct is a null in each column.
+#[derive(Clone)]
+pub(crate) struct Batch {
+    fields: Fields,
+    names: NameIndex,
+    data: Data,
 }
 
-impl Tensor {
-    /// A matrix's columns as a record batch, one for each name.
-    ///
-    /// They are views if each is contiguous, as in a column-major matrix. Otherwise all are copied
-    /// into one allocation. `bool` is packed into bits column by column, unless `bool8` is set.
-    pub fn into_record_batch(
-        self,
-        names: impl IntoIterator<Item = impl AsRef<str>>,
-        options: &ArrowOptions,
-    ) -> Result<RecordBatch, Rejected<Self>> {
-        Ok(or_reject!(self.to_record_batch(&names.into_iter().collect::<Vec<_>>(), options), self))
+#[derive(Clone)]
+enum Data {
+    Arrow(StructArray),
+    #[allow(dead_code, reason = "only feature `python` makes one")]
+    Tree(Box<DeviceArray>),
+}
+
+impl Batch {
+    /// The columns of `array` under these fields, of which there is one for each.
+    pub(super) fn with_fields(array: StructArray, fields: Fields) -> Self {
+        Self { fields, names: NameIndex::default(), data: Data::Arrow(array) }
     }
 
-    fn to_record_batch(
-        &self,
-        names: &[impl AsRef<str>],
-        options: &ArrowOptions,
-    ) -> Result<RecordBatch> {
-        let [rows, width] = self.layout.dims()?;
-        if names.len() != width {
-            return Err(Error::invalid(format!(
-                "{} names were given for {width} columns; give one for each",
-                names.len()
-            )));
+    #[cfg(feature = "python")]
+    pub(crate) fn from_device_array(array: DeviceArray) -> Result<Self> {
+        let fields = columns(array.field())?.clone();
+        Ok(Self { fields, names: NameIndex::default(), data: Data::Tree(Box::new(array)) })
+    }
+
+    pub(crate) fn fields(&self) -> &Fields {
+        &self.fields
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        match &self.data {
+            Data::Arrow(array) => array.len(),
+            Data::Tree(array) => array.len(),
         }
-        self.buffer.check_host()?;
-        let mut columns = self.permute(&[1, 0])?;
-        if options.tensor.copy == CopyPolicy::Always
-            || (width > 0 && columns.select(0, 0)?.obstacle().is_some())
-        {
-            columns = columns.contiguous_with(&options.tensor)?;
+    }
+
+    pub(super) fn device(&self) -> Device {
+        if let Data::Tree(array) = &self.data { array.device() } else { Device::Cpu }
+    }
+
+    /// The position of the column called `name`, which other batches have at `usual`.
+    #[inline]
+    pub(super) fn position(&self, name: &str, usual: usize) -> Result<usize> {
+        match self.fields.get(usual) {
+            Some(field) if field.name() == name => Ok(usual),
+            _ => self.names.position(&self.fields, name),
         }
-        let options = if options.tensor.copy == CopyPolicy::Always {
-            &options.clone().copy(CopyPolicy::IfNeeded)
-        } else {
-            options
+    }
+
+    /// The column called `name` of batch `number`, which other batches have at `usual`.
+    #[inline]
+    pub(crate) fn column(&self, name: &str, usual: usize, number: usize) -> Result<Piece> {
+        let index = self.position(name, usual).map_err(|error| {
+            Error::invalid(format!("in batch {number}, {error}, or give the batches one schema"))
+        })?;
+        let field = &self.fields[index];
+        Ok(match &self.data {
+            Data::Arrow(array) => {
+                match (Piece::from_array(field, array.column(index))?, array.nulls()) {
+                    (piece, Some(nulls)) if nulls.null_count() > 0 => {
+                        piece.under(&Node::new(array.len(), [], Vec::new()).with_nulls(Some(nulls)))
+                    }
+                    (piece, _) => piece,
+                }
+            }
+            Data::Tree(array) => {
+                let piece = Piece::new(array.node().field(index), field.clone(), array.device());
+                if array.node().may_have_nulls() { piece.under(array.node()) } else { piece }
+            }
+        })
+    }
+
+    /// Checks that batch `number` has the columns of `first`, in any order, and no others.
+    pub(crate) fn check_names(&self, first: &Fields, number: usize) -> Result<()> {
+        let has = |(usual, field): (usize, &FieldRef)| self.position(field.name(), usual).is_ok();
+        if self.fields.len() == first.len() && first.iter().enumerate().all(has) {
+            return Ok(());
+        }
+        let names = |fields: &Fields| {
+            format!("{:?}", fields.iter().map(|field| field.name()).collect::<Vec<_>>())
         };
-        let column =
-            |(index, name): (usize, &str)| columns.select(0, index)?.to_arrow(name, options);
-        record_batch(
-            names.iter().map(AsRef::as_ref).enumerate().map(column).collect::<Result<_>>()?,
-            rows,
-        )
+        Err(Error::invalid(format!(
+            "batch {number} has the columns {} where the first has {}; give them one schema",
+            names(&self.fields),
+            names(first),
+        )))
     }
 }
 
-/// `rows` counts only if there are no columns.
-fn record_batch(columns: Vec<(Field, ArrayRef)>, rows: usize) -> Result<RecordBatch> {
-    let rows = columns.first().map_or(rows, |(_, array)| array.len());
-    if let Some((field, array)) = columns.iter().find(|(_, array)| array.len() != rows) {
-        let reason = format!("it has {} rows and the first column has {rows}", array.len());
-        return Err(Error::MalformedColumn { column: field.name().clone(), reason });
+impl From<StructArray> for Batch {
+    fn from(array: StructArray) -> Self {
+        let fields = array.fields().clone();
+        Self::with_fields(array, fields)
     }
-    let (fields, arrays): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?)
+}
+
+impl From<RecordBatch> for Batch {
+    fn from(batch: RecordBatch) -> Self {
+        StructArray::from(batch).into()
+    }
+}
+
+/// The columns of a record batch or a plain struct.
+#[cfg(feature = "python")]
+pub(crate) fn columns(field: &FieldRef) -> Result<&Fields> {
+    match field.data_type() {
+        arrow_schema::DataType::Struct(fields) if field.extension_type_name().is_none() => {
+            Ok(fields)
+        }
+        _ => Err(Error::unsupported(
+            field,
+            "a table, record batch or struct is needed here; `to_tensor` serves a single column",
+        )),
+    }
 }

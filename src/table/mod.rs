@@ -1,25 +1,25 @@
-//! Many columns or chunks to tensors, and back.
+//! Several columns as a matrix, and back.
+#![forbid(unsafe_code)]
 
-mod batch;
+pub(crate) mod batch;
+mod columns;
 pub(crate) mod matrix;
-pub(crate) mod pad;
 mod promote;
-mod unpad;
 
 use std::fmt;
+use std::sync::Arc;
 
-use arrow_array::{Array, RecordBatch, StructArray};
-use arrow_data::ArrayData;
+use arrow_array::cast::AsArray;
+use arrow_array::{RecordBatch, StructArray};
 use arrow_schema::{DataType, Fields};
 
+use self::batch::Batch;
+use self::matrix::Matrix;
 pub use self::matrix::Order;
-pub use self::pad::{PadOptions, Side};
-use crate::column::chunk::Chunk;
-use crate::column::gather::Selection;
-use crate::column::plan::{Plan, unsupported};
-use crate::column::reader::{Reader, check_type};
-use crate::column::{Column, positions};
-use crate::error::{CopyReason, Error, Result};
+use crate::array::names::NameIndex;
+use crate::array::types::stands_for;
+use crate::column::{Chunks, Column, Piece, Rows, Selection, check_fields};
+use crate::error::{Error, Result};
 use crate::tensor::{Options, Tensor};
 
 /// Columns of equal length, in any number of batches. Making one copies no values.
@@ -38,59 +38,84 @@ use crate::tensor::{Options, Tensor};
 /// ```
 #[derive(Clone)]
 pub struct Table {
-    /// The chosen columns, and each one's position in a batch.
+    /// The chosen columns, and each one's position in the first batch.
     fields: Fields,
     positions: Vec<usize>,
-    /// Structs whose children carry their offsets. None is empty.
-    batches: Vec<ArrayData>,
+    names: NameIndex,
+    batches: Arc<[Batch]>,
     rows: usize,
 }
 
 impl Table {
-    /// The batches one after the other, of which there has to be at least one. Their columns need
-    /// the names and types of the first's.
+    /// The batches one after the other, of which there has to be at least one.
+    ///
+    /// They need the same columns, in any order. Each may store a column differently, as long as its
+    /// [`RowType`](crate::RowType) agrees. Different element types are read only under a stated
+    /// [`Options::dtype`].
     pub fn from_batches(batches: &[RecordBatch]) -> Result<Self> {
         let first = batches.first().ok_or_else(|| {
             Error::invalid("there are no batches to tell the columns' types; pass an empty one")
         })?;
-        Self::from_data(
+        Self::new(
             first.schema_ref().fields().clone(),
-            batches.iter().map(|batch| StructArray::from(batch.clone()).into_data()),
+            batches.iter().map(|batch| Ok(batch.clone().into())),
         )
     }
 
     /// The fields of a column of structs. A null struct is a null in each.
     pub fn from_structs(column: &Column) -> Result<Self> {
-        let DataType::Struct(fields) = column.field().data_type() else {
-            return Err(unsupported(
-                column.field(),
+        let field = column.field();
+        let DataType::Struct(fields) = field.data_type() else {
+            return Err(Error::unsupported(
+                field,
                 "only structs have columns; `to_tensor` serves it",
             ));
         };
-        Self::from_data(fields.clone(), column.chunks().iter().map(|chunk| chunk.to_data()))
+        let batches = column.chunks().iter().map(|chunk| match chunk.as_struct_opt() {
+            Some(array) if stands_for(field.data_type(), chunk.data_type()) => {
+                Ok(Batch::with_fields(array.clone(), fields.clone()))
+            }
+            Some(array) => Ok(array.clone().into()),
+            None => Err(Error::invalid(format!(
+                "a chunk of a column of structs is {}; give them one type",
+                chunk.data_type()
+            ))),
+        });
+        Self::new(fields.clone(), batches)
     }
 
-    pub(crate) fn from_data(
+    pub(crate) fn new(
         fields: Fields,
-        batches: impl IntoIterator<Item = ArrayData>,
+        batches: impl IntoIterator<Item = Result<Batch>>,
     ) -> Result<Self> {
-        let mut table =
-            Self { positions: (0..fields.len()).collect(), fields, batches: Vec::new(), rows: 0 };
-        for batch in batches {
-            check_columns(&table.fields, batch.data_type())?;
-            table.rows = table.rows.checked_add(batch.len()).ok_or(Error::Overflow)?;
-            table.batches.extend(Some(batch).filter(|batch| !batch.is_empty()));
+        let (batches, mut rows) = (batches.into_iter().collect::<Result<Arc<[_]>>>()?, 0_usize);
+        for (number, batch) in batches.iter().enumerate() {
+            rows = rows.checked_add(batch.len()).ok_or(Error::Overflow)?;
+            if !std::ptr::eq(&fields[..], &batch.fields()[..]) {
+                batch.check_names(&fields, number)?;
+                for (usual, field) in fields.iter().enumerate() {
+                    check_fields(
+                        field,
+                        &batch.fields()[batch.position(field.name(), usual)?],
+                        number,
+                    )?;
+                }
+            }
         }
-        Ok(table)
+        let (positions, names) = ((0..fields.len()).collect(), NameIndex::default());
+        Ok(Self { fields, positions, names, batches, rows })
     }
 
     /// Only these columns, in this order.
     pub fn select(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        let chosen = positions(&self.fields, names)?;
+        let chosen = names.into_iter().map(|name| self.names.position(&self.fields, name.as_ref()));
+        let chosen = chosen.collect::<Result<Vec<_>>>()?;
         Ok(Self {
             fields: chosen.iter().map(|&index| self.fields[index].clone()).collect(),
             positions: chosen.iter().map(|&index| self.positions[index]).collect(),
-            ..self.clone()
+            names: NameIndex::default(),
+            batches: Arc::clone(&self.batches),
+            rows: self.rows,
         })
     }
 
@@ -104,52 +129,59 @@ impl Table {
         self.rows
     }
 
-    pub(crate) fn batch_lengths(&self) -> impl Iterator<Item = usize> {
-        self.batches.iter().map(ArrayData::len)
+    /// A new matrix with one row for each of the table's, cast and filled in the same pass.
+    ///
+    /// A column of lists or tensors takes as many places as each has elements. Without
+    /// [`Options::dtype`], the type is the narrowest that holds every column's type exactly, so
+    /// `i32` beside `f32` gives `f64`, and `i64` beside a float or a `u64` is an error.
+    pub fn to_matrix(&self, order: Order, options: &Options) -> Result<Tensor> {
+        self.matrix(options)?.to_tensor(Selection::Range(0..self.rows), order, options)
     }
 
-    /// Every column, for a matrix.
-    fn readers(&self) -> Result<Vec<Reader>> {
-        let mut readers = Vec::with_capacity(self.fields.len());
-        for index in 0..self.fields.len() {
-            readers.push(self.reader(index)?.measured()?);
+    /// Like [`to_matrix`](Self::to_matrix), into a tensor of the right shape, in its type and with
+    /// its strides. It needs what [`Tensor::view_mut`] needs. After an error that names a row, some
+    /// of it has been written.
+    pub fn write_matrix(&self, out: &mut Tensor, options: &Options) -> Result<()> {
+        out.buffer.check_host()?;
+        out.buffer.check_writable()?;
+        self.matrix_for(out, options)?.write(self.rows, &mut out.grid_mut()?, options)
+    }
+
+    /// The columns in the type of `out`, if that has their shape and shares no memory with them.
+    pub(crate) fn matrix_for(&self, out: &Tensor, options: &Options) -> Result<Matrix> {
+        out.check_dtype(options.dtype.unwrap_or(out.dtype))?;
+        let matrix = self.matrix(&options.clone().dtype(out.dtype))?;
+        matrix.check_output(self.rows, out).map(|()| matrix)
+    }
+
+    fn matrix(&self, options: &Options) -> Result<Matrix> {
+        if options.row_shape.is_some() {
+            return Err(Error::invalid(
+                "each column of a matrix has its own shape; leave the `shape` out",
+            ));
         }
-        Ok(readers)
-    }
-
-    /// The column at `index`, not yet measured.
-    pub(crate) fn reader(&self, index: usize) -> Result<Reader> {
-        let plan = Plan::new(&self.fields[index])?;
-        let chunk = |batch: &ArrayData| {
-            // A record batch lets an array's nested names differ from its schema's.
-            let column = &batch.child_data()[self.positions[index]];
-            check_type(&self.fields[index], column.data_type())?;
-            Ok(Chunk::new(column, plan.levels.len()).under(batch.nulls()))
-        };
-        let chunks = self.batches.iter().map(chunk).collect::<Result<_>>()?;
-        Reader::from_chunks(&self.fields[index], plan, chunks)
-    }
-}
-
-/// Checks that a batch has the columns of `fields`.
-pub(crate) fn check_columns(fields: &Fields, batch: &DataType) -> Result<()> {
-    match batch {
-        DataType::Struct(found) if std::ptr::eq(&found[..], &fields[..]) => Ok(()),
-        DataType::Struct(found)
-            if found
-                .iter()
-                .map(|field| field.name())
-                .eq(fields.iter().map(|field| field.name())) =>
-        {
-            fields
-                .iter()
-                .zip(found)
-                .try_for_each(|(field, found)| check_type(field, found.data_type()))
+        let mut columns = Vec::with_capacity(self.fields.len());
+        for (index, field) in self.fields.iter().enumerate() {
+            let pieces = (0..self.batches.len()).map(|number| self.piece(number, index));
+            columns.push(Chunks::collect(field, pieces, Rows::Uniform, options)?);
         }
-        _ => Err(Error::invalid(format!(
-            "a batch is {batch} where the first is {}; give them one schema",
-            DataType::Struct(fields.clone())
-        ))),
+        Matrix::new(columns, options)
+    }
+
+    /// One batch's part of the column at `index`.
+    #[inline]
+    pub(crate) fn piece(&self, batch: usize, index: usize) -> Result<Piece> {
+        self.batches[batch].column(self.fields[index].name(), self.positions[index], batch)
+    }
+
+    pub(crate) fn num_batches(&self) -> usize {
+        self.batches.len()
+    }
+
+    pub(crate) fn check_host(&self) -> Result<()> {
+        let away =
+            self.batches.iter().map(Batch::device).find(|device| !device.is_host_accessible());
+        away.map_or(Ok(()), |device| Err(Error::NotOnHost { device }))
     }
 }
 
@@ -162,8 +194,7 @@ impl From<RecordBatch> for Table {
 /// A null struct is a null in each column.
 impl From<StructArray> for Table {
     fn from(array: StructArray) -> Self {
-        Self::from_data(array.fields().clone(), [array.into_data()])
-            .expect("an array has its own fields")
+        Self::new(array.fields().clone(), [Ok(array.into())]).expect("an array has its own fields")
     }
 }
 
@@ -175,23 +206,5 @@ impl fmt::Debug for Table {
             .field("rows", &self.rows)
             .field("batches", &self.batches.len())
             .finish()
-    }
-}
-
-impl Column {
-    /// A new tensor of the rows at `indices`, which may repeat and come in any order. Other rows
-    /// are not read, so their nulls do not count.
-    pub fn take<I: Copy + TryInto<i128>>(
-        &self,
-        indices: &[I],
-        options: &Options,
-    ) -> Result<Tensor> {
-        options.copy.decide(Some(CopyReason::NotContiguous))?;
-        let reader = self.reader()?;
-        reader.copy(
-            &reader.conversion(options)?,
-            &Selection::Picks(&reader.picks(indices)?),
-            options,
-        )
     }
 }

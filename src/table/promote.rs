@@ -1,7 +1,6 @@
 //! The element type for columns that differ.
 
-use crate::column::plan::Encoding;
-use crate::column::reader::Reader;
+use crate::column::Chunks;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 
@@ -36,10 +35,10 @@ fn holds(wide: DType, narrow: DType) -> bool {
 }
 
 /// The narrowest type that holds every value of every column's type exactly.
-pub(super) fn common_dtype(columns: &[Reader]) -> Result<DType> {
+pub(super) fn common_dtype(columns: &[Chunks]) -> Result<DType> {
     let (mut seen, mut common) = (Vec::new(), None);
-    for column in columns.iter().filter(|column| column.plan.encoding != Encoding::Null) {
-        let dtype = column.plan.encoding.dtype();
+    for column in columns.iter().filter(|column| column.row_type().has_dtype()) {
+        let dtype = column.row_type().dtype();
         if seen.contains(&dtype) {
             continue;
         }
@@ -50,7 +49,7 @@ pub(super) fn common_dtype(columns: &[Reader]) -> Result<DType> {
             .find(|&wide| seen.iter().all(|&narrow| holds(wide, narrow)));
         let others = common.unwrap_or(dtype);
         common = Some(fits.ok_or_else(|| Error::NoCommonDType {
-            column: column.field.name().clone(),
+            column: column.field().name().clone(),
             dtype,
             others,
         })?);

@@ -5,7 +5,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
 use crate::kernel::cast::Cast;
-use crate::kernel::{self, Isa, Out, strided, threads};
+use crate::kernel::{Isa, Out};
 use crate::layout::Layout;
 use crate::memory::{Block, DeviceBuffer, Request, scope};
 
@@ -62,13 +62,10 @@ impl Tensor {
         options: &Options,
     ) -> Result<DeviceBuffer> {
         let cast = self.cast_to(dtype)?;
-        // SAFETY: both functions write all of `out`, which has room for exactly the elements.
-        unsafe {
-            self.allocate(device, dtype, options)?.init(|out| match &cast {
-                Some(cast) => self.cast_into(cast, out),
-                None => self.gather(&self.layout, out),
-            })
-        }
+        self.allocate(device, dtype, options)?.fill(|out| match &cast {
+            Some(cast) => self.cast_into(cast, out),
+            None => self.gather(&self.layout, out),
+        })
     }
 
     /// What keeps the elements from being one typed slice.
@@ -92,31 +89,6 @@ impl Tensor {
         (from != to).then(cast).transpose()
     }
 
-    /// Writes all of `out` with the elements of `part`, which are this tensor's, in row-major order.
-    pub(super) fn gather(&self, part: &Layout, out: &mut Out) -> Result<()> {
-        self.buffer.check_host()?;
-        let (to, width) = (Layout::row_major(part.shape())?, self.dtype.size());
-        assert_eq!(Some(out.len()), to.len().checked_mul(width));
-        // SAFETY: the tensor's elements are readable on the host, and `out` is a separate slice
-        // that has exactly the size of the row-major layout.
-        unsafe {
-            strided::copy(Isa::best(), self.buffer.ptr(), part, out.as_mut_ptr().cast(), &to, width)
-        };
-        Ok(())
-    }
-
-    /// The bytes of a contiguous host tensor.
-    pub(crate) fn bytes(&self) -> Result<&[u8]> {
-        self.buffer.check_host()?;
-        self.check_contiguous()?;
-        if self.is_empty() {
-            return Ok(&[]);
-        }
-        // SAFETY: every byte of the range belongs to an element, and those are initialised host
-        // memory that does not change while the tensor is borrowed.
-        Ok(unsafe { std::slice::from_raw_parts(self.ptr(), self.len() * self.dtype.size()) })
-    }
-
     /// Calls `visit` with consecutive pieces of the elements in row-major order, and the index of
     /// each piece's first. This reads a strided tensor without a copy of all of it.
     pub(crate) fn for_each_piece(
@@ -129,19 +101,17 @@ impl Tensor {
         let mut scratch = Box::new_uninit_slice(self.len().min(PIECE) * self.dtype.size());
         let mut start = 0;
         pieces(&self.layout, PIECE, &mut |part| {
-            let out = &mut scratch[..part.len() * self.dtype.size()];
-            self.gather(part, out)?;
-            // SAFETY: `gather` wrote all of `out`.
-            visit(start, unsafe { kernel::written(out) })?;
+            let scratch = &mut scratch[..part.len() * self.dtype.size()];
+            visit(start, Out::fill(scratch, |out| self.gather(part, out))?)?;
             start += part.len();
             Ok(())
         })
     }
 
-    fn cast_into(&self, cast: &Cast, out: &mut Out) -> Result<()> {
-        let (from, to) = (cast.from.size(), cast.to.size());
+    fn cast_into(&self, cast: &Cast, out: &mut Out<'_>) -> Result<()> {
+        let from = cast.from.size();
         let row_len: usize = self.shape().iter().skip(1).product();
-        let convert = |start: usize, source: &[u8], out: &mut Out| {
+        let convert = |start: usize, source: &[u8], out: &mut Out<'_>| {
             let misfit = (!cast.run(source, out)).then(|| cast.first_misfit(source, |_| true));
             misfit.flatten().map_or(Ok(()), |(index, value)| {
                 Err(Error::Cast {
@@ -153,13 +123,12 @@ impl Tensor {
             })
         };
         if let Ok(source) = self.bytes() {
-            return threads::for_rows(out, self.len(), |range, out| {
+            return out.share_rows(self.len(), 1, |range, out| {
                 convert(range.start, &source[range.start * from..range.end * from], out)
             });
         }
-        threads::for_rows(out, self.shape()[0], |rows, out| {
+        out.share_rows(self.shape()[0], 1, |rows, out| {
             self.slice(0, rows.clone(), 1)?.for_each_piece(&mut |start, source| {
-                let out = &mut out[start * to..][..source.len() / from * to];
                 convert(rows.start * row_len + start, source, out)
             })
         })

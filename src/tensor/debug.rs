@@ -9,15 +9,8 @@ const SHOWN: usize = 6;
 impl Tensor {
     /// The first few values as a list, if the host can read them.
     pub(crate) fn preview(&self) -> Option<String> {
-        self.buffer.check_host().ok()?;
-        let size = self.dtype.size();
-        let format = |position: usize| {
-            // SAFETY: these are the bytes of one element, which is initialised host memory.
-            self.dtype.format(unsafe {
-                std::slice::from_raw_parts(self.buffer.ptr().add(position * size), size)
-            })
-        };
-        let values: Vec<String> = self.layout.offsets().take(SHOWN).map(format).collect();
+        let shown = self.elements().ok()?.take(SHOWN);
+        let values: Vec<String> = shown.map(|value| self.dtype.format(value)).collect();
         Some(format!("[{}{}]", values.join(", "), if self.len() > SHOWN { ", ..." } else { "" }))
     }
 }

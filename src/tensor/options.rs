@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::cuda::Stream;
 use crate::dtype::{DType, Scalar};
 use crate::error::{CopyReason, Result};
 use crate::memory::Allocator;
@@ -40,10 +41,12 @@ impl CopyPolicy {
 pub struct Options {
     pub(crate) dtype: Option<DType>,
     pub(crate) fill: Option<Scalar>,
+    /// Whether the fill is only the nearest float to the caller's number, so that no integer may take it.
+    pub(crate) fill_is_rounded: bool,
+    pub(crate) row_shape: Option<Arc<[Option<usize>]>>,
     pub(crate) copy: CopyPolicy,
     pub(crate) allocator: Option<Arc<dyn Allocator>>,
-    #[cfg(feature = "cuda")]
-    pub(crate) stream: Option<Arc<cudarc::driver::CudaStream>>,
+    pub(crate) stream: Option<Arc<Stream>>,
 }
 
 impl Options {
@@ -62,7 +65,26 @@ impl Options {
 
     /// Replaces nulls with this value, which has to fit the result's type.
     pub fn fill(self, fill: impl Into<Scalar>) -> Self {
-        Self { fill: Some(fill.into()), ..self }
+        Self { fill: Some(fill.into()), fill_is_rounded: false, ..self }
+    }
+
+    /// States the shape of a column's rows, which is otherwise the field's or the first rows'.
+    ///
+    /// It has to agree with what the field declares, and a flat list is read in this shape. The
+    /// lengths are `usize`s, or `Option<usize>`s in which `None` leaves an axis free.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Column, ColumnKind, Options, Tensor};
+    ///
+    /// let flat = Tensor::from_vec(vec![0_u8; 128], &[2, 64])?;
+    /// let (field, lists) = flat.into_arrow_with("pixels", &ArrowOptions::new().kind(ColumnKind::List))?;
+    /// let column = Column::new(field, [lists]);
+    /// assert_eq!(column.to_tensor(&Options::new().row_shape(&[8, 8]))?.shape(), [2, 8, 8]);
+    /// assert_eq!(column.to_tensor(&Options::new().row_shape(&[None, Some(4)]))?.shape(), [2, 16, 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn row_shape<L: Copy + Into<Option<usize>>>(self, shape: &[L]) -> Self {
+        Self { row_shape: Some(shape.iter().map(|&length| length.into()).collect()), ..self }
     }
 
     /// Forbids or forces a copy.
@@ -75,18 +97,13 @@ impl Options {
         Self { allocator: Some(allocator), ..self }
     }
 
-    /// Queues transfers on this stream, of the device at either end, and not on one of our own.
-    #[cfg(feature = "cuda")]
-    pub fn stream(self, stream: Arc<cudarc::driver::CudaStream>) -> Self {
-        Self { stream: Some(stream), ..self }
+    /// The options for collecting a column whose values are not read, and so may differ in type.
+    pub(crate) fn for_validity(&self) -> Self {
+        self.clone().dtype(DType::Bool)
     }
 
     /// The options for a copy that is only a step on the way: nothing but the stream.
     pub(crate) fn for_step(&self) -> Self {
-        Self {
-            #[cfg(feature = "cuda")]
-            stream: self.stream.clone(),
-            ..Self::new()
-        }
+        Self { stream: self.stream.clone(), ..Self::new() }
     }
 }

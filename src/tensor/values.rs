@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{CopyPolicy, Options, Tensor, View, ViewMut};
 use crate::dtype::{Element, dtype_of};
 use crate::error::{Rejected, Result, or_reject};
+use crate::kernel::{Grid, Out, strided};
 use crate::layout::{Layout, overlap};
 use crate::memory::{DeviceBuffer, VecAllocator};
 
@@ -85,6 +86,55 @@ impl Tensor {
         // SAFETY: as in `view_mut`. Writable memory has no gaps, so all of the buffer is
         // initialised and ours; the parts lie inside it and are disjoint.
         parts.iter().map(|part| unsafe { ViewMut::new(self.buffer.ptr(), part.clone()) }).collect()
+    }
+
+    /// Appends the elements of `part`, which is made from this tensor's layout, in row-major order.
+    pub(super) fn gather(&self, part: &Layout, out: &mut Out<'_>) -> Result<()> {
+        self.buffer.check_host()?;
+        part.check_within(self.dtype.size(), self.buffer.len())?;
+        // SAFETY: the tensor's elements are initialised host memory, and `out` is borrowed mutably,
+        // so it is none of that.
+        unsafe { strided::gather(self.buffer.ptr(), part, self.dtype.size(), out) }
+    }
+
+    /// The bytes of a contiguous host tensor.
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
+        self.buffer.check_host()?;
+        self.check_contiguous()?;
+        if self.is_empty() {
+            return Ok(&[]);
+        }
+        // SAFETY: every byte of the range belongs to an element, and those are initialised host
+        // memory that does not change while the tensor is borrowed.
+        Ok(unsafe { std::slice::from_raw_parts(self.ptr(), self.len() * self.dtype.size()) })
+    }
+
+    /// The bytes of each element of a host tensor, in row-major order.
+    pub(super) fn elements(&self) -> Result<impl Iterator<Item = &[u8]>> {
+        self.buffer.check_host()?;
+        let size = self.dtype.size();
+        // SAFETY: these are the bytes of one element, which is initialised host memory.
+        Ok(self.layout.offsets().map(move |position| unsafe {
+            std::slice::from_raw_parts(self.buffer.ptr().add(position * size), size)
+        }))
+    }
+
+    /// A matrix's elements for writing. It needs what [`view_mut`](Self::view_mut) needs.
+    pub(crate) fn grid_mut(&mut self) -> Result<Grid<'_>> {
+        self.buffer.check_host()?;
+        self.buffer.check_writable()?;
+        // SAFETY: nothing else holds the memory, and it is borrowed mutably.
+        unsafe { self.grid_unchecked() }
+    }
+
+    /// # Safety
+    /// The elements are writable, and nothing else reads or writes them while the grid lives.
+    pub(crate) unsafe fn grid_unchecked(&self) -> Result<Grid<'_>> {
+        self.buffer.check_host()?;
+        self.buffer.wait(true)?;
+        overlap::check_disjoint(&[(&self.layout, self.dtype.size())], identity)?;
+        // SAFETY: the elements are distinct host memory, and the caller vouches for the rest.
+        unsafe { Grid::from_raw(self.buffer.ptr(), &self.layout, self.dtype.size()) }
     }
 
     fn check_mutable<T: Element>(&mut self) -> Result<()> {

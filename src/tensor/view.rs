@@ -30,13 +30,15 @@ impl<T: Element> Elements<T> {
         validate::alignment(base, align_of::<T>())?;
         if validate::has_invalid_patterns::<T>() {
             let (distinct, span) = (layout.without_repeats(), layout.span());
-            // Overlapping axes can give countless elements in a few bytes.
+            let size = size_of::<T>();
+            // SAFETY: the caller vouches for the elements, and for their span if they repeat.
+            let bytes =
+                |position| unsafe { std::slice::from_raw_parts(base.add(position * size), size) };
+            // Overlapping axes can address a few bytes billions of times, so check each byte once.
             if distinct.len() > span.len() {
-                // SAFETY: passed on from the caller, since elements repeat.
-                unsafe { validate::values::<T>(base, span) }?;
+                validate::values::<T>(span.map(bytes))?;
             } else {
-                // SAFETY: passed on from the caller.
-                unsafe { validate::values::<T>(base, distinct.offsets()) }?;
+                validate::values::<T>(distinct.offsets().map(bytes))?;
             }
         }
         Ok(Self { base: typed, layout })

@@ -2,6 +2,8 @@
 #![allow(dead_code, unreachable_pub, reason = "each test file uses a few of them")]
 
 pub mod arrays;
+pub mod options;
+pub mod random;
 
 use std::path::PathBuf;
 use std::sync::Arc;

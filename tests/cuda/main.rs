@@ -4,6 +4,7 @@
 #![cfg(all(feature = "cuda", target_os = "linux"))]
 
 mod arrays;
+mod columns;
 #[path = "../common/mod.rs"]
 mod common;
 mod counted;

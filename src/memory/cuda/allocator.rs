@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::cuda::{self, memory::Allocation};
+use crate::cuda;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::{Allocator, Block, Pool, Request};
@@ -37,14 +37,10 @@ impl CudaAllocator {
 
     /// The allocator for `device` when nobody chose one.
     pub(crate) fn default_for(device: Device) -> Result<Self> {
-        let ordinal = match device {
-            Device::Cuda(ordinal) => ordinal,
-            Device::CudaPinned | Device::CudaManaged => {
-                cuda::stream_for(device)?.context().ordinal() as u32
-            }
-            _ => return Err(Error::UnsupportedDevice { device }),
-        };
-        Ok(Self { device, ordinal })
+        match device {
+            Device::Cpu | Device::Other(_) => Err(Error::UnsupportedDevice { device }),
+            _ => Ok(Self { device, ordinal: cuda::ordinal_for(device)? }),
+        }
     }
 }
 
@@ -53,13 +49,7 @@ impl Allocator for CudaAllocator {
         if !self.device.serves(request.device()) {
             return Err(Error::UnsupportedDevice { device: request.device() });
         }
-        let slack = if request.align() > 256 { request.align() } else { 0 };
-        let size =
-            request.size().max(1).checked_add(slack).ok_or_else(|| request.out_of_memory())?;
-        let allocation = Allocation::new(cuda::context(self.ordinal)?, self.device, size)?;
-        let ptr = allocation.ptr().map_addr(|address| address.next_multiple_of(slack.max(1)));
-        // SAFETY: the memory is fresh, holds the range, and is freed by the closure.
-        Ok(unsafe { Block::from_raw(ptr, request.size(), self.device, move || drop(allocation)) })
+        Block::from_driver(self.ordinal, self.device, request)
     }
 }
 

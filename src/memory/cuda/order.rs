@@ -2,7 +2,6 @@
 
 use cudarc::driver::CudaStream;
 
-use crate::cuda;
 use crate::error::Result;
 use crate::memory::DeviceBuffer;
 
@@ -10,15 +9,12 @@ impl DeviceBuffer {
     /// Makes later work on `stream` wait for the transfers to and from this memory, without
     /// blocking. Call it before your own kernel uses [`device_ptr`](Self::device_ptr).
     pub fn order_before(&self, stream: &CudaStream) -> Result<()> {
-        self.fence()
-            .map_or(Ok(()), |fence| fence.precede(stream, true).map(|()| fence.mark_exported()))
+        self.lend_to(stream)
     }
 
     /// Counts the work that is now queued on `stream` as writing this memory, so that later
     /// transfers, exports and host reads wait for it.
     pub fn order_after(&self, stream: &CudaStream) -> Result<()> {
-        self.fence().map_or(Ok(()), |fence| {
-            cuda::enqueue(stream, || Ok(())).map(|done| fence.add_write(&done))
-        })
+        self.fence().map_or(Ok(()), |fence| fence.order_after(stream))
     }
 }

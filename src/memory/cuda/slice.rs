@@ -11,30 +11,12 @@ use cudarc::driver::{
     CudaContext, CudaSlice, DevicePtr, DeviceSlice, PinnedHostSlice, UnifiedSlice, ValidAsZeroBits,
 };
 
-use crate::cuda::{self, Fence, Held, check};
+use crate::cuda::{self, Fence, Slice, check};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::memory::DeviceBuffer;
-use crate::memory::owner::{Backing, Owner};
-
-/// A slice, and the context that it has to be dropped in.
-pub(crate) struct Slice {
-    pub(in crate::memory) value: Option<Arc<dyn Any + Send + Sync>>,
-    context: Held<CudaContext>,
-}
-
-impl Drop for Slice {
-    fn drop(&mut self) {
-        // cudarc frees without making the context current, which fails on another thread.
-        let value = std::cell::Cell::new(self.value.take());
-        cuda::insist(|| {
-            cuda::enter(&self.context, || {
-                drop(value.take());
-                Ok(())
-            })
-        });
-    }
-}
+use crate::memory::backing::Backing;
+use crate::memory::owner::Owner;
 
 fn adopt<S: Any + Send + Sync>(
     mut slice: S,
@@ -44,13 +26,12 @@ fn adopt<S: Any + Send + Sync>(
     address: impl FnOnce(&mut S) -> Result<*mut u8>,
 ) -> Result<DeviceBuffer, Rejected<S>> {
     let len = or_reject!(crate::layout::checked_size(len.checked_mul(size)), slice);
-    let settle =
+    let find_address =
         || cuda::synchronize(&context).and_then(|()| cuda::enter(&context, || address(&mut slice)));
-    let ptr = if len == 0 { std::ptr::null_mut() } else { or_reject!({ settle }(), slice) };
-    let backing =
-        Backing::Cuda(Slice { value: Some(Arc::new(slice)), context: Arc::clone(&context).into() });
+    let ptr = if len == 0 { std::ptr::null_mut() } else { or_reject!(find_address(), slice) };
+    let backing = Backing::Cuda(Slice::new(slice, Arc::clone(&context)));
     let mut owner = Owner::new(ptr, len, device, backing);
-    owner.fence = Fence::new(device, Some(context));
+    owner.fence = Fence::in_context(device, Some(context));
     Ok(DeviceBuffer::whole(owner))
 }
 

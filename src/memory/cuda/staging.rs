@@ -15,9 +15,9 @@ pub(crate) const CHUNK: usize = 16 << 20;
 const IN_FLIGHT: (usize, usize) = (3 * CHUNK, 64);
 
 /// Pieces whose upload may be running. Dropping one waits for that and returns it to its pool.
-fn travelling() -> MutexGuard<'static, VecDeque<DeviceBuffer>> {
-    static TRAVELLING: Mutex<VecDeque<DeviceBuffer>> = Mutex::new(VecDeque::new());
-    TRAVELLING.lock().unwrap_or_else(PoisonError::into_inner)
+fn in_flight() -> MutexGuard<'static, VecDeque<DeviceBuffer>> {
+    static PIECES: Mutex<VecDeque<DeviceBuffer>> = Mutex::new(VecDeque::new());
+    PIECES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) fn acquire(ordinal: u32, len: usize) -> Result<Block> {
@@ -32,7 +32,7 @@ pub(super) fn acquire(ordinal: u32, len: usize) -> Result<Block> {
 
 /// The oldest piece, if it has arrived or has to be waited for.
 fn take_oldest() -> Option<DeviceBuffer> {
-    let mut pieces = travelling();
+    let mut pieces = in_flight();
     let full = pieces.len() >= IN_FLIGHT.1
         || pieces.iter().map(DeviceBuffer::len).sum::<usize>() >= IN_FLIGHT.0;
     let arrived =
@@ -42,13 +42,13 @@ fn take_oldest() -> Option<DeviceBuffer> {
 
 /// Keeps a piece until its upload has ended, so that the caller need not wait.
 pub(super) fn retire(piece: DeviceBuffer) {
-    travelling().push_back(piece);
+    in_flight().push_back(piece);
 }
 
 /// Waits for uploads from pageable memory, and frees the pinned memory that is kept for transfers:
 /// at most 128 MiB for each device, and 64 MiB in flight. Later transfers allocate it again.
 pub fn release_cuda_staging() {
-    let pieces = std::mem::take(&mut *travelling());
+    let pieces = std::mem::take(&mut *in_flight());
     drop(pieces);
     release_pinned_pools();
 }

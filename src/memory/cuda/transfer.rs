@@ -7,7 +7,7 @@ use super::staging::{self, CHUNK};
 use crate::cuda::{self, Stream, memory};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernel::{self, Out};
+use crate::kernel::Out;
 use crate::memory::{Block, DeviceBuffer};
 
 /// A buffer that is being written from its start to its end, on one stream.
@@ -34,7 +34,7 @@ impl Transfer {
             (_, device) => return Err(Error::UnsupportedDevice { device }),
         };
         let Some(stream) = chosen else { return cuda::default_stream(ordinal) };
-        match Device::Cuda(stream.context().ordinal() as u32) {
+        match Device::Cuda(cuda::ordinal(stream)) {
             device if device == from || device == to => Ok(Arc::clone(stream)),
             device => Err(Error::invalid(format!(
                 "a stream of {device} cannot copy from {from} to {to}; use one of either device"
@@ -54,7 +54,7 @@ impl Transfer {
     }
 
     fn ordinal(&self) -> u32 {
-        self.stream.context().ordinal() as u32
+        cuda::ordinal(&self.stream)
     }
 
     fn take(&mut self, len: usize) -> DeviceBuffer {
@@ -67,15 +67,10 @@ impl Transfer {
     pub(crate) fn push(&mut self, source: &DeviceBuffer) -> Result<()> {
         match (source.device(), self.target.device()) {
             _ if source.is_empty() => Ok(()),
-            (Device::Cpu, _) => source.as_slice::<u8>()?.chunks(CHUNK).try_for_each(|chunk| {
-                // SAFETY: the copy writes every byte.
-                unsafe {
-                    self.push_with(chunk.len(), |out| {
-                        kernel::threads::copy(chunk, out);
-                        Ok(())
-                    })
-                }
-            }),
+            (Device::Cpu, _) => source
+                .as_slice::<u8>()?
+                .chunks(CHUNK)
+                .try_for_each(|chunk| self.push_with(chunk.len(), |out| out.push_large(chunk))),
             (_, Device::Cpu) => self.download(source),
             _ => {
                 let target = self.take(source.len());
@@ -85,16 +80,12 @@ impl Transfer {
     }
 
     /// Appends `len` bytes that `write` makes on the host, to a target on a device.
-    ///
-    /// # Safety
-    /// When `write` succeeds, it has written every byte.
-    pub(crate) unsafe fn push_with(
+    pub(crate) fn push_with(
         &mut self,
         len: usize,
-        write: impl FnOnce(&mut Out) -> Result<()>,
+        write: impl FnOnce(&mut Out<'_>) -> Result<()>,
     ) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        let piece = unsafe { staging::acquire(self.ordinal(), len)?.init(write) }?;
+        let piece = staging::acquire(self.ordinal(), len)?.fill(write)?;
         self.push(&piece)?;
         staging::retire(piece);
         Ok(())
@@ -115,7 +106,7 @@ impl Transfer {
         let target = self.take(rows * width);
         // SAFETY: the runs lie in `source`, and `ordered` keeps both buffers and holds writers off.
         ordered(&self.stream, Some(source), &target, || unsafe {
-            memory::copy_rows(&self.stream, source.ptr(), target.ptr(), rows, width, pitch)
+            memory::copy_rows(&self.stream, source.ptr(), target.ptr(), [rows, width, pitch])
         })
     }
 
@@ -165,10 +156,8 @@ impl Transfer {
     fn land(&mut self, piece: &DeviceBuffer) -> Result<()> {
         let (bytes, target) = (piece.as_slice::<u8>()?, self.take(piece.len()));
         // SAFETY: the range is host memory of the target, which nothing else can reach yet.
-        kernel::threads::copy(bytes, unsafe {
-            std::slice::from_raw_parts_mut(target.ptr().cast(), target.len())
-        });
-        Ok(())
+        let target = unsafe { std::slice::from_raw_parts_mut(target.ptr().cast(), target.len()) };
+        Out::fill(target, |out| out.push_large(bytes)).map(drop)
     }
 }
 
@@ -199,7 +188,7 @@ fn ordered(
     }
     let [source, target] = [source, Some(target)]
         .map(|buffer| buffer.map(|buffer| buffer.fence().expect("CUDA's memory has a fence")));
-    source.map_or(Ok(()), |fence| fence.precede(stream, false))?;
+    source.map_or(Ok(()), |fence| fence.order_before(stream, false))?;
     let done = cuda::enqueue(stream, work)?;
     source.inspect(|fence| fence.add_read(&done));
     target.inspect(|fence| fence.add_write(&done));

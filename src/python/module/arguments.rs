@@ -1,6 +1,6 @@
 //! Python's arguments as our options.
 
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyString, PyType};
 
@@ -12,13 +12,26 @@ pub(super) type Argument<'py> = Option<Bound<'py, PyAny>>;
 pub(super) fn options(
     dtype: Argument<'_>,
     fill: Argument<'_>,
+    shape: Argument<'_>,
     copy: Option<bool>,
 ) -> PyResult<Options> {
+    let (fill, fill_is_rounded) = fill.as_ref().map(scalar).transpose()?.unzip();
     Ok(Options {
         dtype: dtype.as_ref().map(self::dtype).transpose()?,
-        fill: fill.as_ref().map(scalar).transpose()?,
+        fill,
+        fill_is_rounded: fill_is_rounded.unwrap_or(false),
+        row_shape: shape.map(|shape| lengths("shape", &shape)).transpose()?.map(Into::into),
         ..Options::new().copy(copy_policy(copy))
     })
+}
+
+/// One length, or a sequence of them in which `None` leaves an axis free.
+fn lengths(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<Option<usize>>> {
+    let Ok(items) = value.try_iter() else { return Ok(vec![Some(count(argument, value)?)]) };
+    let length =
+        |item: Bound<'_, PyAny>| (!item.is_none()).then(|| count(argument, &item)).transpose();
+    // One more than any shape has, so that an endless iterator meets the limit on the rank.
+    items.take(crate::layout::MAX_RANK + 1).map(|item| length(item?)).collect()
 }
 
 /// A name, or a type of Python, NumPy, PyTorch, JAX, pyarrow or Polars, which print as names.
@@ -41,16 +54,42 @@ pub(super) fn dtype(value: &Bound<'_, PyAny>) -> PyResult<DType> {
         .ok_or_else(|| PyTypeError::new_err(format!("{name:?} is not a `dtype`; give a name such as \"float32\", or a NumPy or PyTorch dtype in native byte order")))
 }
 
-pub(super) fn scalar(value: &Bound<'_, PyAny>) -> PyResult<Scalar> {
-    (value.extract::<i64>().map(Scalar::Int))
-        .or_else(|_| value.extract::<u64>().map(Scalar::UInt))
-        .or_else(|_| value.extract::<f64>().map(Scalar::Float))
-        .map_err(|_| {
-            PyTypeError::new_err(format!(
+/// A fill, and whether it is only the nearest float to the caller's number.
+fn scalar(value: &Bound<'_, PyAny>) -> PyResult<(Scalar, bool)> {
+    let integer = |value: &Bound<'_, PyAny>| {
+        value.extract().map(Scalar::Int).or_else(|_| value.extract().map(Scalar::UInt)).ok()
+    };
+    if value.is_exact_instance_of::<PyFloat>() {
+        return Ok((Scalar::Float(value.extract()?), false));
+    }
+    if let Some(integer) = integer(value) {
+        return Ok((integer, false));
+    }
+    let too_large = || "`fill` is too large for any `dtype`; choose a smaller one";
+    let float: f64 = value.extract().map_err(|error: PyErr| {
+        match error.is_instance_of::<PyOverflowError>(value.py()) {
+            true => PyValueError::new_err(too_large()),
+            false => PyTypeError::new_err(format!(
                 "`fill` has to be a real number, not {}",
                 type_name(value)
-            ))
-        })
+            )),
+        }
+    })?;
+    // Python compares a `Decimal`, a `Fraction` or a large integer with a float exactly.
+    let is_exact = |number: &Bound<'_, PyAny>| value.eq(number).unwrap_or(false);
+    if float.is_nan()
+        || !value.hasattr("as_integer_ratio")?
+        || is_exact(&PyFloat::new(value.py(), float))
+    {
+        return Ok((Scalar::Float(float), false));
+    }
+    if float.is_infinite() {
+        return Err(PyValueError::new_err(too_large()));
+    }
+    let whole = value.py().get_type::<PyInt>().call1((value,))?;
+    Ok(integer(&whole)
+        .filter(|_| is_exact(&whole))
+        .map_or((Scalar::Float(float), true), |whole| (whole, false)))
 }
 
 /// A name, or a device of PyTorch, which prints as one.
@@ -83,14 +122,14 @@ pub(super) fn order(value: &str) -> PyResult<Order> {
 }
 
 pub(super) fn padding(
-    length: Option<isize>,
+    length: Argument<'_>,
     side: &str,
     truncate: Argument<'_>,
 ) -> PyResult<PadOptions> {
     let sides = [("left", Side::Left), ("right", Side::Right)];
     let mut padding = PadOptions::new().side(choose("side", side, &sides)?);
     if let Some(length) = length {
-        padding = padding.length(count("length", length)?);
+        padding = padding.length(count("length", &length)?);
     }
     Ok(match truncate {
         Some(side) if !side.is_instance_of::<PyBool>() => {
@@ -101,10 +140,22 @@ pub(super) fn padding(
     })
 }
 
-pub(super) fn count(argument: &str, value: isize) -> PyResult<usize> {
-    usize::try_from(value).map_err(|_| {
-        PyValueError::new_err(format!("`{argument}` is {value}, and cannot be negative"))
-    })
+pub(super) fn count(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
+    match value.extract::<isize>().map(usize::try_from) {
+        Ok(Ok(count)) => Ok(count),
+        Ok(Err(_)) => {
+            Err(PyValueError::new_err(format!("`{argument}` is {value}, and cannot be negative")))
+        }
+        Err(error) if error.is_instance_of::<PyOverflowError>(value.py()) => {
+            Err(PyValueError::new_err(format!(
+                "`{argument}` is {value}; choose a number from 0 to {}",
+                isize::MAX
+            )))
+        }
+        Err(_) => {
+            Err(PyTypeError::new_err(format!("`{argument}` has to be an integer, not {value:?}")))
+        }
+    }
 }
 
 /// Any iterable of names but a string, whose letters would be taken for them.

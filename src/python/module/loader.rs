@@ -5,21 +5,42 @@ use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::{PyRuntimeError, PyTypeError};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator, PyTuple};
 
 use super::arguments;
-use crate::loader::schedule::Chunks;
+use crate::loader::schedule::Stream;
 use crate::loader::{Epoch, Loader, LoaderOptions, Output};
-use crate::python::capsules::columns;
+use crate::memory::{Allocator, Pool, scope};
 use crate::python::feed::{Feed, FeedState};
-use crate::python::run;
 use crate::python::source::Source;
+use crate::python::{POOL, run};
+use crate::table::batch::{Batch, columns};
 use crate::{Device, Error, Table};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// All loaders for a device share its pool, so that one cap holds and `release_memory` reaches it.
+static DEVICE_POOLS: Mutex<Vec<(Device, Arc<Pool>)>> = Mutex::new(Vec::new());
+
+fn pool(device: Device) -> Result<Arc<dyn Allocator>, Error> {
+    if device == Device::Cpu {
+        return Ok(POOL.clone());
+    }
+    let (new, mut pools) = (Arc::new(scope::result_pool(device)?), lock(&DEVICE_POOLS));
+    if let Some((_, pool)) = pools.iter().find(|(own, _)| *own == device) {
+        return Ok(pool.clone());
+    }
+    pools.push((device, new.clone()));
+    Ok(new)
+}
+
+pub(super) fn trim_device_pools() {
+    let pools = lock(&DEVICE_POOLS).clone();
+    pools.iter().for_each(|(_, pool)| pool.trim(0));
 }
 
 #[pyclass(name = "Loader", module = "arrow_device._native")]
@@ -30,7 +51,7 @@ fn explain(py: Python<'_>, error: Error) -> PyErr {
     let advice = match error {
         Error::Null { .. } | Error::Fill { .. } => "Output.column(fill=...)",
         Error::Cast { .. } => "Output.column(dtype=...)",
-        Error::Ragged { .. } => "Output.padded()",
+        Error::Ragged { hint, .. } if hint.contains("`pad`") => "Output.padded()",
         _ => return error.into(),
     };
     let error = PyErr::from(error);
@@ -54,12 +75,8 @@ fn output(name: String, spec: &Bound<'_, PyAny>) -> PyResult<Output> {
         }
         _ => Output::column(column()?),
     };
-    if let Some(dtype) = optional("_dtype")? {
-        output = output.dtype(arguments::dtype(&dtype)?);
-    }
-    if let Some(fill) = optional("_fill")? {
-        output = output.fill(arguments::scalar(&fill)?);
-    }
+    output.options =
+        arguments::options(optional("_dtype")?, optional("_fill")?, optional("_shape")?, None)?;
     Ok(output.named(name))
 }
 
@@ -68,12 +85,7 @@ impl PyLoader {
     /// `table` is `None` for a stream. `settings` has the Python class's arguments as attributes.
     #[new]
     fn new(table: Option<Table>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let count = |name| {
-            let value = settings.getattr(name)?;
-            let wrong =
-                |_| PyTypeError::new_err(format!("`{name}` has to be an integer, not {value:?}"));
-            arguments::count(name, value.extract().map_err(wrong)?)
-        };
+        let count = |name| arguments::count(name, &settings.getattr(name)?);
         let mut options = LoaderOptions::new(count("batch_size")?)
             .shuffle(settings.getattr("shuffle")?.is_truthy()?)
             .seed(settings.getattr("seed")?.extract()?)
@@ -91,12 +103,13 @@ impl PyLoader {
         let loader = run(settings.py(), || {
             Ok(match table {
                 Some(table) => Loader::from_table(table, options),
-                None => Loader::from_chunks(
+                None => Loader::from_streams(
                     || Err(Error::invalid("each epoch is given its stream")),
                     options,
                 ),
             })
         })?;
+        let loader = loader.and_then(|loader| loader.with_pool(pool));
         Ok(Self(Mutex::new(loader.map_err(|error| explain(settings.py(), error))?)))
     }
 
@@ -127,7 +140,7 @@ impl PyLoader {
 fn open(
     stream: &Bound<'_, PyAny>,
     rest: Option<Bound<'_, PyIterator>>,
-) -> PyResult<(Chunks, Option<Arc<FeedState>>)> {
+) -> PyResult<(Stream, Option<Arc<FeedState>>)> {
     let source = if rest.is_some() { Feed::import(stream)?.into() } else { Source::new(stream)? };
     let (field, array, stream, feed) = match source {
         Source::Array(array) => (array.field().clone(), Some(array), None, rest.map(Feed::new)),
@@ -140,8 +153,9 @@ fn open(
         .into_iter()
         .chain(stream.into_iter().flatten())
         .chain(feed.into_iter().flatten());
-    let batches = Box::new(batches.map(|batch| batch?.to_device(Device::Cpu)?.to_data()));
-    Ok((Chunks { fields, batches }, state))
+    let batches =
+        Box::new(batches.map(|batch| Batch::from_device_array(batch?.to_device(Device::Cpu)?)));
+    Ok((Stream { fields, batches }, state))
 }
 
 #[pyclass(name = "Epoch", module = "arrow_device._native", weakref)]
@@ -160,15 +174,8 @@ impl PyEpoch {
     fn epoch(&mut self) -> &mut Option<Epoch> {
         self.epoch.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
-}
 
-#[pymethods]
-impl PyEpoch {
-    fn __iter__(slf: PyRef<'_, Self>) -> PyRef<'_, Self> {
-        slf
-    }
-
-    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+    fn next<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
         if self.process != std::process::id() {
             return Err(PyRuntimeError::new_err(
                 "this epoch was started before a fork; iterate over the loader again",
@@ -193,6 +200,22 @@ impl PyEpoch {
             }
         }
         Ok(None)
+    }
+}
+
+#[pymethods]
+impl PyEpoch {
+    fn __iter__(slf: Bound<'_, Self>) -> Bound<'_, Self> {
+        slf
+    }
+
+    fn __next__<'py>(slf: &Bound<'py, Self>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let busy = |_| {
+            PyRuntimeError::new_err(
+                "another thread is reading this epoch; take turns under a lock, or give each thread a loader with its own `rank`",
+            )
+        };
+        slf.try_borrow_mut().map_err(busy)?.next(slf.py())
     }
 
     /// A source often refers to the object that holds its epoch.

@@ -1,18 +1,18 @@
 //! `arrow_device._native`, the module in the wheel.
 
 mod arguments;
+mod integers;
 mod loader;
+mod ragged;
 mod to_arrow;
 mod to_tensors;
+mod unpickle;
 
 use std::sync::Arc;
 
-use dlpark::ffi::{DLPACK_MAJOR_VERSION, DLPackExchangeAPI};
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
 
-use super::{POOL, type_name};
+use super::POOL;
 use crate::memory::{Allocator, scope};
 
 /// An allocator, or the lack of one, for `use_allocator` to set and restore.
@@ -27,32 +27,7 @@ impl PyAllocator {
         if framework.is_none() {
             return Ok(Self(None));
         }
-        let class = framework.getattr_opt("Tensor")?.unwrap_or_else(|| framework.clone());
-        let refusal = || {
-            PyTypeError::new_err(format!(
-                "{} offers no allocator through DLPack's C exchange API; PyTorch 2.10 and later does",
-                type_name(framework)
-            ))
-        };
-        let capsule = class.getattr_opt("__dlpack_c_exchange_api__")?.ok_or_else(refusal)?;
-        let mut api = capsule
-            .cast::<PyCapsule>()?
-            .pointer_checked(Some(c"dlpack_exchange_api"))?
-            .cast::<DLPackExchangeAPI>()
-            .as_ptr();
-        // SAFETY: by its name the capsule holds a chain of tables that live as long as the process,
-        // each starting with its header. The allocator of a known version keeps DLPack's contract
-        // and gives new memory. Device work that a framework may have left on it is waited for.
-        unsafe {
-            while !api.is_null() && (*api).header.version.major != DLPACK_MAJOR_VERSION {
-                api = (*api).header.prev_api.cast();
-            }
-            api.as_ref()
-                .and_then(|api| crate::env::from_dlpack_allocator(api.managed_tensor_allocator))
-                .map(Some)
-                .map(Self)
-                .ok_or_else(refusal)
-        }
+        super::dlpack::allocator_of(framework).map(Some).map(Self)
     }
 
     /// Makes this the thread's allocator, and returns the previous one.
@@ -63,16 +38,19 @@ impl PyAllocator {
 
 /// Limits how many threads work on one copy, the caller's included. 0 restores one for each core.
 #[pyfunction]
-fn set_max_threads(threads: isize) -> PyResult<()> {
+fn set_max_threads(threads: &Bound<'_, PyAny>) -> PyResult<()> {
     arguments::count("threads", threads).map(crate::set_max_threads)
 }
 
-/// Frees the memory that is kept for later results (at most 512 MiB) and CUDA transfers.
+/// Frees the memory that is kept for CUDA transfers, and for later results and batches: at most
+/// 512 MiB on each device.
 #[pyfunction]
 fn release_memory(py: Python<'_>) {
     py.detach(|| {
         POOL.trim(0);
+        loader::trim_device_pools();
         crate::release_cuda_staging();
+        crate::memory::trim_heap();
     });
 }
 
@@ -84,14 +62,15 @@ mod _native {
     use super::{
         PyAllocator,
         loader::{PyEpoch, PyLoader, wait_for_loaders},
+        ragged::PyRagged,
         release_memory, set_max_threads,
         to_arrow::{from_matrix, from_ragged, to_arrow, to_device, unpad},
-        to_tensors::{PyRagged, from_dlpack, pad, take, to_matrix, to_ragged, to_tensor, validity},
+        to_tensors::{from_dlpack, pad, take, to_matrix, to_ragged, to_tensor, validity},
+        unpickle::unpickle,
     };
     #[pymodule_export]
     use crate::python::{
         array::{PyArray, PyBatch},
-        pickle::unpickle,
         tensor::PyTensor,
     };
 

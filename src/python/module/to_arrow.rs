@@ -1,17 +1,15 @@
 //! The functions that make Arrow data, and the one that moves either kind.
 
-use arrow_array::{Array, ArrayRef, new_empty_array};
 use pyo3::prelude::*;
 
 use super::arguments::{self, Argument};
-use super::to_tensors::integers;
+use super::integers::integers;
 use crate::error::Result;
-use crate::memory::vec_with_capacity;
 use crate::python::array::{PyArray, PyBatch};
-use crate::python::capsules::columns;
 use crate::python::source::{Chunked, Source};
-use crate::python::tensor::PyTensor;
-use crate::python::{copy_policy, dlpack, run};
+use crate::python::tensor::{PyTensor, import};
+use crate::python::{copy_policy, run};
+use crate::table::batch::columns;
 use crate::{ArrowOptions, CopyPolicy, DType, Device, DeviceArray, Options, Ragged, Tensor};
 
 /// Any DLPack object as an Arrow array with one row for each index of its first axis.
@@ -33,7 +31,7 @@ pub(super) fn to_arrow(
         kind: kind.map(arguments::kind).transpose()?,
         ..ArrowOptions::new().permuted(permuted).bool8(bool8).copy(copy_policy(copy))
     };
-    let (py, (mut tensor, _)) = (tensor.py(), dlpack::import(tensor, copy != Some(false))?);
+    let (py, (mut tensor, _)) = (tensor.py(), import(tensor, copy != Some(false))?);
     if let Some(names) = dim_names {
         tensor = tensor.with_dim_names(arguments::names("dim_names", &names)?)?;
     }
@@ -49,11 +47,8 @@ pub(super) fn from_matrix(
     names: &Bound<'_, PyAny>,
     copy: Option<bool>,
 ) -> PyResult<PyBatch> {
-    let (py, (matrix, _), names) = (
-        matrix.py(),
-        dlpack::import(matrix, copy != Some(false))?,
-        arguments::names("names", names)?,
-    );
+    let (py, (matrix, _), names) =
+        (matrix.py(), import(matrix, copy != Some(false))?, arguments::names("names", names)?);
     let batch = run(py, || {
         let on_host = matrix.to_device_with(
             Device::Cpu,
@@ -115,29 +110,6 @@ pub(super) fn from_ragged(
     })
 }
 
-impl Chunked {
-    fn into_array(mut self) -> Result<DeviceArray> {
-        if self.chunks.len() == 1 {
-            return Ok(self.chunks.remove(0));
-        }
-        let chunks = self
-            .chunks
-            .iter()
-            .map(|chunk| chunk.to_device(Device::Cpu)?.to_checked_arrow())
-            .collect::<Result<Vec<_>>>()?;
-        // Arrow aborts where it cannot allocate, so the room is tried first.
-        let size = |chunk: &ArrayRef| chunk.to_data().get_slice_memory_size().unwrap_or(0);
-        std::hint::black_box(vec_with_capacity::<u8>(
-            chunks.iter().map(size).fold(0, usize::saturating_add),
-        )?);
-        let array = match &chunks.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>()[..] {
-            [] => new_empty_array(self.field.data_type()),
-            chunks => arrow_select::concat::concat(chunks)?,
-        };
-        Ok(DeviceArray::from_arrow(self.field, array)?)
-    }
-}
-
 /// A tensor, an Arrow array or a table on `device`: "cpu", "cuda:N", "cuda_pinned" or "cuda_managed".
 ///
 /// Data that is there already is not copied, except that chunks are joined. An upload may still be
@@ -149,7 +121,10 @@ pub(super) fn to_device<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, device) = (data.py(), arguments::device(device)?);
     if let Some(source) = Source::find(data)? {
-        let array = run(py, || source.read()?.into_array()?.to_device(device))?;
+        let array = run(py, || {
+            let Chunked { field, chunks } = source.read()?;
+            DeviceArray::join(field, chunks)?.to_device(device)
+        })?;
         // Some libraries call their tables nullable.
         let is_table = columns(array.field()).is_ok()
             && array.null_count() == Some(0)
@@ -160,7 +135,7 @@ pub(super) fn to_device<'py>(
             array.into_pyobject(py)
         };
     }
-    let (tensor, _) = dlpack::import(data, true)?;
+    let (tensor, _) = import(data, true)?;
     if data.is_instance_of::<PyTensor>() && tensor.device().serves(device) {
         return Ok(data.clone());
     }

@@ -5,10 +5,10 @@ use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 
-use super::{Description, Memory};
 use crate::dtype::{DType, Element, dtype_of};
 use crate::error::{Error, Result};
 use crate::layout::Layout;
+use crate::memory::DeviceBuffer;
 use crate::tensor::{View, ViewMut};
 
 /// Memory of your own that the host reaches only while a range of it is mapped.
@@ -38,18 +38,24 @@ impl Drop for Mapping<'_> {
     }
 }
 
+pub(super) enum Memory {
+    Buffer(DeviceBuffer),
+    Mapped(Box<dyn MappedMemory>),
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Place<'a> {
-    pub(super) description: &'a Description,
+    pub(super) dtype: DType,
+    pub(super) layout: &'a Layout,
     pub(super) memory: &'a Memory,
 }
 
 impl<'a> Place<'a> {
     /// The base address, the layout from there, and the mapping that has to outlive their use.
     fn open<T: Element>(self, mutable: bool) -> Result<(*mut u8, Layout, Option<Mapping<'a>>)> {
-        let Description { dtype, layout, .. } = self.description;
-        if *dtype != dtype_of::<T>() {
-            return Err(Error::WrongDType { expected: T::DTYPE, found: *dtype });
+        let Self { dtype, layout, .. } = self;
+        if dtype != dtype_of::<T>() {
+            return Err(Error::WrongDType { expected: T::DTYPE, found: dtype });
         }
         let memory = match self.memory {
             Memory::Buffer(buffer) => return Ok((buffer.ptr(), layout.clone(), None)),
@@ -101,12 +107,12 @@ impl<'a> Part<'a> {
 
     /// The element type.
     pub fn dtype(&self) -> DType {
-        self.0.description.dtype
+        self.0.dtype
     }
 
     /// The layout in its allocation.
     pub fn layout(&self) -> &Layout {
-        &self.0.description.layout
+        self.0.layout
     }
 
     /// Opens the tensor for writing.

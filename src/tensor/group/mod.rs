@@ -25,8 +25,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use self::guard::Place;
 pub use self::guard::{MappedMemory, Part, ReadGuard, WriteGuard};
+use self::guard::{Memory, Place};
 use super::Tensor;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Rejected, Result, or_reject};
@@ -59,11 +59,6 @@ struct Allocation {
     memory: Memory,
     /// How many descriptions name it.
     tensors: usize,
-}
-
-enum Memory {
-    Buffer(DeviceBuffer),
-    Mapped(Box<dyn MappedMemory>),
 }
 
 struct Description {
@@ -254,7 +249,11 @@ impl Group {
     }
 
     fn place(&self, id: TensorId) -> Result<Place<'_>> {
-        self.tensor(id).map(|(description, memory)| Place { description, memory })
+        self.tensor(id).map(|(Description { dtype, layout, .. }, memory)| Place {
+            dtype: *dtype,
+            layout,
+            memory,
+        })
     }
 }
 

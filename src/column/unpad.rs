@@ -1,17 +1,17 @@
 //! A padded tensor and its mask as lists again.
 
-use crate::column::Ragged;
-use crate::column::reader::advance;
+use super::ragged::Ragged;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
-use crate::kernel::{self, threads};
+use crate::kernel::Out;
 use crate::memory::{Request, scope, vec_with_capacity};
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 impl Ragged {
     /// The reverse of [`Column::pad`](crate::Column::pad) for lists: row `i` has the items
-    /// `values[i, j]` for which `mask[i, j]` is true, or 1. Only the options' allocator is used.
+    /// `values[i, j]` for which `mask[i, j]` is true, or 1. Of the options, it uses the allocator, and
+    /// refuses to do without a copy.
     pub fn from_padded(values: &Tensor, mask: &Tensor, options: &Options) -> Result<Self> {
         options.copy.decide(Some(CopyReason::NotContiguous))?;
         let [rows, length] = mask.layout.dims()?;
@@ -43,28 +43,27 @@ impl Ragged {
             values.buffer.allocator(),
         )?;
 
-        let write = |items: std::ops::Range<usize>, mut out: &mut kernel::Out| {
+        let write = |items: std::ops::Range<usize>, out: &mut Out<'_>| {
             let first = offsets.partition_point(|&offset| offset as usize <= items.start) - 1;
             let (mut skip, mut position) = (items.start - offsets[first] as usize, first * length);
-            while !out.is_empty() {
+            while out.remaining() > 0 {
                 let changed = || Error::invalid("the mask changed while it was read");
                 position +=
                     mask[position..].iter().position(|&flag| flag != 0).ok_or_else(changed)?;
                 let run = mask[position..]
                     .iter()
-                    .take(skip + out.len() / item_bytes)
+                    .take(skip + out.remaining() / item_bytes)
                     .take_while(|&&flag| flag != 0)
                     .count();
                 let skipped = skip.min(run);
                 let items =
                     &source[(position + skipped) * item_bytes..(position + run) * item_bytes];
-                kernel::write(items, advance(&mut out, items.len()));
+                out.push(items);
                 (skip, position) = (skip - skipped, position + run);
             }
             Ok(())
         };
-        // SAFETY: `write` goes on until all of its part is written.
-        let buffer = unsafe { block.init(|out| threads::for_rows(out, shape[0], write)) }?;
+        let buffer = block.fill(|out| out.share_rows(shape[0], 1, write))?;
         let dtype = if i32::try_from(shape[0]).is_ok() { DType::I32 } else { DType::I64 };
         let offsets = Tensor::from(offsets)
             .contiguous_with(&options.clone().dtype(dtype).copy(CopyPolicy::Always))?;

@@ -10,7 +10,6 @@ use arrow_schema::{ArrowError, FieldRef};
 use super::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream, describe, device_of};
 use super::schema::{export_field, import_field};
 use super::{DeviceArray, batch_field};
-use crate::column::reader::check_type;
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::unwind;
@@ -116,7 +115,7 @@ impl Iterator for DeviceStream {
     fn next(&mut self) -> Option<Self::Item> {
         let mut arrays = self.arrays.take()?;
         let array = arrays.next()?.and_then(|array| {
-            check_type(&self.field, array.field.data_type())?;
+            array.check_field(&self.field)?;
             if describe(array.device).0 != describe(self.device).0
                 && !array.device.serves(self.device)
             {

@@ -4,12 +4,13 @@
 //! [`DeviceArray`](crate::DeviceArray) and [`DeviceStream`](crate::DeviceStream) make and take them
 //! with `into_ffi` and `from_ffi`. Dropping one releases it.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt;
 
 use arrow_array::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
 use dlpark::ffi::{DLDevice, DLDeviceType};
 
+use super::types::check_nesting;
 use crate::device::Device;
 use crate::error::{Error, Result};
 
@@ -27,6 +28,61 @@ pub(crate) struct RawArray {
     pub(super) dictionary: *mut RawArray,
     pub(super) release: Option<unsafe extern "C" fn(*mut RawArray)>,
     pub(super) private_data: *mut c_void,
+}
+
+/// What one of our exported arrays holds. Each child has its own, since a consumer may move it out.
+struct Exported {
+    _holder: Box<dyn Send>,
+    buffers: Vec<*const c_void>,
+    _children: Vec<RawArray>,
+    child_pointers: Vec<*mut RawArray>,
+}
+
+impl RawArray {
+    /// An empty array over these buffers, which `holder` keeps alive. Its drop must not unwind.
+    /// With `has_dictionary`, that is the last child.
+    pub(super) fn export(
+        buffers: Vec<*const c_void>,
+        mut children: Vec<Self>,
+        has_dictionary: bool,
+        holder: Box<dyn Send>,
+    ) -> Self {
+        let first = children.as_mut_ptr();
+        let mut child_pointers: Vec<_> =
+            (0..children.len()).map(|index| first.wrapping_add(index)).collect();
+        let dictionary = if has_dictionary { child_pointers.pop() } else { None };
+        let mut private =
+            Exported { _holder: holder, buffers, _children: children, child_pointers };
+        Self {
+            length: 0,
+            null_count: 0,
+            offset: 0,
+            n_buffers: private.buffers.len() as i64,
+            n_children: private.child_pointers.len() as i64,
+            buffers: private.buffers.as_mut_ptr(),
+            children: private.child_pointers.as_mut_ptr(),
+            dictionary: dictionary.unwrap_or(std::ptr::null_mut()),
+            release: Some(RELEASE),
+            private_data: Box::into_raw(Box::new(private)).cast(),
+        }
+    }
+
+    /// Whether [`export`](Self::export) made it.
+    pub(super) fn is_own(&self) -> bool {
+        self.release.is_some_and(|release| std::ptr::fn_addr_eq(release, RELEASE))
+    }
+}
+
+/// A static, because a function can have several addresses.
+static RELEASE: unsafe extern "C" fn(*mut RawArray) = release;
+
+unsafe extern "C" fn release(array: *mut RawArray) {
+    // SAFETY: the consumer passes a live array of ours, once. Dropping the children releases those
+    // that it has not moved out, and the holder's drop does not unwind.
+    unsafe {
+        drop(Box::from_raw((*array).private_data.cast::<Exported>()));
+        (*array).release = None;
+    }
 }
 
 impl Drop for RawArray {
@@ -55,6 +111,12 @@ unsafe impl Send for ArrowDeviceArray {}
 unsafe impl Sync for ArrowDeviceArray {}
 
 impl ArrowDeviceArray {
+    /// An array that is ready.
+    pub(super) fn new(array: RawArray, device: Device) -> Self {
+        let (device_type, device_id) = describe(device);
+        Self { array, device_id, device_type, sync_event: std::ptr::null_mut(), reserved: [0; 3] }
+    }
+
     /// A released array, for a producer to fill in.
     pub fn empty() -> Self {
         FFI_ArrowArray::empty().into()
@@ -97,9 +159,7 @@ impl ArrowDeviceArray {
 impl From<FFI_ArrowArray> for ArrowDeviceArray {
     fn from(array: FFI_ArrowArray) -> Self {
         // SAFETY: both types are C's `ArrowArray`.
-        let array = unsafe { std::mem::transmute::<FFI_ArrowArray, RawArray>(array) };
-        let (device_type, device_id) = describe(Device::Cpu);
-        Self { array, device_id, device_type, sync_event: std::ptr::null_mut(), reserved: [0; 3] }
+        Self::new(unsafe { std::mem::transmute::<FFI_ArrowArray, RawArray>(array) }, Device::Cpu)
     }
 }
 
@@ -117,6 +177,73 @@ pub(super) fn device_of(device_type: i32, id: i64) -> Result<Device> {
             Ok(DLDevice { device_type, device_id }.into())
         }
         _ => Err(Error::descriptor(format!("no device has type {device_type} and id {id}"))),
+    }
+}
+
+/// The start of C's `ArrowSchema`. `FFI_ArrowSchema` has the same layout, and shows its text only
+/// by checking or copying it.
+#[repr(C)]
+struct RawSchema {
+    format: *const c_char,
+    name: *const c_char,
+    metadata: *const c_char,
+    flags: i64,
+    n_children: i64,
+    children: *const *const RawSchema,
+    dictionary: *const RawSchema,
+}
+
+/// Everything that a schema says, such that different schemas give different bytes.
+pub(super) fn fingerprint(schema: &FFI_ArrowSchema) -> Result<Vec<u8>> {
+    if schema.release().is_none() {
+        return Err(Error::descriptor("the schema has been released"));
+    }
+    let mut bytes = Vec::with_capacity(1000);
+    // SAFETY: a live `FFI_ArrowSchema` follows the specification, and starts with a `RawSchema`.
+    unsafe { flatten(std::ptr::from_ref(schema).cast(), 0, &mut bytes) }?;
+    Ok(bytes)
+}
+
+/// # Safety
+/// Every pointer in the tree is null or as the specification has it.
+unsafe fn flatten(schema: *const RawSchema, depth: usize, bytes: &mut Vec<u8>) -> Result<()> {
+    check_nesting(depth)?;
+    let malformed = || Error::descriptor("the schema has a null pointer or a negative count");
+    // SAFETY: passed on from the caller. The metadata is a count, and then that many keys and
+    // values, each after its length.
+    unsafe {
+        let schema =
+            schema.as_ref().filter(|schema| !schema.format.is_null()).ok_or_else(malformed)?;
+        for text in [schema.format, schema.name] {
+            bytes.extend_from_slice(
+                if text.is_null() { c"" } else { CStr::from_ptr(text) }.to_bytes_with_nul(),
+            );
+        }
+        let mut end = 0;
+        if !schema.metadata.is_null() {
+            let count = |at: usize| {
+                usize::try_from(schema.metadata.add(at).cast::<i32>().read_unaligned())
+                    .map_err(|_| malformed())
+            };
+            end = (0..2 * count(0)?).try_fold(4, |end, _| Ok::<_, Error>(end + 4 + count(end)?))?;
+        }
+        let counts =
+            [end as i64, schema.flags, schema.n_children, i64::from(schema.dictionary.is_null())];
+        bytes.extend_from_slice(bytemuck::bytes_of(&counts));
+        if end > 0 {
+            bytes.extend_from_slice(std::slice::from_raw_parts(schema.metadata.cast(), end));
+        }
+        let children = usize::try_from(schema.n_children)
+            .ok()
+            .filter(|&count| count == 0 || !schema.children.is_null());
+        for index in 0..children.ok_or_else(malformed)? {
+            flatten(schema.children.add(index).read_unaligned(), depth + 1, bytes)?;
+        }
+        if schema.dictionary.is_null() {
+            Ok(())
+        } else {
+            flatten(schema.dictionary, depth + 1, bytes)
+        }
     }
 }
 

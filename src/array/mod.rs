@@ -1,13 +1,19 @@
-//! Whole Arrow arrays on any device, and the C Device Data Interface.
+//! One tree of Arrow buffers on any device, its transfers, and the C interfaces.
 
+mod arrow;
 mod export;
 pub mod ffi;
 mod import;
+#[cfg(feature = "extension-module")]
+mod join;
+pub(crate) mod names;
 mod node;
+mod region;
 pub(crate) mod schema;
 pub(crate) mod stream;
-mod tensor;
 mod transfer;
+mod trim;
+pub(crate) mod types;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,9 +23,12 @@ use arrow_array::{
 };
 use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
 
-use self::node::Node;
+use self::names::NameIndex;
+pub(crate) use self::node::{Integers, Node, Nulls};
+pub(crate) use self::region::Region;
 pub use self::stream::DeviceStream;
-use crate::column::reader::check_type;
+pub(crate) use self::trim::run_of;
+use self::types::{check_depth, check_type, contradict};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::layout::checked_range;
@@ -47,22 +56,51 @@ pub struct DeviceArray {
     field: FieldRef,
     device: Device,
     node: Node,
+    names: NameIndex,
 }
 
 impl DeviceArray {
-    /// An ordinary array, on `Device::Cpu`. Nothing is copied but bitmaps that start inside a byte.
+    /// `node` has the field's type, and its buffers serve `device`.
+    #[inline]
+    pub(crate) fn new(field: FieldRef, device: Device, node: Node) -> Self {
+        Self { field, device, node, names: NameIndex::default() }
+    }
+
+    pub(crate) fn node(&self) -> &Node {
+        &self.node
+    }
+
+    #[inline]
+    pub(crate) fn into_parts(self) -> (FieldRef, Device, Node) {
+        (self.field, self.device, self.node)
+    }
+
+    /// Checks that the array means the same under another field.
+    fn check_field(&self, field: &Field) -> Result<()> {
+        if std::ptr::eq(field, &*self.field) {
+            return Ok(());
+        }
+        check_type(field, self.field.data_type())?;
+        if contradict(field, &self.field) {
+            let reason = "its arrays differ in their extension type or its metadata; convert them to one type";
+            return Err(Error::MalformedColumn {
+                column: field.name().clone(),
+                reason: reason.into(),
+            });
+        }
+        Ok(())
+    }
+
+    /// An ordinary array, on `Device::Cpu`. Nothing is copied.
     pub fn from_arrow(
         field: impl Into<FieldRef>,
         array: ArrayRef,
     ) -> Result<Self, Rejected<ArrayRef>> {
         let field = field.into();
-        or_reject!(
-            node::check_depth(field.data_type())
-                .and_then(|()| check_type(&field, array.data_type())),
-            array
-        );
-        let node = or_reject!(Node::from_data(&array.to_data(), false), array);
-        Ok(Self { field, device: Device::Cpu, node })
+        let node = check_depth(field.data_type())
+            .and_then(|()| check_type(&field, array.data_type()))
+            .and_then(|()| Node::from_array(field.name(), &array));
+        Ok(Self::new(field, Device::Cpu, or_reject!(node, array)))
     }
 
     /// A record batch, as [`from_arrow`](Self::from_arrow) takes an array.
@@ -102,19 +140,19 @@ impl DeviceArray {
     /// A range of the rows, sharing the memory.
     pub fn slice(&self, rows: impl std::ops::RangeBounds<usize>) -> Result<Self> {
         let rows = checked_range(rows, self.len())?;
-        Ok(Self { node: self.node.slice(rows.start, rows.len()), ..self.clone() })
+        let array = self.clone();
+        Ok(Self { node: array.node.into_slice(rows), ..array })
     }
 
     /// The column called `name` of a record batch, or of a struct array without nulls of its own.
     pub fn column(&self, name: &str) -> Result<Self> {
         let fields = self.columns()?;
-        let index = crate::column::position(fields, name)?;
-        let node = self.node.children[index].slice(self.node.offset, self.node.len);
-        Ok(Self { field: Arc::clone(&fields[index]), device: self.device, node })
+        let index = self.names.position(fields, name)?;
+        Ok(Self::new(Arc::clone(&fields[index]), self.device, self.node.field(index)))
     }
 
     fn columns(&self) -> Result<&Fields> {
-        let unsupported = |hint| Err(crate::column::plan::unsupported(&self.field, hint));
+        let unsupported = |hint| Err(Error::unsupported(&self.field, hint));
         match self.field.data_type() {
             DataType::Struct(fields) if self.node.null_count == Some(0) => Ok(fields),
             DataType::Struct(_) => unsupported(
@@ -140,7 +178,7 @@ impl DeviceArray {
     /// Gives up the buffers, for an array that is about to be dropped.
     #[cfg(feature = "python")]
     pub(crate) fn take_memory(&mut self) -> impl Send + use<> {
-        std::mem::replace(&mut self.node, Node::new(0, Vec::new(), Vec::new()))
+        std::mem::replace(&mut self.node, Node::new(0, [], Vec::new()))
     }
 
     /// The same struct array under the field of a record batch.
@@ -156,7 +194,7 @@ impl DeviceArray {
         Ok(())
     }
 
-    pub(crate) fn to_data(&self) -> Result<arrow_data::ArrayData> {
+    fn to_data(&self) -> Result<arrow_data::ArrayData> {
         self.check_host()?;
         self.node.to_data(self.field.data_type())
     }
@@ -165,10 +203,7 @@ impl DeviceArray {
     pub fn to_record_batch(&self) -> Result<RecordBatch> {
         let array = self.to_arrow()?;
         let Some(array) = array.as_struct_opt() else {
-            return Err(crate::column::plan::unsupported(
-                &self.field,
-                "only a struct is a record batch",
-            ));
+            return Err(Error::unsupported(&self.field, "only a struct is a record batch"));
         };
         if let Some(row) = array.nulls().and_then(|nulls| nulls.iter().position(|valid| !valid)) {
             return Err(Error::Null { column: self.field.name().clone(), row });
@@ -181,7 +216,7 @@ impl DeviceArray {
 }
 
 /// The field that stands for a schema.
-pub(crate) fn batch_field(schema: &Schema) -> Field {
+fn batch_field(schema: &Schema) -> Field {
     Field::new_struct("", schema.fields().clone(), false).with_metadata(schema.metadata().clone())
 }
 

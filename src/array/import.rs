@@ -1,0 +1,317 @@
+//! Taking an array from a producer of the C Device Data Interface.
+
+use std::sync::{Arc, OnceLock};
+
+use arrow_array::ffi::FFI_ArrowSchema;
+use arrow_data::{BufferSpec, layout};
+use arrow_schema::{DataType, FieldRef};
+
+use super::DeviceArray;
+use super::ffi::{ArrowDeviceArray, RawArray};
+use super::node::Node;
+use super::region::Region;
+use super::schema::import_field;
+use super::types::{child_types, offset_type, slots_per_row};
+use crate::cuda::{self, Event};
+use crate::device::Device;
+use crate::error::{Error, Rejected, Result, or_reject};
+use crate::layout::checked_size;
+use crate::memory::cuda::{Transfer, pinned_pool};
+use crate::memory::{Backing, Block, DeviceBuffer, Request};
+use crate::tensor::Options;
+
+impl DeviceArray {
+    /// Imports an array without a copy. Device memory is not read, and whatever reads it later
+    /// waits for the array's `sync_event`. Memory that left from a `DeviceBuffer` finds its owner.
+    ///
+    /// On the CPU, each column of a record batch is released by itself, when nothing uses it any more.
+    ///
+    /// # Safety
+    /// Counts, lengths and null pointers are checked. Beyond those, both structures follow the
+    /// specification, the data is valid for the schema's type, and nothing writes it.
+    pub unsafe fn from_ffi(
+        array: ArrowDeviceArray,
+        schema: &FFI_ArrowSchema,
+    ) -> Result<Self, Rejected<ArrowDeviceArray>> {
+        let field = or_reject!(import_field(schema), array);
+        // SAFETY: passed on from the caller.
+        unsafe { Self::import(array, field) }
+    }
+
+    /// # Safety
+    /// As for [`from_ffi`](Self::from_ffi). The field comes from [`import_field`].
+    pub(super) unsafe fn import(
+        array: ArrowDeviceArray,
+        field: FieldRef,
+    ) -> Result<Self, Rejected<ArrowDeviceArray>> {
+        let mut importer = or_reject!(Importer::new(&array), array);
+        let root = Arc::default();
+        // SAFETY: passed on from the caller.
+        let node = unsafe { importer.node(&array.array, field.data_type(), &root, true) };
+        let node = or_reject!(node, array);
+        for (column, holder) in importer.columns {
+            // SAFETY: `column` is a live descendant of the array, which is ours and is released
+            // below. The specification lets a consumer move a child out in this way.
+            let column = unsafe {
+                let moved = column.read();
+                (*column).release = None;
+                moved
+            };
+            _ = holder.set(ArrowDeviceArray::new(column, importer.device));
+        }
+        // If its columns have been moved out, no buffer holds the root, and this releases it.
+        _ = root.set(array);
+        Ok(Self::new(field, importer.device, node))
+    }
+}
+
+/// What keeps imported buffers alive. It gets its array only once the whole import has succeeded,
+/// so that a refused one can be handed back unchanged.
+type Holder = Arc<OnceLock<ArrowDeviceArray>>;
+
+struct Importer {
+    device: Device,
+    /// The event after which the data is ready.
+    ready: Option<Arc<Event>>,
+    /// Whether owners are looked up now. A device's memory needs its fence, and an export of ours
+    /// should end here, since it counts as a foreign writer.
+    finds_owners: bool,
+    /// The columns to move out of their parent, each with its own holder.
+    columns: Vec<(*mut RawArray, Holder)>,
+}
+
+impl Importer {
+    fn new(root: &ArrowDeviceArray) -> Result<Self> {
+        let device = root.device()?;
+        let ready = match device {
+            _ if root.is_released() => {
+                return Err(Error::descriptor("the array has been released"));
+            }
+            _ if root.sync_event.is_null() || device == Device::Cpu => None,
+            // Dropping the event would let the next consumer read too early.
+            Device::Other(_) => return Err(Error::UnsupportedDevice { device }),
+            // SAFETY: on CUDA's devices, `sync_event` points to an event that lives with the array.
+            _ => Some(unsafe { cuda::follow_event(&*cuda::stream_for(device)?, root.sync_event) }?),
+        };
+        let finds_owners = device != Device::Cpu || root.array.is_own();
+        Ok(Self { device, ready, finds_owners, columns: Vec::new() })
+    }
+
+    /// With `may_split`, no parent has buffers, so a struct's columns can get holders of their own.
+    ///
+    /// # Safety
+    /// `raw` follows the specification for `data_type`, and is a part of the array that `holder` gets.
+    unsafe fn node(
+        &mut self,
+        raw: &RawArray,
+        data_type: &DataType,
+        holder: &Holder,
+        may_split: bool,
+    ) -> Result<Node> {
+        let malformed =
+            |what: &str| Error::descriptor(format!("an array of {data_type} has {what}"));
+        let count = |count: i64| usize::try_from(count).map_err(|_| malformed("a negative count"));
+        let (len, offset) = (count(raw.length)?, count(raw.offset)?);
+        let (n_buffers, n_children) = (count(raw.n_buffers)?, count(raw.n_children)?);
+        let end = checked_size(len.checked_add(offset))?;
+        let offset = if len == 0 { 0 } else { offset };
+
+        // SAFETY: passed on from the caller.
+        if let Some(values) = unsafe { self.plain_values(raw, data_type, end, holder) } {
+            return Ok(Node { offset, ..Node::new(len, [values], Vec::new()) });
+        }
+        let (spec, types) = (layout(data_type), child_types(data_type));
+        let first = usize::from(spec.can_contain_null_mask);
+        let expected = first + spec.buffers.len() + usize::from(spec.variadic);
+        // Polars gives the null type a validity buffer.
+        let tolerated = spec.variadic || (data_type == &DataType::Null && n_buffers == 1);
+        if n_buffers < expected
+            || (n_buffers > expected && !tolerated)
+            || (n_buffers > 0 && raw.buffers.is_null())
+        {
+            return Err(malformed(&format!("{n_buffers} buffers where {expected} are needed")));
+        }
+        // SAFETY: the table has `n_buffers` entries, and every index below is less.
+        let address =
+            |index: usize| unsafe { raw.buffers.add(index).read_unaligned() }.cast::<u8>();
+        let buffer = |index: usize, bytes: Option<usize>| {
+            let bytes = checked_size(bytes)?;
+            let ptr = address(index);
+            if ptr.is_null() && bytes > 0 && len > 0 {
+                return Err(malformed("a null buffer"));
+            }
+            // SAFETY: the specification gives the buffer this many bytes.
+            Ok(unsafe { self.buffer(ptr, if ptr.is_null() { 0 } else { bytes }, holder) })
+        };
+
+        let mut node = Node { offset, ..Node::new(len, [], Vec::with_capacity(types.len())) };
+        if spec.can_contain_null_mask
+            && len > 0
+            && raw.null_count != 0
+            && (raw.null_count > 0 || !address(0).is_null())
+        {
+            node.validity = Some((buffer(0, Some(end.div_ceil(8)))?, offset));
+            node.null_count = usize::try_from(raw.null_count).ok();
+        }
+        let extra = usize::from(offset_type(data_type).is_some());
+        for (index, kind) in spec.buffers.iter().enumerate() {
+            node.buffers.push(buffer(
+                first + index,
+                match kind {
+                    BufferSpec::FixedWidth { byte_width, .. } => {
+                        (end + extra).checked_mul(*byte_width)
+                    }
+                    BufferSpec::BitMap => Some(end.div_ceil(8)),
+                    BufferSpec::VariableWidth | BufferSpec::AlwaysNull => Some(0),
+                },
+            )?);
+        }
+        if spec.variadic && n_buffers > expected {
+            for index in expected - 1..n_buffers - 1 {
+                node.buffers.push(buffer(index, Some(0))?);
+            }
+            node.lengths = Some(buffer(n_buffers - 1, (n_buffers - expected).checked_mul(8))?)
+                .filter(|lengths| !lengths.is_empty())
+                .map(Box::new);
+        } else if let (Some(dtype), true) = (offset_type(data_type), types.is_empty() && len > 0) {
+            node.lengths =
+                Some(node.buffers[0].slice(end * dtype.size()..node.buffers[0].len()).into());
+        }
+        if let Some(mut lengths) = node.lengths.take_if(|_| self.device.is_host_accessible()) {
+            lengths.make_readable()?;
+            // SAFETY: these are the lengths that the producer gave for these buffers.
+            unsafe { set_lengths(&mut node.buffers[1..], lengths.bytes()) }?;
+        }
+
+        let is_dictionary = matches!(data_type, DataType::Dictionary(..));
+        if n_children + usize::from(is_dictionary) != types.len()
+            || (n_children > 0 && raw.children.is_null())
+        {
+            return Err(malformed(&format!("{n_children} children")));
+        }
+        let child = |index: usize| match is_dictionary {
+            true => raw.dictionary,
+            // SAFETY: the table has `n_children` entries.
+            false => unsafe { raw.children.add(index).read_unaligned() },
+        };
+        // SAFETY: each child is null or an array.
+        let children = (0..types.len()).map(|index| unsafe { child(index).as_ref() });
+        let splits = may_split
+            && self.device == Device::Cpu
+            && matches!(data_type, DataType::Struct(_))
+            && node.validity.is_none()
+            && children.clone().all(|child| child.is_some_and(|child| owns_itself(child, raw)));
+        for (index, (raw, child_type)) in children.zip(types).enumerate() {
+            let (raw, own) =
+                (raw.ok_or_else(|| malformed("a null child"))?, splits.then(Holder::default));
+            // SAFETY: passed on from the caller.
+            let imported =
+                unsafe { self.node(raw, child_type, own.as_ref().unwrap_or(holder), splits) }?;
+            // A column that no buffer holds, such as a struct that was split too, goes with the root.
+            self.columns.extend(
+                own.filter(|own| Arc::strong_count(own) > 1).map(|own| (child(index), own)),
+            );
+            let child = imported;
+            if slots_per_row(data_type).is_some_and(|slots| {
+                len > 0 && end.checked_mul(slots).is_none_or(|needed| child.len < needed)
+            }) {
+                return Err(malformed("a child that is too short"));
+            }
+            node.children.push(child);
+        }
+        Ok(node)
+    }
+
+    /// The one buffer of numbers without nulls. Most columns are that, and wide batches have many.
+    ///
+    /// # Safety
+    /// As for [`node`](Self::node), where the array's slots end at `end`.
+    unsafe fn plain_values(
+        &self,
+        raw: &RawArray,
+        data_type: &DataType,
+        end: usize,
+        holder: &Holder,
+    ) -> Option<Region> {
+        let bytes = checked_size(end.checked_mul(data_type.primitive_width()?)).ok()?;
+        if (raw.null_count, raw.n_buffers, raw.n_children) != (0, 2, 0) || raw.buffers.is_null() {
+            return None;
+        }
+        // SAFETY: the table has two entries, and the second points to this many bytes.
+        unsafe {
+            let values = raw.buffers.add(1).read_unaligned();
+            (!values.is_null()).then(|| self.buffer(values.cast(), bytes, holder))
+        }
+    }
+
+    /// # Safety
+    /// `ptr` points to `len` bytes that live as long as the array that `holder` gets.
+    #[inline]
+    unsafe fn buffer(&self, ptr: *const u8, len: usize, holder: &Holder) -> Region {
+        if !self.finds_owners {
+            // SAFETY: passed on from the caller, and the device is the CPU.
+            return unsafe { Region::imported(ptr, len, holder.clone()) };
+        }
+        // Equal handles on other devices need not mean equal memory.
+        let known = !matches!(self.device, Device::Other { .. });
+        let own = known.then(|| DeviceBuffer::find((), ptr, 0, len, self.device).ok()).flatten();
+        // SAFETY: passed on from the caller.
+        let buffer = own.unwrap_or_else(|| unsafe {
+            DeviceBuffer::from_backing(ptr, len, self.device, Backing::Imported(holder.clone()))
+        });
+        if let Some((fence, ready)) = buffer.fence().zip(self.ready.as_ref()) {
+            fence.add_write(ready);
+        }
+        let mut region = Region::from(buffer);
+        if self.device == Device::Cpu {
+            // Our pinned memory, which was ready when it left. Should that fail, it is tried again.
+            _ = region.make_readable();
+        }
+        region
+    }
+}
+
+/// The specification has every child keep its own memory alive. Some producers keep all of it in the
+/// root, and show that by giving a child no private data of its own.
+fn owns_itself(child: &RawArray, parent: &RawArray) -> bool {
+    child.release.is_some()
+        && !child.private_data.is_null()
+        && child.private_data != parent.private_data
+}
+
+/// Fetches the lengths of the data buffers that an import could not read.
+pub(super) fn learn_lengths(node: &mut Node, options: &Options) -> Result<()> {
+    if let Some(lengths) = node.lengths.take() {
+        let stream = Transfer::stream(lengths.device(), Device::Cpu, options.stream.as_ref())
+            .or_else(|_| Transfer::stream(lengths.device(), Device::Cpu, None))?;
+        let request = Request::bytes(lengths.len(), Device::CudaPinned)?;
+        let block = Block::allocate(&request, pinned_pool(cuda::ordinal(&stream)))?;
+        let mut transfer = Transfer::new(block, stream);
+        transfer.push_from_anywhere(&lengths.to_buffer())?;
+        // SAFETY: these are the lengths that the producer gave for these buffers.
+        unsafe { set_lengths(&mut node.buffers[1..], transfer.finish().as_slice()?) }?;
+    }
+    node.children.iter_mut().try_for_each(|child| learn_lengths(child, options))
+}
+
+/// Gives data buffers, which have an address and no length yet, the lengths in `bytes`: one
+/// integer of 4 or 8 bytes for each.
+///
+/// # Safety
+/// Each buffer's address starts that many bytes, which live as long as the buffer.
+unsafe fn set_lengths(buffers: &mut [Region], bytes: &[u8]) -> Result<()> {
+    for (length, buffer) in bytes.chunks_exact(bytes.len() / buffers.len()).zip(buffers) {
+        let length = if length.len() == 4 {
+            bytemuck::pod_read_unaligned::<i32>(length).into()
+        } else {
+            bytemuck::pod_read_unaligned::<i64>(length)
+        };
+        let len = usize::try_from(length).ok().filter(|&len| len == 0 || !buffer.ptr().is_null());
+        let len = len.ok_or_else(|| {
+            Error::descriptor(format!("a data buffer is null or has the length {length}"))
+        })?;
+        // SAFETY: passed on from the caller. Reading the lengths has waited for the array's event.
+        *buffer = unsafe { buffer.with_len(len) };
+    }
+    Ok(())
+}

@@ -1,0 +1,247 @@
+//! The tree of an array's buffers, wherever they live.
+
+use std::ops::Range;
+
+use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
+use arrow_buffer::bit_iterator::BitSliceIterator;
+use arrow_buffer::bit_util::get_bit;
+use bytemuck::pod_read_unaligned as read;
+use smallvec::SmallVec;
+
+use super::region::Region;
+use crate::dtype::DType;
+use crate::error::Result;
+
+/// Arrow's `ArrayData` without the type, and with buffers that need not be readable.
+///
+/// Whoever makes one has checked the sizes that follow from its length, and its children's types.
+/// Offsets, keys and run ends may lie in memory that foreign code can change, so whoever reads one
+/// checks it.
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub(super) len: usize,
+    /// The first slot of each buffer but the validity. A struct, a fixed-size list and a sparse union
+    /// pass it on to their children.
+    pub(super) offset: usize,
+    /// `Some(0)` if there is no validity bitmap.
+    pub(super) null_count: Option<usize>,
+    /// The bitmap, and the first slot's bit in it.
+    pub(super) validity: Option<(Region, usize)>,
+    pub(super) buffers: SmallVec<[Region; 1]>,
+    /// A dictionary's values count as its child.
+    pub(super) children: Vec<Node>,
+    /// The C interface does not say how long string data is. If that cannot be read, the data
+    /// buffers have the right address and a length of 0, and this holds what tells their lengths:
+    /// the last offset, or a view type's list of them.
+    pub(super) lengths: Option<Box<Region>>,
+}
+
+impl Node {
+    /// `len` slots without nulls.
+    #[inline]
+    pub(crate) fn new(
+        len: usize,
+        buffers: impl IntoIterator<Item = Region>,
+        children: Vec<Self>,
+    ) -> Self {
+        let buffers = buffers.into_iter().collect();
+        Self {
+            len,
+            offset: 0,
+            null_count: Some(0),
+            validity: None,
+            buffers,
+            children,
+            lengths: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn offset(&self) -> usize {
+        self.offset
+    }
+
+    #[inline]
+    pub(crate) fn buffers(&self) -> &[Region] {
+        &self.buffers
+    }
+
+    #[inline]
+    pub(crate) fn children(&self) -> &[Self] {
+        &self.children
+    }
+
+    /// False if it is known without reading the bitmap that there are none.
+    #[inline]
+    pub(crate) fn may_have_nulls(&self) -> bool {
+        self.null_count != Some(0)
+    }
+
+    /// The validity bitmap, which has to be readable, unless it is known to hold no nulls.
+    #[inline]
+    pub(crate) fn nulls(&self) -> Option<Nulls<'_>> {
+        let (bits, offset) = self.validity.as_ref().filter(|_| self.may_have_nulls())?;
+        Some(Nulls { bits: bits.bytes(), offset: *offset })
+    }
+
+    /// One of the buffers, which has to be readable, from this node's first slot.
+    #[inline]
+    pub(crate) fn integers(&self, buffer: usize, dtype: DType) -> Integers<'_> {
+        let bytes = self.buffers[buffer].bytes();
+        Integers { bytes: bytes.get(self.offset * dtype.size()..).unwrap_or_default(), dtype }
+    }
+
+    pub(crate) fn slice(&self, slots: Range<usize>) -> Self {
+        self.clone().into_slice(slots)
+    }
+
+    #[inline]
+    pub(crate) fn into_slice(mut self, slots: Range<usize>) -> Self {
+        assert!(slots.start <= slots.end && slots.end <= self.len);
+        self.null_count = match self.null_count {
+            _ if slots.is_empty() => Some(0),
+            count if slots.len() == self.len => count,
+            count => count.filter(|&count| count == 0),
+        };
+        (self.len, self.offset) = (slots.len(), self.offset + slots.start);
+        self.validity.iter_mut().for_each(|(_, offset)| *offset += slots.start);
+        self
+    }
+
+    /// One field of a struct, without the struct's own nulls.
+    #[inline]
+    pub(crate) fn field(&self, index: usize) -> Self {
+        let start = if self.len == 0 { 0 } else { self.offset };
+        self.children[index].slice(start..start + self.len)
+    }
+
+    /// A struct of these fields, with this struct's nulls.
+    pub(crate) fn with_fields(&self, fields: Vec<Self>) -> Self {
+        let (null_count, validity) = (self.null_count, self.validity.clone());
+        Self { null_count, validity, ..Self::new(self.len, [], fields) }
+    }
+
+    /// Counts the nulls of the whole tree where that has not been done, and drops bitmaps that hold
+    /// none. Bitmaps that the host cannot read stay as they are.
+    #[inline]
+    pub(crate) fn count_nulls(&mut self) {
+        if let (Some((bits, offset)), None) = (&self.validity, self.null_count)
+            && bits.is_readable()
+        {
+            let valid = UnalignedBitChunk::new(bits.bytes(), *offset, self.len).count_ones();
+            self.null_count = Some(self.len - valid);
+        }
+        if !self.may_have_nulls() {
+            self.validity = None;
+        }
+        self.children.iter_mut().for_each(Self::count_nulls);
+    }
+
+    /// The first buffer of the descendant that these children's positions lead to.
+    pub(crate) fn buffer_mut(&mut self, path: impl Iterator<Item = usize>) -> &mut Region {
+        &mut path.fold(self, |node, child| &mut node.children[child]).buffers[0]
+    }
+
+    /// Waits for transfers into pinned or managed memory. Device memory is an error.
+    pub(crate) fn make_readable(&mut self) -> Result<()> {
+        self.try_for_each_buffer(&mut Region::make_readable)
+    }
+
+    /// Visits the buffers of the whole tree, always in the same order.
+    pub(crate) fn try_for_each_buffer(
+        &mut self,
+        visit: &mut dyn FnMut(&mut Region) -> Result<()>,
+    ) -> Result<()> {
+        let validity = self.validity.iter_mut().map(|(bits, _)| bits);
+        validity.chain(&mut self.buffers).try_for_each(&mut *visit)?;
+        self.children.iter_mut().try_for_each(|child| child.try_for_each_buffer(visit))
+    }
+
+    /// Whether any buffer of the whole tree passes `test`.
+    pub(crate) fn any_buffer(&self, test: &mut dyn FnMut(&Region) -> bool) -> bool {
+        self.validity.iter().map(|(bits, _)| bits).chain(&self.buffers).any(&mut *test)
+            || self.children.iter().any(|child| child.any_buffer(test))
+    }
+}
+
+/// A validity bitmap that the host can read.
+#[derive(Clone, Copy)]
+pub(crate) struct Nulls<'a> {
+    pub(crate) bits: &'a [u8],
+    /// The bit of slot 0.
+    pub(crate) offset: usize,
+}
+
+impl<'a> Nulls<'a> {
+    #[inline]
+    pub(crate) fn is_null(self, slot: usize) -> bool {
+        !get_bit(self.bits, self.offset + slot)
+    }
+
+    /// The runs of valid slots among `slots`.
+    #[inline]
+    pub(crate) fn valid_runs(self, slots: Range<usize>) -> impl Iterator<Item = Range<usize>> + 'a {
+        BitSliceIterator::new(self.bits, self.offset + slots.start, slots.len())
+            .map(move |(start, end)| slots.start + start..slots.start + end)
+    }
+
+    #[inline]
+    pub(crate) fn first_null(self, slots: Range<usize>) -> Option<usize> {
+        let first = self.valid_runs(slots.clone()).next().filter(|run| run.start == slots.start);
+        Some(first.map_or(slots.start, |run| run.end)).filter(|&slot| slot < slots.end)
+    }
+}
+
+/// A buffer of any integer type that the host can read.
+#[derive(Clone, Copy)]
+pub(crate) struct Integers<'a> {
+    bytes: &'a [u8],
+    dtype: DType,
+}
+
+impl Integers<'_> {
+    /// `None` if there is no such entry, or it is negative.
+    #[inline(always)]
+    pub(crate) fn get(self, index: usize) -> Option<usize> {
+        #[inline(always)]
+        fn get<const N: usize, T: bytemuck::Pod + TryInto<usize>>(
+            bytes: &[u8],
+            index: usize,
+        ) -> Option<usize> {
+            read::<T>(bytes.as_chunks::<N>().0.get(index)?).try_into().ok()
+        }
+        match self.dtype {
+            DType::I32 => get::<4, i32>(self.bytes, index),
+            DType::I64 => get::<8, i64>(self.bytes, index),
+            DType::I8 => get::<1, i8>(self.bytes, index),
+            DType::I16 => get::<2, i16>(self.bytes, index),
+            DType::U8 => get::<1, u8>(self.bytes, index),
+            DType::U16 => get::<2, u16>(self.bytes, index),
+            DType::U32 => get::<4, u32>(self.bytes, index),
+            _ => get::<8, u64>(self.bytes, index),
+        }
+    }
+
+    /// The entries after the first `count`.
+    #[inline(always)]
+    pub(crate) fn skip(self, count: usize) -> Self {
+        match count {
+            0 => self,
+            _ => Self {
+                bytes: self.bytes.get(count * self.dtype.size()..).unwrap_or_default(),
+                ..self
+            },
+        }
+    }
+
+    /// Where an entry would lie, for prefetching.
+    #[inline]
+    pub(crate) fn address(self, index: usize) -> *const u8 {
+        self.bytes.as_ptr().wrapping_add(index * self.dtype.size())
+    }
+}

@@ -1,0 +1,436 @@
+//! Collecting the chunks of a column under one row type.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::Array;
+use arrow_schema::{Field, FieldRef};
+use smallvec::SmallVec;
+
+use super::fault::{Outcome, allow_stop};
+use super::level::Place;
+use super::row_type::{Conflict, RowType};
+use super::storage::Storage;
+use super::survey::{Goal, Survey, is_complete};
+use crate::array::types::{check_depth, stands_for};
+use crate::array::{DeviceArray, Node, Region};
+use crate::device::Device;
+use crate::error::{Error, Label, Result, brief};
+use crate::layout::{Axes, checked_size};
+use crate::tensor::Options;
+
+/// One array of a column, with its own field.
+pub(crate) struct Piece {
+    field: FieldRef,
+    device: Device,
+    node: Node,
+    /// How many structs of one field the node has around the array, for their nulls.
+    parents: usize,
+}
+
+impl Piece {
+    /// An array under `field`, or under its own type if that is stored differently.
+    #[inline]
+    pub(crate) fn from_array(field: &FieldRef, array: &dyn Array) -> Result<Self> {
+        check_depth(array.data_type())?;
+        let field = match stands_for(field.data_type(), array.data_type()) {
+            true => Arc::clone(field),
+            false => field.as_ref().clone().with_data_type(array.data_type().clone()).into(),
+        };
+        Ok(Self::new(Node::from_array(field.name(), array)?, field, Device::Cpu))
+    }
+
+    /// `node` has the field's type.
+    #[inline]
+    pub(crate) fn new(node: Node, field: FieldRef, device: Device) -> Self {
+        Self { field, device, node, parents: 0 }
+    }
+
+    /// The same rows as a field of `parent`, where a null struct makes its fields null.
+    pub(crate) fn under(self, parent: &Node) -> Self {
+        Self { node: parent.with_fields(vec![self.node]), parents: self.parents + 1, ..self }
+    }
+}
+
+impl From<DeviceArray> for Piece {
+    #[inline]
+    fn from(array: DeviceArray) -> Self {
+        let (field, device, node) = array.into_parts();
+        Self::new(node, field, device)
+    }
+}
+
+/// Some rows of a column. The host can read all its buffers but perhaps those of its values.
+#[derive(Clone)]
+pub(super) struct Chunk {
+    node: Node,
+    storage: Arc<Storage>,
+    /// See [`Place::dense_start`].
+    dense_start: Option<usize>,
+}
+
+impl Chunk {
+    fn new(mut node: Node, storage: Arc<Storage>) -> Self {
+        node.count_nulls();
+        Self { dense_start: Place::new(&node, &storage).dense_start(), node, storage }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.node.len()
+    }
+
+    #[inline]
+    pub(super) fn rows(&self) -> Place<'_> {
+        Place::new(&self.node, &self.storage)
+    }
+
+    #[inline]
+    pub(super) fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    /// The innermost slots of `rows` of `width` values each, if no list has to be read to find them.
+    #[inline]
+    pub(super) fn dense_slots(&self, rows: Range<usize>, width: usize) -> Option<Range<usize>> {
+        self.dense_start.map(|start| start + rows.start * width..start + rows.end * width)
+    }
+}
+
+/// Whether a column's outermost lists have to be equally long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rows {
+    Uniform,
+    Ragged,
+}
+
+/// The chunks of a column so far, and the row type that they agree on.
+///
+/// That comes from the caller, else from the fields, else from the first rows that tell.
+#[derive(Clone)]
+pub(crate) struct Chunks {
+    field: FieldRef,
+    /// The latest field that a chunk had, and what it says. The next is likely to have the same.
+    latest: (FieldRef, Arc<Storage>),
+    /// The first storage whose rank is known, which says how many axes are ragged.
+    model: Arc<Storage>,
+    row: RowType,
+    rows: Rows,
+    /// Whether a result has been made, so that the row type can no longer change.
+    is_fixed: bool,
+    /// Where results belong: the first device that the host cannot read, or else the CPU.
+    device: Device,
+    /// Empty chunks are left out.
+    list: SmallVec<[Chunk; 1]>,
+    /// The first row of each chunk, and then the number of rows.
+    starts: Axes<usize>,
+    /// The number that errors give to row 0, and the number of the next chunk.
+    first_row: usize,
+    pushed: usize,
+}
+
+impl Chunks {
+    /// No rows yet. The same `options` go to each later call.
+    pub(crate) fn new(field: &FieldRef, rows: Rows, options: &Options) -> Result<Self> {
+        let storage = Arc::new(Storage::new(field, options)?);
+        if rows == Rows::Ragged && storage.ragged_axes.is_none() && storage.row.has_dtype() {
+            let hint = "its rows are not lists or tensors; `to_tensor` serves it";
+            return Err(Error::unsupported(field, hint));
+        }
+        Ok(Self {
+            field: Arc::clone(field),
+            row: storage.row.clone(),
+            latest: (Arc::clone(field), Arc::clone(&storage)),
+            model: storage,
+            rows,
+            is_fixed: false,
+            device: Device::Cpu,
+            list: SmallVec::new(),
+            starts: Axes::from_slice(&[0]),
+            first_row: 0,
+            pushed: 0,
+        })
+    }
+
+    /// All of a column.
+    pub(crate) fn collect(
+        field: &FieldRef,
+        pieces: impl IntoIterator<Item = Result<Piece>>,
+        rows: Rows,
+        options: &Options,
+    ) -> Result<Self> {
+        let mut chunks = Self::new(field, rows, options)?;
+        pieces.into_iter().try_for_each(|piece| chunks.push(piece?, options))?;
+        Ok(chunks)
+    }
+
+    /// Appends a chunk if its row type agrees, and learns from its rows what is still unknown.
+    pub(crate) fn push(&mut self, piece: Piece, options: &Options) -> Result<()> {
+        let Piece { field, device, mut node, parents } = piece;
+        if field != self.latest.0 {
+            self.admit(field, options)?;
+        }
+        self.pushed += 1;
+        self.device = if self.device == Device::Cpu { device.or_cpu() } else { self.device };
+        if node.len() == 0 {
+            return Ok(());
+        }
+        let storage = match parents {
+            0 => Arc::clone(&self.latest.1),
+            count => Arc::new(self.latest.1.under_structs(count)),
+        };
+        if device != Device::Cpu {
+            node.count_nulls();
+            let values = Place::new(&node, &storage).leaf().buffers().as_ptr_range();
+            node.fetch(&|region| !values.contains(&std::ptr::from_ref(region)), options)?;
+        }
+        let (chunk, start) = (Chunk::new(node, storage), self.len());
+        let end = checked_size(start.checked_add(chunk.len()))?;
+        if !self.is_fixed && !self.knows_shape() {
+            self.explain(start, self.learn_from(&chunk))
+                .map(|dims| self.row.set_stored_dims(&dims))?;
+        }
+        self.starts.push(end);
+        self.list.push(chunk);
+        Ok(())
+    }
+
+    /// Checks a field that differs from the last chunk's.
+    fn admit(&mut self, field: FieldRef, options: &Options) -> Result<()> {
+        let number = self.pushed;
+        let storage = Storage::new(&field, options)
+            .map_err(|_| mismatch(&self.field, &self.row, &field, None, number, Conflict::Shape))?;
+        let conflict = |conflict| {
+            mismatch(&self.field, &self.row, &field, Some(&storage.row), number, conflict)
+        };
+        let checked = self.row.check(&storage.row, options.dtype.is_some());
+        let was_untyped = self.is_fixed && !self.row.has_dtype() && storage.row.has_dtype();
+        if was_untyped && (options.dtype.is_none() || checked.is_err()) {
+            return Err(conflict(Conflict::Untyped));
+        }
+        checked.map_err(conflict)?;
+        let is_known = |storage: &Storage| !storage.row.is_open();
+        let is_other_kind = self.rows == Rows::Ragged
+            && is_known(&storage)
+            && (storage.ragged_axes.is_none()
+                || (is_known(&self.model) && storage.ragged_axes != self.model.ragged_axes));
+        if is_other_kind {
+            return Err(conflict(Conflict::Shape));
+        }
+        let storage = Arc::new(storage);
+        if !self.is_fixed {
+            if self.model.row.is_open() && storage.dims.len() >= self.model.dims.len() {
+                self.model = Arc::clone(&storage);
+            }
+            self.row.complete_from(&storage.row);
+        }
+        self.latest = (field, storage);
+        Ok(())
+    }
+
+    fn learn_from(&self, chunk: &Chunk) -> Outcome<Axes<Option<usize>>> {
+        let (ragged, mut dims) = (self.ragged_axes(), self.row.stored_dims());
+        let mut survey = Survey::new(self.item_dims(), Goal::Learn);
+        allow_stop(match self.rows {
+            Rows::Uniform => survey.visit(chunk.rows(), 0..chunk.len()),
+            Rows::Ragged => survey.visit_items(chunk.rows(), 0..chunk.len()),
+        })?;
+        dims[ragged..].copy_from_slice(&survey.into_dims()[ragged..]);
+        Ok(dims)
+    }
+
+    /// Checks the length of every list in the latest chunk, if that has rows from `row` on. Otherwise
+    /// lists are checked as they are read.
+    pub(crate) fn check_lengths_from(&self, row: usize) -> Result<()> {
+        let (Some(chunk), Rows::Uniform, true) = (self.list.last(), self.rows, row < self.len())
+        else {
+            return Ok(());
+        };
+        if chunk.dense_start.is_some() || self.row.shape().is_empty() {
+            return Ok(());
+        }
+        let mut survey =
+            Survey::new(self.item_dims(), Goal::Check { refuses_nulls_from: usize::MAX });
+        self.explain(row, survey.visit(chunk.rows(), 0..chunk.len()))
+    }
+
+    /// The stored axes, of which the ragged ones count as 1.
+    pub(super) fn item_dims(&self) -> Axes<Option<usize>> {
+        let mut dims = self.row.stored_dims();
+        dims[..self.ragged_axes()].fill(Some(1));
+        dims
+    }
+
+    /// How many of the stored axes may differ from row to row.
+    #[inline]
+    pub(super) fn ragged_axes(&self) -> usize {
+        if self.rows == Rows::Ragged { self.model.ragged_axes.unwrap_or(0) } else { 0 }
+    }
+
+    /// Whether later rows could tell no length that is still unknown.
+    pub(crate) fn knows_shape(&self) -> bool {
+        !self.row.shape().contains(&None) || is_complete(&self.item_dims())
+    }
+
+    /// Whether later chunks could tell nothing more at all.
+    pub(crate) fn knows_row_type(&self) -> bool {
+        self.is_fixed || (self.knows_shape() && !self.row.is_open())
+    }
+
+    /// Ends the learning, so that every result from now on has the same type.
+    pub(crate) fn fix_row_type(&mut self) -> Result<()> {
+        if self.rows == Rows::Ragged && self.model.ragged_axes.is_none() {
+            let hint = "its rows are not lists or tensors; `to_tensor` serves it";
+            return Err(Error::unsupported(&self.field, hint));
+        }
+        if !std::mem::replace(&mut self.is_fixed, true) {
+            self.row.close(self.ragged_axes());
+        }
+        Ok(())
+    }
+
+    /// The error for a stream whose first `rows` have not told its shape.
+    pub(crate) fn unknown_shape(&self) -> Error {
+        Error::invalid(format!(
+            "{} is {:?}, and its first {} rows hold no list that tells the rest; state its `shape`, or raise the `window`",
+            Label(self.field.name()),
+            self.row,
+            self.len(),
+        ))
+    }
+
+    /// These rows alone. Errors still count rows from the column's start.
+    pub(crate) fn slice(&self, rows: Range<usize>) -> Self {
+        let (mut list, mut starts) = (SmallVec::new(), Axes::from_slice(&[0]));
+        for (index, part) in self.parts(rows.clone()) {
+            let chunk = &self.list[index];
+            starts.push(starts[list.len()] + part.len());
+            list.push(Chunk::new(chunk.node.slice(part), Arc::clone(&chunk.storage)));
+        }
+        let (field, latest, model) = (self.field.clone(), self.latest.clone(), self.model.clone());
+        let (row, first_row) = (self.row.clone(), self.first_row + rows.start);
+        Self { field, latest, model, row, list, starts, first_row, ..*self }
+    }
+
+    /// Drops the chunks that end by `row`, and returns how many rows they had.
+    pub(crate) fn drop_before(&mut self, row: usize) -> usize {
+        let count = self.starts[1..].partition_point(|&end| end <= row);
+        let rows = self.starts[count];
+        self.list.drain(..count);
+        self.starts.drain(..count);
+        self.starts.iter_mut().for_each(|start| *start -= rows);
+        self.first_row += rows;
+        rows
+    }
+
+    /// The same rows with their values on the host.
+    pub(super) fn fetch_values(&mut self, options: &Options) -> Result<()> {
+        self.device = Device::Cpu;
+        self.list.iter_mut().try_for_each(|chunk| chunk.node.fetch(&|_| true, options))
+    }
+
+    /// Whether any buffer of any chunk passes `test`.
+    pub(crate) fn any_buffer(&self, test: &mut dyn FnMut(&Region) -> bool) -> bool {
+        self.list.iter().any(|chunk| chunk.node.any_buffer(test))
+    }
+
+    pub(crate) fn field(&self) -> &FieldRef {
+        &self.field
+    }
+
+    #[inline]
+    pub(crate) fn row_type(&self) -> &RowType {
+        &self.row
+    }
+
+    /// What the column's field says, or the first chunk's that says more than Arrow's null type.
+    pub(super) fn model(&self) -> &Storage {
+        &self.model
+    }
+
+    pub(super) fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The number of rows.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.starts[self.list.len()]
+    }
+
+    #[inline]
+    pub(super) fn list(&self) -> &[Chunk] {
+        &self.list
+    }
+
+    /// The first row of each chunk, and then the number of rows.
+    #[inline]
+    pub(crate) fn starts(&self) -> &[usize] {
+        &self.starts
+    }
+
+    /// The index of the chunk that has `row`.
+    #[inline]
+    pub(super) fn chunk_of(&self, row: usize) -> usize {
+        self.starts.partition_point(|&start| start <= row) - 1
+    }
+
+    /// The index of each chunk that has some of `rows`, and those rows counted from its start.
+    #[inline]
+    pub(super) fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        (self.chunk_of(rows.start)..self.list.len()).map_while(move |index| {
+            let (start, end) = (self.starts[index], self.starts[index + 1].min(rows.end));
+            (rows.start.max(start) < end)
+                .then(|| (index, rows.start.saturating_sub(start)..end - start))
+        })
+    }
+
+    /// Turns a fault that counts rows from `start` into an error that names the column.
+    #[inline]
+    pub(super) fn explain<T>(&self, start: usize, outcome: Outcome<T>) -> Result<T> {
+        outcome.map_err(|fault| fault.into_error(self.field.name(), self.first_row + start))
+    }
+}
+
+/// Checks that batch `number`, which has a column under `later`, can follow one that has it under
+/// `first`. What only an option could settle is left to the call that reads the column.
+pub(crate) fn check_fields(first: &FieldRef, later: &FieldRef, number: usize) -> Result<()> {
+    if first == later {
+        return Ok(());
+    }
+    match (RowType::of(first), RowType::of(later)) {
+        (Ok(row), Ok(other)) => row
+            .check(&other, true)
+            .map_err(|conflict| mismatch(first, &row, later, Some(&other), number, conflict)),
+        (Ok(row), Err(_))
+            if row.has_dtype() && !stands_for(first.data_type(), later.data_type()) =>
+        {
+            Err(mismatch(first, &row, later, None, number, Conflict::Shape))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cold]
+fn mismatch(
+    first: &Field,
+    row: &RowType,
+    later: &Field,
+    other: Option<&RowType>,
+    number: usize,
+    conflict: Conflict,
+) -> Error {
+    let advice = match conflict {
+        Conflict::Element => "give a `dtype` to read both as one",
+        Conflict::Untyped => "state its `dtype` and `shape`, or raise the `window`",
+        Conflict::Clock => "cast them to one unit first",
+        Conflict::Shape | Conflict::Axes => "convert them to one type first, or read them apart",
+    };
+    let rows = other.map_or(String::new(), |other| format!(" with rows of {other:?}"));
+    let reason = format!(
+        "batch {number} has it as {}{rows}, where it has been {} with rows of {row:?}; {advice}",
+        brief(later.data_type()),
+        brief(first.data_type()),
+    );
+    Error::MalformedColumn { column: first.name().clone(), reason }
+}

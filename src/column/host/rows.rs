@@ -1,0 +1,103 @@
+//! Reading adjacent slots of a column, level by level.
+
+use std::ops::Range;
+
+use super::values::Converter;
+use crate::column::fault::{Outcome, Problem};
+use crate::column::job::Content;
+use crate::column::level::{Place, Run, Slots};
+use crate::column::reader::{Reader, Selection};
+use crate::column::storage::Encoding;
+use crate::error::Result;
+use crate::kernel::{Isa, Out};
+
+/// One reading of a column: of its values, or of where they are.
+#[derive(Clone, Copy)]
+pub(super) struct Pass<'a> {
+    pub(super) column: &'a Reader,
+    pub(super) content: Content,
+    pub(super) isa: Isa,
+}
+
+impl<'a> Pass<'a> {
+    #[inline]
+    pub(super) fn new(column: &'a Reader, content: Content) -> Self {
+        Self { column, content, isa: Isa::best() }
+    }
+
+    /// The bytes of one element of the result.
+    #[inline]
+    pub(super) fn size(self) -> usize {
+        if self.content == Content::Values { self.column.dtype().size() } else { 1 }
+    }
+
+    /// What stands for a null whose slot has the stored axes from `axis` on.
+    #[inline]
+    pub(super) fn fill(self, axis: usize) -> Option<&'a [u8]> {
+        if self.content == Content::Values { self.column.fill(axis) } else { Some(&[0]) }
+    }
+
+    /// For rows without values, which may still have nulls or ragged lists to report.
+    pub(super) fn check(self, rows: &Selection<'_>) -> Result<()> {
+        let mut survey = self.column.survey(self.content == Content::Validity);
+        self.column.for_each_part(rows, |chunk, rows| survey.visit(chunk.rows(), rows))
+    }
+
+    /// Appends the values under `slots`, in their stored order. A slot has to have some.
+    #[inline]
+    pub(super) fn read(self, place: Place<'_>, slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
+        if !place.is_leaf() {
+            return self.read_lists(place, slots, out);
+        }
+        let (leaf, axis) = (place.leaf(), place.axis());
+        match (leaf.encoding, self.content) {
+            _ if slots.is_empty() => Ok(()),
+            (Encoding::Null, _) => self.nulls(axis, slots, out),
+            (_, Content::Values) => self.converter(leaf.encoding, axis).read(leaf, slots, out),
+            (_, Content::Validity) => {
+                super::values::validity(self.isa, leaf, slots, out);
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn converter(self, encoding: Encoding, axis: usize) -> Converter<'a> {
+        Converter { cast: self.column.cast(encoding), fill: self.column.fill(axis), isa: self.isa }
+    }
+
+    fn read_lists(self, place: Place<'_>, slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
+        let level = place.level().expect("it is not the values");
+        if let (Slots::Dictionary(keys), Content::Values, true) =
+            (level.slots, self.content, level.child.is_leaf())
+            && let leaf = level.child.leaf()
+            && let (Encoding::Plain(_), 1) = (leaf.encoding, self.column.width(place.axis()))
+            && self.converter(leaf.encoding, place.axis()).look_up(
+                keys,
+                level.nulls(),
+                leaf,
+                slots.clone(),
+                out,
+            )
+        {
+            return Ok(());
+        }
+        level.runs(slots, &self.column.dims()[level.axes()], &mut |run| match run {
+            Run::Null(count) => self.nulls(place.axis(), 0..count, out),
+            Run::Child(children) => self.read(level.child, children, out),
+            Run::Repeat { child, count } => {
+                let start = out.position();
+                self.read(level.child, child..child + 1, out)?;
+                out.repeat_since(start, count - 1);
+                Ok(())
+            }
+        })
+    }
+
+    /// Appends the fill for null `slots` that have the stored axes from `axis` on.
+    fn nulls(self, axis: usize, slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
+        let Some(fill) = self.fill(axis) else { return Problem::Null.at(slots.start) };
+        out.repeat(fill, slots.len() * self.column.width(axis));
+        Ok(())
+    }
+}

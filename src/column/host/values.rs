@@ -1,0 +1,202 @@
+//! A column's innermost values as elements of the type that was asked for.
+
+use std::convert::Infallible;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use arrow_buffer::i256;
+use bytemuck::pod_read_unaligned as read;
+
+use crate::array::{Integers, Nulls};
+use crate::column::fault::{Outcome, Problem};
+use crate::column::level::Leaf;
+use crate::column::storage::Encoding;
+use crate::dtype::DType;
+use crate::kernel::cast::Cast;
+use crate::kernel::{Isa, Out, bits, fill, gather};
+
+/// Values that take two steps go through both in blocks of this many bytes, which stay in the cache.
+pub(super) const SCRATCH: usize = 8192;
+/// Or of this many values.
+const BLOCK: usize = SCRATCH / size_of::<f64>();
+
+#[derive(Clone, Copy)]
+pub(super) struct Converter<'a> {
+    pub(super) cast: Cast,
+    pub(super) fill: Option<&'a [u8]>,
+    pub(super) isa: Isa,
+}
+
+impl Converter<'_> {
+    /// Appends the values in `slots`.
+    #[inline]
+    pub(super) fn read(&self, leaf: Leaf<'_>, slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
+        match (leaf.encoding, leaf.nulls()) {
+            (Encoding::Plain(_), None) => self.cast(leaf, slots.start, leaf.bytes(slots), out),
+            (Encoding::Bits, None) if self.cast.to == DType::Bool => {
+                let (bitmap, offset) = leaf.bits(slots.start);
+                bits::unpack(self.isa, bitmap, offset, slots.len(), out);
+                Ok(())
+            }
+            _ => slots.clone().step_by(BLOCK).try_for_each(|start| {
+                self.read_block(leaf, start..slots.end.min(start + BLOCK), out)
+            }),
+        }
+    }
+
+    fn read_block(&self, leaf: Leaf<'_>, mut slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
+        // The values before a null come first, so that the fault does not depend on the blocks.
+        let null = self.fill.is_none().then(|| leaf.first_null(slots.clone())).flatten();
+        slots.end = null.unwrap_or(slots.end);
+        let mut scratch = [MaybeUninit::uninit(); SCRATCH];
+        let source = match leaf.encoding {
+            Encoding::Bits => decode(&mut scratch[..slots.len()], |out| {
+                let (bitmap, offset) = leaf.bits(slots.start);
+                bits::unpack(self.isa, bitmap, offset, slots.len(), out);
+            }),
+            Encoding::Decimal { width, scale } => {
+                let values = leaf.bytes(slots.clone()).chunks_exact(width.into());
+                let floats = values.map(|value| decimal_to_f64(value, scale).to_ne_bytes());
+                decode(&mut scratch[..slots.len() * size_of::<f64>()], |out| out.extend(floats))
+            }
+            _ => leaf.bytes(slots.clone()),
+        };
+        let start = out.position();
+        self.cast(leaf, slots.start, source, out)?;
+        self.fill_nulls(leaf.nulls(), slots.start, out.since(start));
+        null.map_or(Ok(()), |slot| Problem::Null.at(slot))
+    }
+
+    fn fill_nulls(&self, nulls: Option<Nulls<'_>>, first: usize, values: &mut [u8]) {
+        if let Some((nulls, fill)) = nulls.zip(self.fill) {
+            fill::over_nulls(self.isa, nulls.bits, nulls.offset + first, fill, values);
+        }
+    }
+
+    /// What lies under a null need not fit.
+    #[inline]
+    fn cast(&self, leaf: Leaf<'_>, start: usize, source: &[u8], out: &mut Out<'_>) -> Outcome {
+        if self.cast.run(source, out) {
+            return Ok(());
+        }
+        let is_valid = |index| leaf.nulls().is_none_or(|nulls| !nulls.is_null(start + index));
+        match self.cast.first_misfit(source, is_valid) {
+            Some((index, value)) => {
+                Problem::Misfit { value, dtype: self.cast.to }.at(start + index)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Appends what `slots` of a dictionary stand for, if its plain values have no nulls and nothing
+    /// is wrong. Otherwise it appends nothing, and leaves the work to the general way.
+    pub(super) fn look_up(
+        &self,
+        keys: Integers<'_>,
+        nulls: Option<Nulls<'_>>,
+        leaf: Leaf<'_>,
+        slots: Range<usize>,
+        out: &mut Out<'_>,
+    ) -> bool {
+        const NOTHING: [u8; 16] = [0; 16];
+        let (size, before) = (self.cast.from.size(), out.position());
+        if size > NOTHING.len()
+            || leaf.nulls().is_some()
+            || (nulls.is_some() && self.fill.is_none())
+        {
+            return false;
+        }
+        let (values, block) = (leaf.bytes(0..leaf.len()), SCRATCH / size);
+        let all_found = slots.clone().step_by(block).all(|first| {
+            let value = |index: usize| match keys.get(first + index).filter(|&key| key < leaf.len())
+            {
+                Some(key) => Some(&values[key * size..][..size]),
+                None => nulls?.is_null(first + index).then(|| &NOTHING[..size]),
+            };
+            let start = out.position();
+            let found = self.gather(block.min(slots.end - first), size, value, out);
+            self.fill_nulls(nulls, first, out.since(start));
+            found
+        });
+        if !all_found {
+            out.rewind(before);
+        }
+        all_found
+    }
+
+    /// Appends `count` pieces of `bytes` stored bytes each: one, or as many as fit the scratch. If a
+    /// piece is missing or a value does not fit, it appends nothing and returns false.
+    #[inline]
+    pub(super) fn gather<'b>(
+        &self,
+        count: usize,
+        bytes: usize,
+        piece: impl Fn(usize) -> Option<&'b [u8]>,
+        out: &mut Out<'_>,
+    ) -> bool {
+        let start = out.position();
+        let is_done = if self.cast.is_identity() {
+            gather::pieces(piece, count, bytes, out)
+        } else if count == 1 {
+            piece(0).is_some_and(|piece| self.cast.run(piece, out))
+        } else {
+            let scratch = &mut [MaybeUninit::uninit(); SCRATCH][..count * bytes];
+            let collect = |out: &mut Out<'_>| {
+                gather::pieces(piece, count, bytes, out).then_some(()).ok_or(())
+            };
+            Out::fill(scratch, collect).is_ok_and(|source| self.cast.run(source, out))
+        };
+        if !is_done {
+            out.rewind(start);
+        }
+        is_done
+    }
+}
+
+/// Appends a 1 for each of `slots` that has a value, and a 0 for each null.
+#[inline]
+pub(super) fn validity(isa: Isa, leaf: Leaf<'_>, slots: Range<usize>, out: &mut Out<'_>) {
+    match leaf.nulls() {
+        None => out.push_byte(1, slots.len()),
+        Some(nulls) => bits::unpack(isa, nulls.bits, nulls.offset + slots.start, slots.len(), out),
+    }
+}
+
+fn decode(scratch: &mut [MaybeUninit<u8>], write: impl FnOnce(&mut Out<'_>)) -> &[u8] {
+    let Ok(bytes) = Out::fill::<Infallible>(scratch, |out| {
+        write(out);
+        Ok(())
+    });
+    bytes
+}
+
+/// The nearest float to a decimal of any width.
+fn decimal_to_f64(bytes: &[u8], scale: i8) -> f64 {
+    const POWERS: [f64; 23] = {
+        let (mut powers, mut exponent) = ([1.0; 23], 1);
+        while exponent < powers.len() {
+            powers[exponent] = powers[exponent - 1] * 10.0;
+            exponent += 1;
+        }
+        powers
+    };
+    let value = match bytes.len() {
+        4 => i256::from_i128(read::<i32>(bytes).into()),
+        8 => i256::from_i128(read::<i64>(bytes).into()),
+        16 => i256::from_i128(read(bytes)),
+        _ => i256::from_parts(read(&bytes[..16]), read(&bytes[16..])),
+    };
+    // With two exact operands there is one rounding. Otherwise the parser is the one to get it right.
+    match (value.to_i128(), POWERS.get(usize::from(scale.unsigned_abs()))) {
+        (Some(small), Some(power)) if small.unsigned_abs() <= 1 << 53 => {
+            if scale < 0 {
+                small as i64 as f64 * power
+            } else {
+                small as i64 as f64 / power
+            }
+        }
+        _ => format!("{value}e{}", -i32::from(scale))
+            .parse()
+            .expect("digits and an exponent are a float"),
+    }
+}

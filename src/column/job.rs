@@ -1,0 +1,108 @@
+//! A copy, described without saying which device makes it.
+
+use std::ops::Range;
+
+use super::padding::PadOptions;
+use super::reader::{Reader, Selection};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::CopyReason;
+use crate::layout::Axes;
+
+/// A row-major tensor to be made from some rows of columns.
+#[derive(Clone)]
+pub(crate) struct Job<'a> {
+    /// One, but for a matrix.
+    pub(super) columns: &'a [Reader],
+    pub(super) rows: Selection<'a>,
+    pub(super) form: Form<'a>,
+    pub(super) content: Content,
+    pub(super) shape: Axes<usize>,
+    pub(super) dtype: DType,
+}
+
+/// How the rows are arranged.
+#[derive(Clone, Copy)]
+pub(super) enum Form<'a> {
+    /// One after the other, each in its stored order.
+    Stacked,
+    /// The items of ragged rows, end to end.
+    Joined(&'a Items),
+    /// Ragged rows, each in this room.
+    Padded(&'a PadOptions, &'a [usize]),
+    /// The columns side by side. With `by_columns`, the job's tensor is the transpose of that.
+    Matrix { by_columns: bool },
+}
+
+/// What each element of the result says.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Content {
+    Values,
+    /// True for a value, and false for a null or for padding.
+    Validity,
+}
+
+/// Where ragged rows go when they are laid end to end.
+pub(super) struct Items {
+    /// The first item of each row, and then the number of items.
+    pub(super) offsets: Vec<i64>,
+    /// The slots of all items under the first chunk's lists, or why they are not one run.
+    pub(super) run: Result<Range<usize>, CopyReason>,
+}
+
+impl Items {
+    pub(super) fn len(&self) -> usize {
+        self.offsets[self.offsets.len() - 1] as usize
+    }
+
+    pub(super) fn row_of(&self, item: usize) -> usize {
+        self.offsets.partition_point(|&offset| offset as usize <= item) - 1
+    }
+}
+
+impl<'a> Job<'a> {
+    /// A job whose tensor has the `outer` axes, and then the column's stored ones from `first` on.
+    pub(super) fn new(
+        column: &'a Reader,
+        rows: Selection<'a>,
+        form: Form<'a>,
+        outer: &[usize],
+        first: usize,
+    ) -> Self {
+        let mut shape = Axes::from_slice(outer);
+        shape.extend_from_slice(&column.dims()[first..]);
+        let (columns, dtype) = (std::slice::from_ref(column), column.dtype());
+        Self { columns, rows, form, content: Content::Values, shape, dtype }
+    }
+
+    /// Columns of `dtype` side by side, which makes `width` elements in each row.
+    pub(crate) fn matrix(
+        columns: &'a [Reader],
+        rows: Selection<'a>,
+        width: usize,
+        dtype: DType,
+        by_columns: bool,
+    ) -> Self {
+        let shape =
+            Axes::from_slice(&if by_columns { [width, rows.len()] } else { [rows.len(), width] });
+        Self {
+            columns,
+            rows,
+            form: Form::Matrix { by_columns },
+            content: Content::Values,
+            shape,
+            dtype,
+        }
+    }
+
+    /// The same places, saying where the values are.
+    pub(super) fn validity(self) -> Self {
+        Self { content: Content::Validity, dtype: DType::Bool, ..self }
+    }
+
+    /// Where the data is, and so where the result belongs.
+    pub(super) fn device(&self) -> Device {
+        let mut devices = self.columns.iter().map(|column| column.chunks().device());
+        devices.find(|&device| device != Device::Cpu).unwrap_or_default()
+    }
+}

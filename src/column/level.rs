@@ -1,0 +1,483 @@
+//! Following a tree of buffers from its rows to its values, as its [`Storage`] directs.
+//!
+//! Everything here borrows the tree. Its offsets, keys, run ends and bitmaps have to be readable, and
+//! each offset, key and run end is checked as it is read. The values may lie on any device.
+
+use std::ops::Range;
+
+use super::fault::{Outcome, Problem, malformed, relocate};
+use super::storage::{Encoding, Extents, LevelType, Link, Storage};
+use crate::array::{Integers, Node, Nulls, Region, run_of};
+use crate::layout::Axes;
+
+/// One array of the tree, and the levels that lead from it to the values.
+#[derive(Clone, Copy)]
+pub(super) struct Place<'a> {
+    node: &'a Node,
+    levels: &'a [LevelType],
+    storage: &'a Storage,
+}
+
+/// An array whose slots hold slots of another.
+#[derive(Clone, Copy)]
+pub(super) struct Level<'a> {
+    kind: &'a LevelType,
+    node: &'a Node,
+    pub(super) slots: Slots<'a>,
+    pub(super) child: Place<'a>,
+}
+
+/// A [`Link`] with its buffers.
+#[derive(Clone, Copy)]
+pub(super) enum Slots<'a> {
+    Fixed { size: usize, offset: usize },
+    List(Integers<'a>),
+    ListView { starts: Integers<'a>, sizes: Integers<'a> },
+    Dictionary(Integers<'a>),
+    RunEnd { ends: Integers<'a>, offset: usize },
+}
+
+/// What some consecutive slots of a level hold.
+pub(super) enum Run {
+    /// This many null slots.
+    Null(usize),
+    /// These slots of the level below.
+    Child(Range<usize>),
+    /// One slot of the level below, `count` times.
+    Repeat { child: usize, count: usize },
+}
+
+/// The innermost values.
+#[derive(Clone, Copy)]
+pub(super) struct Leaf<'a> {
+    node: &'a Node,
+    pub(super) encoding: Encoding,
+}
+
+impl<'a> Place<'a> {
+    #[inline]
+    pub(super) fn new(node: &'a Node, storage: &'a Storage) -> Self {
+        Self { node, levels: &storage.levels, storage }
+    }
+
+    #[inline]
+    pub(super) fn node(self) -> &'a Node {
+        self.node
+    }
+
+    #[inline]
+    pub(super) fn is_leaf(self) -> bool {
+        self.levels.is_empty()
+    }
+
+    /// The first of the stored axes that one slot here has.
+    #[inline]
+    pub(super) fn axis(self) -> usize {
+        match self.levels.first() {
+            Some(level) => level.axes.start,
+            None => self.storage.levels.last().map_or(0, |level| level.axes.end),
+        }
+    }
+
+    /// `None` at the values.
+    #[inline(always)]
+    pub(super) fn level(self) -> Option<Level<'a>> {
+        let (kind, levels) = self.levels.split_first()?;
+        let (lists, skip) = match &kind.tensors {
+            None => (self.node, 0),
+            Some(tensors) => (&self.node.children()[tensors.values], self.node.offset()),
+        };
+        let child = Place { node: lists.children().last()?, levels, ..self };
+        Some(Level { kind, node: self.node, slots: Slots::new(kind.link, lists, skip), child })
+    }
+
+    /// The values under this place. It reads no buffer.
+    #[inline]
+    pub(super) fn leaf(self) -> Leaf<'a> {
+        let path = self.levels.iter().flat_map(LevelType::path);
+        let node = path.fold(self.node, |node, child| &node.children()[child]);
+        Leaf { node, encoding: self.storage.encoding }
+    }
+
+    /// The innermost slot at which slot 0 starts, if every level is a fixed-size list without nulls.
+    pub(super) fn dense_start(self) -> Option<usize> {
+        let (mut node, mut start) = (self.node, 0);
+        for level in self.levels {
+            let (Link::Fixed(size), None, false) =
+                (level.link, &level.tensors, node.may_have_nulls())
+            else {
+                return None;
+            };
+            (start, node) = ((node.offset() + start) * size, &node.children()[0]);
+        }
+        (self.storage.encoding != Encoding::Null).then_some(start)
+    }
+
+    /// The outermost list or tensor in `slot`, with its slot there. `None` if that is null.
+    #[inline(always)]
+    pub(super) fn list_at(mut self, mut slot: usize) -> Outcome<Option<(Level<'a>, usize)>> {
+        while let Some(level) = self.level().filter(|level| !level.is_null(slot)) {
+            if !level.kind.is_transparent() {
+                return Ok(Some((level, slot)));
+            }
+            (self, slot) = (level.child, level.span(slot)?.start);
+        }
+        Ok(None)
+    }
+
+    /// The array that holds the items of the outermost lists or tensors.
+    pub(super) fn items(self) -> Self {
+        match self.level() {
+            Some(level) if level.kind.is_transparent() => level.child.items(),
+            level => level.map_or(self, |level| level.child),
+        }
+    }
+
+    /// Visits the outermost lists or tensors in `slots`. A run is visited once, however long it is.
+    pub(super) fn for_each_list(
+        self,
+        slots: Range<usize>,
+        visit: &mut dyn FnMut(Level<'a>, Range<usize>) -> Outcome,
+    ) -> Outcome {
+        match self.level() {
+            None => Ok(()),
+            Some(level) if !level.kind.is_transparent() => visit(level, slots),
+            Some(level) => level.runs(slots, &[], &mut |run| match run {
+                Run::Null(_) => Ok(()),
+                Run::Child(slots) => level.child.for_each_list(slots, visit),
+                Run::Repeat { child, .. } => level.child.for_each_list(child..child + 1, visit),
+            }),
+        }
+    }
+}
+
+impl<'a> Slots<'a> {
+    /// Those of `node` after the first `skip`.
+    #[inline(always)]
+    fn new(link: Link, node: &'a Node, skip: usize) -> Self {
+        let integers = |buffer, dtype| node.integers(buffer, dtype).skip(skip);
+        match link {
+            Link::Fixed(size) => Self::Fixed { size, offset: node.offset() + skip },
+            Link::List(dtype) => Self::List(integers(0, dtype)),
+            Link::ListView(dtype) => {
+                Self::ListView { starts: integers(0, dtype), sizes: integers(1, dtype) }
+            }
+            Link::Dictionary(dtype) => Self::Dictionary(integers(0, dtype)),
+            Link::RunEnd(dtype) => {
+                Self::RunEnd { ends: node.children()[0].integers(0, dtype), offset: node.offset() }
+            }
+        }
+    }
+
+    /// The children of one slot, among `len`.
+    #[inline(always)]
+    fn span(&self, slot: usize, len: usize) -> Outcome<Range<usize>> {
+        let span = || match *self {
+            Self::Fixed { size, offset } => {
+                Some((offset + slot) * size..(offset + slot + 1) * size)
+            }
+            Self::List(offsets) => Some(offsets.get(slot)?..offsets.get(slot + 1)?),
+            Self::ListView { starts, sizes } => {
+                let start = starts.get(slot)?;
+                Some(start..start.checked_add(sizes.get(slot)?)?)
+            }
+            Self::Dictionary(keys) => keys.get(slot).and_then(|key| Some(key..key.checked_add(1)?)),
+            Self::RunEnd { ends, offset } => {
+                let run = run_of(ends, len, offset + slot);
+                Some(run..run + 1)
+            }
+        };
+        match span() {
+            Some(span) if span.start <= span.end && span.end <= len => Ok(span),
+            _ => malformed("an offset or key points outside its values", slot),
+        }
+    }
+}
+
+impl<'a> Level<'a> {
+    /// The stored axes that it adds.
+    #[inline]
+    pub(super) fn axes(&self) -> Range<usize> {
+        self.kind.axes.clone()
+    }
+
+    /// Their lengths, as far as the field declares or the caller states them.
+    #[inline]
+    fn declared(&self) -> &'a [Option<usize>] {
+        &self.child.storage.dims[self.axes()]
+    }
+
+    #[inline]
+    pub(super) fn nulls(&self) -> Option<Nulls<'a>> {
+        self.node.nulls()
+    }
+
+    /// Whether the level stores nothing for each slot, not even a bit, so that a few bytes can
+    /// describe billions of slots.
+    pub(super) fn is_implicit(&self) -> bool {
+        matches!(self.slots, Slots::Fixed { .. } | Slots::RunEnd { .. })
+            && self.kind.tensors.is_none()
+            && !self.node.may_have_nulls()
+    }
+
+    /// Whether each slot is a list of any length, with nothing to check but its offsets.
+    #[inline]
+    pub(super) fn is_plain_list(&self) -> bool {
+        self.kind.tensors.is_none() && matches!(self.declared(), [None])
+    }
+
+    #[inline(always)]
+    pub(super) fn is_null(&self, slot: usize) -> bool {
+        self.nulls().is_some_and(|nulls| nulls.is_null(slot))
+            || (self.kind.tensors.is_some() && self.lacks_a_part(slot))
+    }
+
+    /// A tensor without its values or its shape counts as null.
+    fn lacks_a_part(&self, slot: usize) -> bool {
+        let Some(tensors) = &self.kind.tensors else { return false };
+        let is_null = |field: usize| {
+            let nulls = self.node.children()[field].nulls();
+            nulls.is_some_and(|nulls| nulls.is_null(self.node.offset() + slot))
+        };
+        is_null(tensors.values)
+            || match tensors.extents {
+                Extents::List(field, ..) => is_null(field),
+            }
+    }
+
+    /// The children of one slot.
+    #[inline(always)]
+    pub(super) fn span(&self, slot: usize) -> Outcome<Range<usize>> {
+        self.slots.span(slot, self.child.node.len())
+    }
+
+    /// The children of some slots of an implicit level, or of one slot of any.
+    pub(super) fn span_of_all(&self, slots: Range<usize>) -> Outcome<Range<usize>> {
+        Ok(self.span(slots.start)?.start..self.span(slots.end - 1)?.end)
+    }
+
+    /// The stored shape of a slot that has `len` children. It is checked against the declared one.
+    pub(super) fn shape(&self, slot: usize, len: usize) -> Outcome<Axes<usize>> {
+        let declared = self.declared();
+        let (shape, is_right) = match self.stored_shape(slot)? {
+            Some(shape) if product(&shape) != len => {
+                return malformed(
+                    format!("a tensor of the shape {shape:?} has {len} values"),
+                    slot,
+                );
+            }
+            Some(shape) => {
+                let agree =
+                    |(&found, known): (&usize, &Option<usize>)| known.is_none_or(|it| it == found);
+                let is_right =
+                    shape.len() == declared.len() && shape.iter().zip(declared).all(agree);
+                (shape, is_right)
+            }
+            None => {
+                let known =
+                    declared.iter().flatten().fold(1, |all: usize, &it| all.saturating_mul(it));
+                let free = len.checked_div(known).unwrap_or(0);
+                let shape: Axes<usize> = declared.iter().map(|dim| dim.unwrap_or(free)).collect();
+                if product(&shape) == len {
+                    (shape, true)
+                } else {
+                    (Axes::from_slice(&[len]), false)
+                }
+            }
+        };
+        if is_right {
+            return Ok(shape);
+        }
+        match declared.iter().copied().collect::<Option<Vec<usize>>>() {
+            Some(expected) => {
+                let hint = "the field or the stated `shape` gives every row that shape, so mend that or drop such rows";
+                Problem::Ragged { expected, found: shape.to_vec(), hint }.at(slot)
+            }
+            None => malformed(
+                format!(
+                    "values of the shape {shape:?} cannot have the shape {}, which the field or the stated `shape` gives them; mend that, or drop such rows",
+                    super::row_type::describe_shape(declared)
+                ),
+                slot,
+            ),
+        }
+    }
+
+    /// The shape that the data gives a slot, if the type stores one.
+    pub(super) fn stored_shape(&self, slot: usize) -> Outcome<Option<Axes<usize>>> {
+        let Some(tensors) = &self.kind.tensors else { return Ok(None) };
+        let (fields, skip) = (self.node.children(), self.node.offset());
+        let shape: Option<Axes<usize>> = match tensors.extents {
+            Extents::List(field, link, dtype) => {
+                let extents = &fields[field].children()[0];
+                let span = Slots::new(link, &fields[field], skip).span(slot, extents.len())?;
+                crate::layout::check_rank(span.len())?;
+                let is_null = |index| extents.nulls().is_some_and(|nulls| nulls.is_null(index));
+                span.map(|index| extents.integers(0, dtype).get(index).filter(|_| !is_null(index)))
+                    .collect()
+            }
+        };
+        shape.map_or_else(
+            || malformed("a tensor's shape has a null or negative length", slot),
+            |shape| Ok(Some(shape)),
+        )
+    }
+
+    /// Visits what `slots` hold, in order and each slot once, checking that lists have `shape`.
+    pub(super) fn runs(
+        &self,
+        slots: Range<usize>,
+        shape: &[usize],
+        visit: &mut dyn FnMut(Run) -> Outcome,
+    ) -> Outcome {
+        let mut next = slots.start;
+        let mut valid = |run: Range<usize>| {
+            if next < run.start {
+                relocate(visit(Run::Null(run.start - next)), |_| next)?;
+            }
+            next = run.end;
+            if run.is_empty() { Ok(()) } else { self.valid_runs(run, shape, visit) }
+        };
+        let end = slots.end..slots.end;
+        match self.nulls() {
+            _ if self.kind.tensors.is_some() => {
+                slots.filter(|&slot| !self.is_null(slot)).try_for_each(|slot| valid(slot..slot + 1))
+            }
+            Some(nulls) => nulls.valid_runs(slots).try_for_each(&mut valid),
+            None => valid(slots),
+        }?;
+        valid(end)
+    }
+
+    fn valid_runs(
+        &self,
+        slots: Range<usize>,
+        shape: &[usize],
+        visit: &mut dyn FnMut(Run) -> Outcome,
+    ) -> Outcome {
+        let size = product(shape);
+        let mut children = |first: usize, span: Range<usize>| {
+            relocate(visit(Run::Child(span.clone())), |child| {
+                first + child.saturating_sub(span.start) / size.max(1)
+            })
+        };
+        match self.slots {
+            Slots::RunEnd { ends, offset } => self.repeats(ends, offset, slots, visit),
+            Slots::Fixed { size: own, .. } if own == size && self.kind.tensors.is_none() => {
+                children(slots.start, self.span_of_all(slots)?)
+            }
+            _ => {
+                let (mut first, mut run) =
+                    (slots.start, self.span_of_shape(slots.start, shape, size)?);
+                for slot in slots.start + 1..slots.end {
+                    match self.span_of_shape(slot, shape, size) {
+                        Ok(span) if span.start == run.end => run.end = span.end,
+                        // The earlier slots come first, so that the fault does not depend on the chunks.
+                        span => {
+                            children(first, run)?;
+                            (first, run) = (slot, span?);
+                        }
+                    }
+                }
+                children(first, run)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn span_of_shape(&self, slot: usize, shape: &[usize], size: usize) -> Outcome<Range<usize>> {
+        let span = self.span(slot)?;
+        if span.len() != size || self.kind.tensors.is_some() {
+            self.check_shape(slot, span.len(), shape)?;
+        }
+        Ok(span)
+    }
+
+    fn check_shape(&self, slot: usize, len: usize, expected: &[usize]) -> Outcome {
+        let found = self.shape(slot, len)?;
+        if found[..] == *expected {
+            return Ok(());
+        }
+        let hint = match self.kind.axes.start {
+            0 => "use `pad` or `to_ragged`",
+            _ => {
+                "only the outermost lists may differ in length, so pad the inner ones by themselves (`flatten()` in pyarrow and `values()` in Rust give them)"
+            }
+        };
+        Problem::Ragged { expected: expected.to_vec(), found: found.to_vec(), hint }.at(slot)
+    }
+
+    fn repeats(
+        &self,
+        ends: Integers<'_>,
+        offset: usize,
+        slots: Range<usize>,
+        visit: &mut dyn FnMut(Run) -> Outcome,
+    ) -> Outcome {
+        let runs = self.child.node.len();
+        let (mut slot, mut child) = (slots.start, run_of(ends, runs, offset + slots.start));
+        while slot < slots.end {
+            let Some(end) = ends.get(child).filter(|&end| end > offset + slot && child < runs)
+            else {
+                return malformed("the run ends do not cover the rows in rising order", slot);
+            };
+            let count = (end - offset).min(slots.end) - slot;
+            relocate(visit(Run::Repeat { child, count }), |_| slot)?;
+            (slot, child) = (slot + count, child + 1);
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Leaf<'a> {
+    #[inline]
+    pub(super) fn len(self) -> usize {
+        self.node.len()
+    }
+
+    /// The buffers that hold values, and no structure.
+    pub(super) fn buffers(self) -> &'a [Region] {
+        self.node.buffers()
+    }
+
+    #[inline]
+    pub(super) fn nulls(self) -> Option<Nulls<'a>> {
+        self.node.nulls()
+    }
+
+    #[inline]
+    pub(super) fn first_null(self, slots: Range<usize>) -> Option<usize> {
+        match self.encoding {
+            Encoding::Null => slots.min(),
+            _ => self.nulls()?.first_null(slots),
+        }
+    }
+
+    /// The buffer that holds these values of whole bytes, and where they lie in it.
+    #[inline]
+    pub(super) fn locate(self, slots: Range<usize>) -> (&'a Region, Range<usize>) {
+        let size = match self.encoding {
+            Encoding::Decimal { width, .. } => width.into(),
+            encoding => encoding.dtype().size(),
+        };
+        let offset = self.node.offset();
+        (&self.node.buffers()[0], (offset + slots.start) * size..(offset + slots.end) * size)
+    }
+
+    /// Their bytes, which have to be readable.
+    #[inline]
+    pub(super) fn bytes(self, slots: Range<usize>) -> &'a [u8] {
+        let (region, bytes) = self.locate(slots);
+        if bytes.is_empty() { &[] } else { &region.bytes()[bytes] }
+    }
+
+    /// The bitmap of booleans, and the bit of `slot`.
+    pub(super) fn bits(self, slot: usize) -> (&'a [u8], usize) {
+        (self.node.buffers()[0].bytes(), self.node.offset() + slot)
+    }
+}
+
+/// Saturates, since a shape that comes from data may be anything.
+fn product(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |product, &extent| extent.saturating_mul(product))
+}

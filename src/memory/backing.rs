@@ -1,0 +1,87 @@
+//! What keeps an allocation alive, and frees it.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use arrow_buffer::Buffer;
+use bytes::Bytes;
+use dlpark::AllocationDeleter;
+
+use super::heap::Heap;
+use crate::cuda;
+use crate::ptr::SharedPtr;
+
+/// What a [`DeviceBuffer`](super::DeviceBuffer)'s memory belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum OwnerKind {
+    /// A `Vec`, or a result that can become one.
+    Vec,
+    /// A block from an [`Allocator`](super::Allocator).
+    Allocator,
+    /// An Arrow buffer that was not made here, or an array imported through the C interface.
+    Arrow,
+    /// A [`Bytes`].
+    Bytes,
+    /// The caller's own value, or a pointer with a release callback.
+    External,
+    /// A tensor imported through DLPack.
+    Dlpack,
+    /// A device, pinned or managed slice of cudarc's. The buffer's device tells which.
+    CudaSlice,
+}
+
+impl OwnerKind {
+    pub(super) fn describe(self) -> &'static str {
+        match self {
+            Self::Vec => "a Vec",
+            Self::Allocator => "an allocator's block",
+            Self::Arrow => "an Arrow buffer",
+            Self::Bytes => "a Bytes",
+            Self::External => "an external owner",
+            Self::Dlpack => "a DLPack tensor",
+            Self::CudaSlice => "a CUDA slice",
+        }
+    }
+}
+
+/// The value that frees the memory when it is dropped.
+#[derive(Default)]
+pub(crate) enum Backing {
+    /// There is no memory, or it has been handed back.
+    #[default]
+    None,
+    Vec(Heap),
+    Block(#[expect(dead_code, reason = "held for its drop")] Release),
+    Arrow(Buffer),
+    Bytes(Bytes),
+    /// An `Arc` keeps the value in place; moving a `Box` would invalidate pointers into it.
+    External(Arc<dyn Any + Send + Sync>),
+    Dlpack(Import),
+    /// What keeps an array of Arrow's C interface alive.
+    Imported(#[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>),
+    #[allow(dead_code, reason = "only feature `cuda` makes one")]
+    Cuda(cuda::Slice),
+}
+
+impl Backing {
+    /// The caller's own value, which can be handed back.
+    pub(super) fn value(&self) -> Option<&Arc<dyn Any + Send + Sync>> {
+        match self {
+            Self::External(value) => Some(value),
+            Self::Cuda(slice) => slice.value(),
+            _ => None,
+        }
+    }
+}
+
+/// A callback that runs when it is dropped.
+pub(super) type Release = AllocationDeleter;
+
+/// What is kept of an imported DLPack tensor.
+pub(crate) struct Import {
+    pub(crate) _deleter: AllocationDeleter,
+    /// The producer's `data`, which on some devices is a handle and not an address.
+    pub(crate) data: SharedPtr,
+    pub(crate) legacy: bool,
+}

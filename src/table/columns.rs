@@ -1,0 +1,83 @@
+//! Tensors as the columns of a record batch.
+
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow_schema::{Field, Schema};
+
+use crate::column::ArrowOptions;
+use crate::error::{Error, Rejected, Result, or_reject};
+use crate::tensor::group::{Group, TensorId};
+use crate::tensor::{CopyPolicy, Tensor};
+
+impl Group {
+    /// Ends the group, and gives these contiguous tensors as named columns, without a copy.
+    /// `bool` becomes `arrow.bool8`.
+    pub fn into_record_batch(
+        self,
+        columns: &[(&str, TensorId)],
+    ) -> Result<RecordBatch, Rejected<Self>> {
+        let options = ArrowOptions::new().copy(CopyPolicy::Never).bool8(true);
+        let columns: Result<Vec<_>> =
+            columns.iter().map(|&(name, id)| self.freeze(id)?.to_arrow(name, &options)).collect();
+        Ok(or_reject!(columns.and_then(|columns| record_batch(columns, 0)), self))
+    }
+}
+
+impl Tensor {
+    /// A matrix's columns as a record batch, one for each name.
+    ///
+    /// They are views if each is contiguous, as in a column-major matrix. Otherwise all are copied
+    /// into one allocation. `bool` is packed into bits column by column, unless `bool8` is set.
+    pub fn into_record_batch(
+        self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        options: &ArrowOptions,
+    ) -> Result<RecordBatch, Rejected<Self>> {
+        Ok(or_reject!(self.to_record_batch(&names.into_iter().collect::<Vec<_>>(), options), self))
+    }
+
+    fn to_record_batch(
+        &self,
+        names: &[impl AsRef<str>],
+        options: &ArrowOptions,
+    ) -> Result<RecordBatch> {
+        let [rows, width] = self.layout.dims()?;
+        if names.len() != width {
+            return Err(Error::invalid(format!(
+                "{} names were given for {width} columns; give one for each",
+                names.len()
+            )));
+        }
+        self.buffer.check_host()?;
+        let mut columns = self.permute(&[1, 0])?;
+        if options.tensor.copy == CopyPolicy::Always
+            || (width > 0 && columns.select(0, 0)?.obstacle().is_some())
+        {
+            columns = columns.contiguous_with(&options.tensor)?;
+        }
+        let options = if options.tensor.copy == CopyPolicy::Always {
+            &options.clone().copy(CopyPolicy::IfNeeded)
+        } else {
+            options
+        };
+        let column =
+            |(index, name): (usize, &str)| columns.select(0, index)?.to_arrow(name, options);
+        record_batch(
+            names.iter().map(AsRef::as_ref).enumerate().map(column).collect::<Result<_>>()?,
+            rows,
+        )
+    }
+}
+
+/// `rows` counts only if there are no columns.
+fn record_batch(columns: Vec<(Field, ArrayRef)>, rows: usize) -> Result<RecordBatch> {
+    let rows = columns.first().map_or(rows, |(_, array)| array.len());
+    if let Some((field, array)) = columns.iter().find(|(_, array)| array.len() != rows) {
+        let reason = format!("it has {} rows and the first column has {rows}", array.len());
+        return Err(Error::MalformedColumn { column: field.name().clone(), reason });
+    }
+    let (fields, arrays): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?)
+}
