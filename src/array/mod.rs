@@ -24,7 +24,7 @@ use arrow_array::{
 use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
 
 use self::names::NameIndex;
-pub(crate) use self::node::{Integers, Node, Nulls};
+pub(crate) use self::node::{Integers, Node, Nulls, SharedNode};
 pub(crate) use self::region::Region;
 pub use self::stream::DeviceStream;
 pub(crate) use self::trim::run_of;
@@ -64,10 +64,6 @@ impl DeviceArray {
     #[inline]
     pub(crate) fn new(field: FieldRef, device: Device, node: Node) -> Self {
         Self { field, device, node, names: NameIndex::default() }
-    }
-
-    pub(crate) fn node(&self) -> &Node {
-        &self.node
     }
 
     #[inline]

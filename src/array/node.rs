@@ -1,6 +1,7 @@
 //! The tree of an array's buffers, wherever they live.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
 
 use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
 use arrow_buffer::bit_iterator::BitSliceIterator;
@@ -126,6 +127,23 @@ impl Node {
         Self { null_count, validity, ..Self::new(self.len, [], fields) }
     }
 
+    /// A struct's fields as [`field`](Self::field) gives them, and the struct without any.
+    #[cfg(feature = "python")]
+    pub(crate) fn into_fields(mut self) -> (Arc<[Self]>, Self) {
+        let rows = if self.len == 0 { 0..0 } else { self.offset..self.offset + self.len };
+        let mut fields = std::mem::take(&mut self.children);
+        for field in fields.iter_mut().filter(|field| field.len != rows.len()) {
+            *field = field.slice(rows.clone());
+        }
+        (fields.into(), Self { offset: 0, ..self })
+    }
+
+    /// Whether [`count_nulls`](Self::count_nulls) has anything to count.
+    #[inline]
+    pub(crate) fn has_uncounted_nulls(&self) -> bool {
+        self.null_count.is_none() || self.children.iter().any(Self::has_uncounted_nulls)
+    }
+
     /// Counts the nulls of the whole tree where that has not been done, and drops bitmaps that hold
     /// none. Bitmaps that the host cannot read stay as they are.
     #[inline]
@@ -243,5 +261,44 @@ impl Integers<'_> {
     #[inline]
     pub(crate) fn address(self, index: usize) -> *const u8 {
         self.bytes.as_ptr().wrapping_add(index * self.dtype.size())
+    }
+}
+
+/// A node among others that were allocated together, such as the columns of one batch. Sharing it
+/// costs no allocation and touches none of its buffers.
+#[derive(Clone)]
+pub(crate) struct SharedNode {
+    nodes: Arc<[Node]>,
+    index: usize,
+}
+
+impl SharedNode {
+    #[inline]
+    pub(crate) fn new(nodes: &Arc<[Node]>, index: usize) -> Self {
+        Self { nodes: Arc::clone(nodes), index }
+    }
+
+    /// The node for changing it, from now on apart from the others.
+    pub(crate) fn make_mut(&mut self) -> &mut Node {
+        if self.nodes.len() > 1 {
+            *self = Node::clone(self).into();
+        }
+        &mut Arc::make_mut(&mut self.nodes)[0]
+    }
+}
+
+impl From<Node> for SharedNode {
+    #[inline]
+    fn from(node: Node) -> Self {
+        Self { nodes: Arc::new([node]), index: 0 }
+    }
+}
+
+impl Deref for SharedNode {
+    type Target = Node;
+
+    #[inline]
+    fn deref(&self) -> &Node {
+        &self.nodes[self.index]
     }
 }

@@ -13,7 +13,7 @@ use super::row_type::{Conflict, RowType};
 use super::storage::Storage;
 use super::survey::{Goal, Survey, is_complete};
 use crate::array::types::{check_depth, stands_for};
-use crate::array::{DeviceArray, Node, Region};
+use crate::array::{DeviceArray, Node, Region, SharedNode};
 use crate::device::Device;
 use crate::error::{Error, Label, Result, brief};
 use crate::layout::{Axes, checked_size};
@@ -23,7 +23,7 @@ use crate::tensor::Options;
 pub(crate) struct Piece {
     field: FieldRef,
     device: Device,
-    node: Node,
+    node: SharedNode,
     /// How many structs of one field the node has around the array, for their nulls.
     parents: usize,
 }
@@ -37,18 +37,28 @@ impl Piece {
             true => Arc::clone(field),
             false => field.as_ref().clone().with_data_type(array.data_type().clone()).into(),
         };
-        Ok(Self::new(Node::from_array(field.name(), array)?, field, Device::Cpu))
+        Ok(Self::new(Node::from_array(field.name(), array)?.into(), field, Device::Cpu))
     }
 
     /// `node` has the field's type.
     #[inline]
-    pub(crate) fn new(node: Node, field: FieldRef, device: Device) -> Self {
+    pub(crate) fn new(node: SharedNode, field: FieldRef, device: Device) -> Self {
         Self { field, device, node, parents: 0 }
+    }
+
+    /// The same rows, without a hold on the other columns of their batch.
+    pub(crate) fn detached(mut self) -> Self {
+        self.node.make_mut();
+        self
     }
 
     /// The same rows as a field of `parent`, where a null struct makes its fields null.
     pub(crate) fn under(self, parent: &Node) -> Self {
-        Self { node: parent.with_fields(vec![self.node]), parents: self.parents + 1, ..self }
+        Self {
+            node: parent.with_fields(vec![Node::clone(&self.node)]).into(),
+            parents: self.parents + 1,
+            ..self
+        }
     }
 }
 
@@ -56,22 +66,25 @@ impl From<DeviceArray> for Piece {
     #[inline]
     fn from(array: DeviceArray) -> Self {
         let (field, device, node) = array.into_parts();
-        Self::new(node, field, device)
+        Self::new(node.into(), field, device)
     }
 }
 
 /// Some rows of a column. The host can read all its buffers but perhaps those of its values.
 #[derive(Clone)]
 pub(super) struct Chunk {
-    node: Node,
+    node: SharedNode,
     storage: Arc<Storage>,
     /// See [`Place::dense_start`].
     dense_start: Option<usize>,
 }
 
 impl Chunk {
-    fn new(mut node: Node, storage: Arc<Storage>) -> Self {
-        node.count_nulls();
+    #[inline]
+    fn new(mut node: SharedNode, storage: Arc<Storage>) -> Self {
+        if node.has_uncounted_nulls() {
+            node.make_mut().count_nulls();
+        }
         Self { dense_start: Place::new(&node, &storage).dense_start(), node, storage }
     }
 
@@ -160,7 +173,10 @@ impl Chunks {
         options: &Options,
     ) -> Result<Self> {
         let mut chunks = Self::new(field, rows, options)?;
-        pieces.into_iter().try_for_each(|piece| chunks.push(piece?, options))?;
+        let pieces = pieces.into_iter();
+        chunks.list.reserve(pieces.size_hint().0);
+        chunks.starts.reserve(pieces.size_hint().0);
+        { pieces }.try_for_each(|piece| chunks.push(piece?, options))?;
         Ok(chunks)
     }
 
@@ -180,8 +196,9 @@ impl Chunks {
             count => Arc::new(self.latest.1.under_structs(count)),
         };
         if device != Device::Cpu {
+            let node = node.make_mut();
             node.count_nulls();
-            let values = Place::new(&node, &storage).leaf().buffers().as_ptr_range();
+            let values = Place::new(node, &storage).leaf().buffers().as_ptr_range();
             node.fetch(&|region| !values.contains(&std::ptr::from_ref(region)), options)?;
         }
         let (chunk, start) = (Chunk::new(node, storage), self.len());
@@ -305,7 +322,7 @@ impl Chunks {
         for (index, part) in self.parts(rows.clone()) {
             let chunk = &self.list[index];
             starts.push(starts[list.len()] + part.len());
-            list.push(Chunk::new(chunk.node.slice(part), Arc::clone(&chunk.storage)));
+            list.push(Chunk::new(chunk.node.slice(part).into(), Arc::clone(&chunk.storage)));
         }
         let (field, latest, model) = (self.field.clone(), self.latest.clone(), self.model.clone());
         let (row, first_row) = (self.row.clone(), self.first_row + rows.start);
@@ -326,7 +343,7 @@ impl Chunks {
     /// The same rows with their values on the host.
     pub(super) fn fetch_values(&mut self, options: &Options) -> Result<()> {
         self.device = Device::Cpu;
-        self.list.iter_mut().try_for_each(|chunk| chunk.node.fetch(&|_| true, options))
+        self.list.iter_mut().try_for_each(|chunk| chunk.node.make_mut().fetch(&|_| true, options))
     }
 
     /// Whether any buffer of any chunk passes `test`.

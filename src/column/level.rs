@@ -92,14 +92,17 @@ impl<'a> Place<'a> {
     }
 
     /// The values under this place. It reads no buffer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn leaf(self) -> Leaf<'a> {
-        let path = self.levels.iter().flat_map(LevelType::path);
-        let node = path.fold(self.node, |node, child| &node.children()[child]);
+        let mut node = self.node;
+        for level in self.levels {
+            node = level.path().fold(node, |node, child| &node.children()[child]);
+        }
         Leaf { node, encoding: self.storage.encoding }
     }
 
     /// The innermost slot at which slot 0 starts, if every level is a fixed-size list without nulls.
+    #[inline]
     pub(super) fn dense_start(self) -> Option<usize> {
         let (mut node, mut start) = (self.node, 0);
         for level in self.levels {
@@ -172,22 +175,27 @@ impl<'a> Slots<'a> {
     /// The children of one slot, among `len`.
     #[inline(always)]
     fn span(&self, slot: usize, len: usize) -> Outcome<Range<usize>> {
-        let span = || match *self {
-            Self::Fixed { size, offset } => {
-                Some((offset + slot) * size..(offset + slot + 1) * size)
+        #[inline(always)]
+        fn span(slots: &Slots<'_>, slot: usize, len: usize) -> Option<Range<usize>> {
+            match *slots {
+                Slots::Fixed { size, offset } => {
+                    Some((offset + slot) * size..(offset + slot + 1) * size)
+                }
+                Slots::List(offsets) => Some(offsets.get(slot)?..offsets.get(slot + 1)?),
+                Slots::ListView { starts, sizes } => {
+                    let start = starts.get(slot)?;
+                    Some(start..start.checked_add(sizes.get(slot)?)?)
+                }
+                Slots::Dictionary(keys) => {
+                    keys.get(slot).and_then(|key| Some(key..key.checked_add(1)?))
+                }
+                Slots::RunEnd { ends, offset } => {
+                    let run = run_of(ends, len, offset + slot);
+                    Some(run..run + 1)
+                }
             }
-            Self::List(offsets) => Some(offsets.get(slot)?..offsets.get(slot + 1)?),
-            Self::ListView { starts, sizes } => {
-                let start = starts.get(slot)?;
-                Some(start..start.checked_add(sizes.get(slot)?)?)
-            }
-            Self::Dictionary(keys) => keys.get(slot).and_then(|key| Some(key..key.checked_add(1)?)),
-            Self::RunEnd { ends, offset } => {
-                let run = run_of(ends, len, offset + slot);
-                Some(run..run + 1)
-            }
-        };
-        match span() {
+        }
+        match span(self, slot, len) {
             Some(span) if span.start <= span.end && span.end <= len => Ok(span),
             _ => malformed("an offset or key points outside its values", slot),
         }

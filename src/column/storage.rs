@@ -176,6 +176,7 @@ impl Storage {
 
 impl LevelType {
     /// Whether each slot stands for one slot of the level below.
+    #[inline]
     pub(super) fn is_transparent(&self) -> bool {
         self.axes.is_empty()
             && self.tensors.is_none()
@@ -183,6 +184,7 @@ impl LevelType {
     }
 
     /// The positions of the children that lead to the level below.
+    #[inline]
     pub(super) fn path(&self) -> impl Iterator<Item = usize> {
         let last = usize::from(matches!(self.link, Link::RunEnd(_)));
         self.tensors.as_ref().map(|tensors| tensors.values).into_iter().chain([last])

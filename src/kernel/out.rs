@@ -146,6 +146,7 @@ impl Out<'_> {
             out.extend((0..count).map(|_| value));
         }
         match *value {
+            _ if count == 0 => {}
             [] => {}
             [first, ..] if value.iter().all(|&byte| byte == first) => {
                 self.push_byte(first, count * value.len());

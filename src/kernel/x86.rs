@@ -65,18 +65,18 @@ fn unpack(words: impl Iterator<Item = u64>, out: &mut Out<'_>) {
         let copies = _mm256_shuffle_epi8(_mm256_set1_epi32(half), source_byte);
         _mm256_min_epu8(_mm256_and_si256(copies, bit), _mm256_set1_epi8(1))
     };
-    for word in words {
-        out.push(bytemuck::bytes_of(&[spread(word as i32), spread((word >> 32) as i32)]));
-    }
+    out.extend::<64>(
+        words.map(|word| bytemuck::cast([spread(word as i32), spread((word >> 32) as i32)])),
+    );
 }
 
 #[target_feature(enable = "avx2")]
 fn pack(bytes: &[[u8; 64]], out: &mut Out<'_>) {
     let squeeze = |half| !_mm256_movemask_epi8(_mm256_cmpeq_epi8(half, _mm256_setzero_si256()));
-    for bytes in bytes {
+    out.extend::<8>(bytes.iter().map(|bytes| {
         let [low, high]: [__m256i; 2] = bytemuck::cast(*bytes);
-        out.push(bytemuck::bytes_of(&[squeeze(low), squeeze(high)]));
-    }
+        bytemuck::cast([squeeze(low), squeeze(high)])
+    }));
 }
 
 #[target_feature(enable = "avx2")]

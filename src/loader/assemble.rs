@@ -85,7 +85,7 @@ impl Assembler {
         for (output, inputs) in &mut self.outputs {
             for Input { position, chunks } in inputs {
                 let before = chunks.len();
-                chunks.push(piece(*position)?, &output.options)?;
+                chunks.push(piece(*position)?.detached(), &output.options)?;
                 chunks.check_lengths_from(before)?;
             }
         }

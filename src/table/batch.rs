@@ -1,10 +1,12 @@
 //! Some rows of a table, whose columns are looked at only when they are asked for.
 
-use arrow_array::{Array, RecordBatch, StructArray};
+use std::sync::Arc;
+
+use arrow_array::{Array, ArrayRef, RecordBatch, StructArray};
 use arrow_schema::{FieldRef, Fields};
 
 use crate::array::names::NameIndex;
-use crate::array::{DeviceArray, Node};
+use crate::array::{Node, SharedNode};
 use crate::column::Piece;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -14,26 +16,37 @@ use crate::error::{Error, Result};
 pub(crate) struct Batch {
     fields: Fields,
     names: NameIndex,
-    data: Data,
-}
-
-#[derive(Clone)]
-enum Data {
-    Arrow(StructArray),
-    #[allow(dead_code, reason = "only feature `python` makes one")]
-    Tree(Box<DeviceArray>),
+    device: Device,
+    /// The struct's length and nulls.
+    rows: Node,
+    /// The columns. Those of Arrow's own arrays that are not flat are left empty.
+    columns: Arc<[Node]>,
+    /// Arrow's own arrays, if the batch came as those. One that is not flat is described when it is
+    /// asked for, since that takes longer and can fail.
+    arrays: Vec<ArrayRef>,
 }
 
 impl Batch {
     /// The columns of `array` under these fields, of which there is one for each.
     pub(super) fn with_fields(array: StructArray, fields: Fields) -> Self {
-        Self { fields, names: NameIndex::default(), data: Data::Arrow(array) }
+        let rows = Node::new(array.len(), [], Vec::new()).with_nulls(array.nulls());
+        let (_, arrays, _) = array.into_parts();
+        let flat = |(field, array): (&FieldRef, &ArrayRef)| {
+            let is_flat =
+                field.data_type() == array.data_type() && array.data_type().is_primitive();
+            let node = is_flat.then(|| Node::from_array(field.name(), array).ok()).flatten();
+            node.unwrap_or_else(|| Node::new(0, [], Vec::new()))
+        };
+        let columns = fields.iter().zip(&arrays).map(flat).collect();
+        Self { fields, names: NameIndex::default(), device: Device::Cpu, rows, columns, arrays }
     }
 
     #[cfg(feature = "python")]
-    pub(crate) fn from_device_array(array: DeviceArray) -> Result<Self> {
-        let fields = columns(array.field())?.clone();
-        Ok(Self { fields, names: NameIndex::default(), data: Data::Tree(Box::new(array)) })
+    pub(crate) fn from_device_array(array: crate::array::DeviceArray) -> Result<Self> {
+        let (field, device, node) = array.into_parts();
+        let (fields, names) = (columns(&field)?.clone(), NameIndex::default());
+        let (columns, rows) = node.into_fields();
+        Ok(Self { fields, names, device, rows, columns, arrays: Vec::new() })
     }
 
     pub(crate) fn fields(&self) -> &Fields {
@@ -41,14 +54,11 @@ impl Batch {
     }
 
     pub(crate) fn len(&self) -> usize {
-        match &self.data {
-            Data::Arrow(array) => array.len(),
-            Data::Tree(array) => array.len(),
-        }
+        self.rows.len()
     }
 
     pub(super) fn device(&self) -> Device {
-        if let Data::Tree(array) = &self.data { array.device() } else { Device::Cpu }
+        self.device
     }
 
     /// The position of the column called `name`, which other batches have at `usual`.
@@ -67,20 +77,13 @@ impl Batch {
             Error::invalid(format!("in batch {number}, {error}, or give the batches one schema"))
         })?;
         let field = &self.fields[index];
-        Ok(match &self.data {
-            Data::Arrow(array) => {
-                match (Piece::from_array(field, array.column(index))?, array.nulls()) {
-                    (piece, Some(nulls)) if nulls.null_count() > 0 => {
-                        piece.under(&Node::new(array.len(), [], Vec::new()).with_nulls(Some(nulls)))
-                    }
-                    (piece, _) => piece,
-                }
+        let piece = match self.arrays.get(index) {
+            Some(array) if self.columns[index].buffers().is_empty() => {
+                Piece::from_array(field, array)?
             }
-            Data::Tree(array) => {
-                let piece = Piece::new(array.node().field(index), field.clone(), array.device());
-                if array.node().may_have_nulls() { piece.under(array.node()) } else { piece }
-            }
-        })
+            _ => Piece::new(SharedNode::new(&self.columns, index), field.clone(), self.device),
+        };
+        Ok(if self.rows.may_have_nulls() { piece.under(&self.rows) } else { piece })
     }
 
     /// Checks that batch `number` has the columns of `first`, in any order, and no others.

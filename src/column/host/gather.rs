@@ -52,7 +52,8 @@ impl Pass<'_> {
             && let Some(chunks) = chunks.iter().map(whole).collect::<Option<Vec<_>>>()
         {
             let row = |index: usize, len: usize| {
-                &chunks[picks[index].chunk][picks[index].row * len..][..len]
+                let Pick { chunk, row } = picks[index];
+                &chunks[chunk][row * len..][..len]
             };
             gather::rows(self.isa, row, picks.len(), len, out);
             return Ok(());

@@ -7,15 +7,15 @@ use super::rows::Pass;
 use crate::column::chunks::Chunk;
 use crate::column::fault::{Outcome, malformed, relocate};
 use crate::column::job::{Content, Items};
-use crate::column::level::Slots;
+use crate::column::level::{Level, Slots};
 use crate::column::padding::PadOptions;
 use crate::column::ragged_row::RaggedRow;
-use crate::column::reader::{Pick, Selection};
+use crate::column::reader::Selection;
 use crate::error::Result;
 use crate::kernel::{Out, Scratch, gather, strided};
 use crate::layout::Layout;
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
     /// Fills `out` with the items of all rows.
     pub(super) fn join(self, items: &Items, out: &mut Out<'_>) -> Result<()> {
         if out.remaining() == 0 {
@@ -59,13 +59,14 @@ impl Pass<'_> {
             };
         }
         let weight = if matches!(rows, Selection::Picks(_)) { PICK_WEIGHT } else { 1 };
+        if let (&[room], Some(lists)) = (room, self.plain_lists(rows)) {
+            return out.share_rows(rows.len(), weight, |part, out| {
+                self.pad_plain(&lists, &rows.part(part), padding, room, out)
+            });
+        }
         out.share_rows(rows.len(), weight, |part, out| {
-            let (rows, mut scratch, mut index) = (rows.part(part), Scratch::default(), 0);
-            self.for_each_row(&rows, |chunk, row| {
-                if let (Selection::Picks(picks), Content::Values) = (&rows, self.content) {
-                    self.prefetch(&picks[index..]);
-                    index += 1;
-                }
+            let mut scratch = Scratch::default();
+            self.for_each_row(&rows.part(part), |chunk, row| {
                 match (RaggedRow::find(chunk, row)?, room) {
                     (row, &[room]) => self.pad_list(row, padding, room, &mut scratch, out),
                     (row, _) => self.pad_tensor(row, padding, room, &mut scratch, out),
@@ -105,24 +106,75 @@ impl Pass<'_> {
         self.read(row.place(), row.slots(items), out)
     }
 
-    /// Starts fetching for lists of plain values, when `picks` are the next ones: the values of one
-    /// that comes soon, and the offsets of a later one.
-    #[inline]
-    fn prefetch(self, picks: &[Pick]) {
-        let lists = |index: usize| {
-            let &Pick { chunk, row } = picks.get(index)?;
-            Some((self.column.chunks().list()[chunk].rows().level()?, row))
+    /// Each chunk's lists and their values, if all are lists of numbers without nulls, as tokens are,
+    /// and there are enough rows to make finding that out worth while.
+    fn plain_lists(self, rows: &Selection<'_>) -> Option<Vec<(Level<'a>, &'a [u8])>> {
+        let chunks = self.column.chunks().list();
+        let suits = self.column.plain_dtype().is_some() && !self.column.has_null_values();
+        let lists = |chunk: &'a Chunk| {
+            let level = chunk
+                .rows()
+                .level()
+                .filter(|level| level.is_plain_list() && level.child.is_leaf())?;
+            let leaf = level.child.leaf();
+            Some((
+                level,
+                if self.content == Content::Values { leaf.bytes(0..leaf.len()) } else { &[] },
+            ))
         };
-        if let Some((level, row)) = lists(16)
-            && let Slots::List(offsets) = level.slots
-        {
-            gather::prefetch_line(offsets.address(row));
-        }
-        if let Some((level, row)) = lists(6).filter(|_| self.column.plain_dtype().is_some())
-            && level.child.is_leaf()
-            && let Ok(span) = level.span(row)
-        {
-            gather::prefetch(level.child.leaf().bytes(span));
+        (suits && chunks.len() <= rows.len()).then(|| chunks.iter().map(lists).collect())?
+    }
+
+    fn pad_plain(
+        self,
+        lists: &[(Level<'_>, &[u8])],
+        rows: &Selection<'_>,
+        padding: &PadOptions,
+        room: usize,
+        out: &mut Out<'_>,
+    ) -> Result<()> {
+        let (chunks, fill) = (self.column.chunks(), self.fill(0).expect("padding has a fill"));
+        let cast = self.column.cast(lists[0].0.child.leaf().encoding);
+        let (size, is_values) = (cast.from.size(), self.content == Content::Values);
+        let mut pad = |chunk: usize, row: usize| {
+            let (level, values) = &lists[chunk];
+            let span = if level.is_null(row) { 0..0 } else { level.span(row)? };
+            let (kept, before) = padding.fit(span.len(), room)?;
+            let items = span.start + kept.start..span.start + kept.end;
+            out.repeat(fill, before);
+            let start = out.position();
+            if !is_values {
+                out.push_byte(1, items.len());
+            } else if !cast.run(&values[items.start * size..items.end * size], out) {
+                // The general way names the value.
+                out.rewind(start);
+                self.read(level.child, items, out)?;
+            }
+            out.repeat(fill, room - before - kept.len());
+            Ok(())
+        };
+        let mut pad = |chunk, row| {
+            chunks.explain(chunks.starts()[chunk] + row, relocate(pad(chunk, row), |_| 0))
+        };
+        match rows {
+            Selection::Range(rows) => chunks
+                .parts(rows.clone())
+                .try_for_each(|(chunk, mut rows)| rows.try_for_each(|row| pad(chunk, row))),
+            Selection::Picks(picks) => picks.iter().enumerate().try_for_each(|(index, pick)| {
+                // Fetches the offsets of a later row, and the values of one that comes soon.
+                if let Some(later) = picks.get(index + 16)
+                    && let Slots::List(offsets) = lists[later.chunk].0.slots
+                {
+                    gather::prefetch_line(offsets.address(later.row));
+                }
+                if let Some(soon) = picks.get(index + 6).filter(|_| is_values)
+                    && let (level, values) = &lists[soon.chunk]
+                    && let Ok(span) = level.span(soon.row)
+                {
+                    gather::prefetch(&values[span.start * size..span.end * size]);
+                }
+                pad(pick.chunk, pick.row)
+            }),
         }
     }
 
