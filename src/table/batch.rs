@@ -1,5 +1,6 @@
 //! Some rows of a table, whose columns are looked at only when they are asked for.
 
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef, RecordBatch, StructArray};
@@ -25,6 +26,9 @@ pub(crate) struct Batch {
     /// asked for, since that takes longer and can fail.
     arrays: Vec<ArrayRef>,
 }
+
+// Arrow's arrays never change, so a panic cannot leave one half changed.
+impl RefUnwindSafe for Batch {}
 
 impl Batch {
     /// The columns of `array` under these fields, of which there is one for each.
