@@ -163,7 +163,7 @@ pub enum Error {
 
     /// `row` of `column` has `len` items, more than the `length` to pad to.
     #[error(
-        "{} has {len} items in row {row}, more than the `length` of {length}; raise that, or set `truncate`",
+        "{} has {len} items in row {row}, more than the `length` or `max_length` of {length}; raise that, or set `truncate`",
         Label(column)
     )]
     #[non_exhaustive]

@@ -8,9 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import _native
+
+if TYPE_CHECKING:
+    # At run time a loader is registered as one, so that PyTorch need not be installed.
+    from torch.utils.data import IterableDataset  # type: ignore[import-not-found, unused-ignore]
+
+    _Dataset = IterableDataset[dict[str, Any]]
+else:
+    _Dataset = object
 
 _Shape = int | Iterable[int | None] | None
 
@@ -23,7 +31,11 @@ class Output:
     _source: str | tuple[str, ...] | None = None
     _dtype: object = None
     _fill: float | None = None
-    _padding: tuple[int | None, str, object] | None = None
+    _padding: tuple[int | tuple[int | None, ...] | None, str, object] | None = None
+    _max_length: int | None = None
+    _multiple_of: int | None = None
+    _mask: str | bool = True
+    _stored: object = None
     _shape: tuple[int | None, ...] | None = None
 
     def __init__(self) -> None:
@@ -43,26 +55,45 @@ class Output:
         dtype: object = None,
         fill: float | None = None,
         shape: _Shape = None,
+        stored: object = None,
     ) -> Self:
         """A column as `to_tensor` gives it, by default the one with the output's name."""
-        return cls._new(_source=_name(name), _dtype=dtype, _fill=fill, _shape=_lengths(shape))
+        return cls._new(
+            _source=_name(name), _dtype=dtype, _fill=fill, _shape=_lengths(shape), _stored=stored
+        )
 
     @classmethod
     def padded(
         cls,
         name: str | None = None,
         *,
-        length: int | None = None,
+        length: _Shape = None,
+        max_length: int | None = None,
+        multiple_of: int | None = None,
+        mask: str | bool = True,
         fill: float = 0,
         dtype: object = None,
         shape: _Shape = None,
+        stored: object = None,
         side: Literal["left", "right"] = "right",
         truncate: Literal["left", "right"] | bool | None = None,
     ) -> Self:
-        """A ragged column as `pad` gives it. The mask's name is the output's, and `_mask`."""
-        padding = (length, side, truncate)
+        """A ragged column as `pad` gives it.
+
+        `mask` is the mask's name, or False to leave it out. By default it is the output's name,
+        and `_mask`.
+        """
+        padding = (tuple(length) if isinstance(length, Iterable) else length, side, truncate)
         return cls._new(
-            _source=_name(name), _dtype=dtype, _fill=fill, _shape=_lengths(shape), _padding=padding
+            _source=_name(name),
+            _dtype=dtype,
+            _fill=fill,
+            _shape=_lengths(shape),
+            _stored=stored,
+            _padding=padding,
+            _max_length=max_length,
+            _multiple_of=multiple_of,
+            _mask=mask,
         )
 
     @classmethod
@@ -128,7 +159,7 @@ def _torch_data() -> Any:
     return sys.modules.get("torch.utils.data")
 
 
-class Loader:
+class Loader(_Dataset):
     """Batches of named tensors with a fixed number of rows. Each iteration is one epoch.
 
     Args:

@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Iterator
+from types import EllipsisType
 from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, final, type_check_only
 
 __version__: str
@@ -20,6 +21,7 @@ __all__ = [
     "take",
     "to_arrow",
     "to_device",
+    "to_masked",
     "to_matrix",
     "to_ragged",
     "to_tensor",
@@ -49,6 +51,7 @@ _Arrow: TypeAlias = _HasArray | _HasDeviceArray | _HasStream | _HasDeviceStream
 # Anything with `__dlpack__`, or a capsule, which has no type of its own before Python 3.13.
 _Dlpack: TypeAlias = object
 _Shape: TypeAlias = int | Iterable[int | None] | None
+_Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 _Side: TypeAlias = Literal["left", "right"]
 
 @final
@@ -68,6 +71,11 @@ class Tensor:
     def dim_names(self) -> tuple[str, ...] | None: ...
     @property
     def writable(self) -> bool: ...
+    @property
+    def nbytes(self) -> int: ...
+    def numpy(self) -> Any: ...
+    def tolist(self) -> Any: ...
+    def __getitem__(self, key: _Index | tuple[_Index, ...], /) -> Tensor: ...
     def data_ptr(self) -> int: ...
     def contiguous(self) -> Tensor: ...
     def __iter__(self) -> Iterator[Any]: ...
@@ -104,6 +112,8 @@ class _ArrowExport:
 class Array(_ArrowExport):
     @property
     def name(self) -> str: ...
+    @property
+    def type(self) -> str: ...
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any: ...
     def __iter__(self) -> Iterator[Any]: ...
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]: ...
@@ -112,6 +122,9 @@ class Array(_ArrowExport):
 class Batch(_ArrowExport):
     @property
     def column_names(self) -> list[str]: ...
+    @property
+    def column_types(self) -> list[str]: ...
+    def __contains__(self, name: object, /) -> bool: ...
     def __iter__(self) -> Iterator[str]: ...
     def __getitem__(self, name: str, /) -> Array: ...
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]: ...
@@ -125,7 +138,9 @@ class Ragged:
     @property
     def shapes(self) -> Tensor | None: ...
     def __len__(self) -> int: ...
-    def __getitem__(self, row: int, /) -> Tensor: ...
+    def __getitem__(self, row: SupportsIndex, /) -> Tensor: ...
+    def __iter__(self) -> Iterator[Tensor]: ...
+    def __reduce__(self) -> tuple[Any, ...]: ...
 
 def to_tensor(
     column: _Arrow,
@@ -133,14 +148,27 @@ def to_tensor(
     dtype: object = None,
     fill: float | None = None,
     shape: _Shape = None,
+    stored: object = None,
     copy: bool | None = None,
     writable: bool = False,
 ) -> Tensor: ...
-def validity(column: _Arrow, *, shape: _Shape = None) -> Tensor: ...
+def to_masked(
+    column: _Arrow,
+    *,
+    dtype: object = None,
+    fill: float | None = None,
+    shape: _Shape = None,
+    stored: object = None,
+    copy: bool | None = None,
+    writable: bool = False,
+) -> tuple[Tensor, Tensor]: ...
+def validity(column: _Arrow, *, shape: _Shape = None, stored: object = None) -> Tensor: ...
 def from_dlpack(x: _Dlpack, *, copy: bool | None = None) -> Tensor: ...
 def to_arrow(
     tensor: _Dlpack,
     *,
+    valid: object = None,
+    field: object = None,
     kind: Literal["fixed_shape_tensor", "fixed_size_list", "list"] | None = None,
     permuted: bool = False,
     copy: bool | None = None,
@@ -161,10 +189,13 @@ def from_matrix(matrix: _Dlpack, names: Iterable[str], *, copy: bool | None = No
 def pad(
     column: _Arrow,
     *,
-    length: int | None = None,
+    length: _Shape = None,
+    max_length: int | None = None,
+    multiple_of: int | None = None,
     fill: float = 0,
     dtype: object = None,
     shape: _Shape = None,
+    stored: object = None,
     side: _Side = "right",
     truncate: _Side | bool | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -176,6 +207,7 @@ def take(
     dtype: object = None,
     fill: float | None = None,
     shape: _Shape = None,
+    stored: object = None,
 ) -> Tensor: ...
 def to_ragged(
     column: _Arrow,
@@ -183,6 +215,7 @@ def to_ragged(
     dtype: object = None,
     fill: float | None = None,
     shape: _Shape = None,
+    stored: object = None,
     copy: bool | None = None,
 ) -> Ragged: ...
 def from_ragged(values: _Dlpack, offsets: object, shapes: object = None) -> Array: ...

@@ -11,7 +11,7 @@ use super::ffi::{ArrowDeviceArray, RawArray};
 use super::node::Node;
 use super::region::Region;
 use super::schema::import_field;
-use super::types::{child_types, offset_type, slots_per_row};
+use super::types::{check_readable, child_types, is_unreadable, offset_type, slots_per_row};
 use crate::cuda::{self, Event};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
@@ -34,13 +34,14 @@ impl DeviceArray {
         schema: &FFI_ArrowSchema,
     ) -> Result<Self, Rejected<ArrowDeviceArray>> {
         let field = or_reject!(import_field(schema), array);
+        or_reject!(check_readable(&field), array);
         // SAFETY: passed on from the caller.
         unsafe { Self::import(array, field) }
     }
 
     /// # Safety
     /// As for [`from_ffi`](Self::from_ffi). The field comes from [`import_field`].
-    pub(super) unsafe fn import(
+    pub(crate) unsafe fn import(
         array: ArrowDeviceArray,
         field: FieldRef,
     ) -> Result<Self, Rejected<ArrowDeviceArray>> {
@@ -204,6 +205,10 @@ impl Importer {
         for (index, (raw, child_type)) in children.zip(types).enumerate() {
             let (raw, own) =
                 (raw.ok_or_else(|| malformed("a null child"))?, splits.then(Holder::default));
+            if matches!(data_type, DataType::Struct(fields) if is_unreadable(&fields[index])) {
+                node.children.push(Node::new(end, [], Vec::new()));
+                continue;
+            }
             // SAFETY: passed on from the caller.
             let imported =
                 unsafe { self.node(raw, child_type, own.as_ref().unwrap_or(holder), splits) }?;

@@ -22,6 +22,7 @@ use crate::memory::vec_with_capacity;
 impl DeviceArray {
     /// The chunks one after the other. A single one stays as it is.
     pub(crate) fn join(field: FieldRef, mut chunks: Vec<Self>) -> Result<Self> {
+        super::types::check_readable(&field)?;
         chunks.iter().try_for_each(|chunk| chunk.check_field(&field))?;
         if chunks.len() == 1 {
             return Ok(chunks.remove(0));

@@ -141,10 +141,14 @@ impl DeviceArray {
     }
 
     /// The column called `name` of a record batch, or of a struct array without nulls of its own.
+    /// Unless a column is really called so, `"a.b"` names a field of such a struct.
     pub fn column(&self, name: &str) -> Result<Self> {
-        let fields = self.columns()?;
-        let index = self.names.position(fields, name)?;
-        Ok(Self::new(Arc::clone(&fields[index]), self.device, self.node.field(index)))
+        let child = |parent: &Self, index: usize| {
+            let field = Arc::clone(&parent.columns()?[index]);
+            Ok::<_, Error>(Self::new(field, self.device, parent.node.field(index)))
+        };
+        let path = self.names.path(self.columns()?, name)?;
+        path[1..].iter().try_fold(child(self, path[0])?, |parent, &index| child(&parent, index))
     }
 
     fn columns(&self) -> Result<&Fields> {
@@ -152,7 +156,7 @@ impl DeviceArray {
         match self.field.data_type() {
             DataType::Struct(fields) if self.node.null_count == Some(0) => Ok(fields),
             DataType::Struct(_) => unsupported(
-                "it may have null rows, which its columns would not show; use it as one array",
+                "it may have null rows, which its columns would not show; use it as one array, or name its fields among a table's `columns`",
             ),
             _ => unsupported("only a struct or a record batch has columns"),
         }

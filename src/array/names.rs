@@ -3,10 +3,12 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, OnceLock};
 
-use arrow_schema::Fields;
+use arrow_schema::{DataType, Fields};
 use hashbrown::HashTable;
 
+use super::types::check_nesting;
 use crate::error::{Error, Result};
+use crate::layout::Axes;
 
 /// Up to this many names are compared one by one.
 const FEW: usize = 16;
@@ -24,15 +26,49 @@ struct Index {
 
 impl NameIndex {
     /// The position of the one column called `name`.
-    pub(crate) fn position(&self, fields: &Fields, name: &str) -> Result<usize> {
+    pub(crate) fn position(&self, fields: &Fields, name: &str) -> Result<Option<usize>> {
         if fields.len() <= FEW {
             return position(fields, name);
         }
         let Index { hasher, positions } = &**self.0.get_or_init(|| Arc::new(Index::new(fields)));
         let found =
             positions.find(hasher.hash_one(name), |&(index, _)| fields[index].name() == name);
-        only(fields, name, found.copied())
+        only(name, found.copied())
     }
+
+    /// The positions that lead to the column called `name`, or else to the field that it names as `a.b`.
+    pub(crate) fn path(&self, fields: &Fields, name: &str) -> Result<Axes<usize>> {
+        path(fields, name, &|name| self.position(fields, name), 0)
+    }
+}
+
+/// The same for a single search.
+pub(crate) fn single_path(fields: &Fields, name: &str) -> Result<Axes<usize>> {
+    path(fields, name, &|name| position(fields, name), 0)
+}
+
+fn path(
+    fields: &Fields,
+    name: &str,
+    find: &dyn Fn(&str) -> Result<Option<usize>>,
+    depth: usize,
+) -> Result<Axes<usize>> {
+    if let Some(index) = find(name)? {
+        return Ok(Axes::from_slice(&[index]));
+    }
+    check_nesting(depth)?;
+    let mut searched = (0, fields);
+    // A struct's own name may have dots too, and the longest that fits wins.
+    for (end, _) in name.rmatch_indices('.') {
+        let Some(index) = find(&name[..end])? else { continue };
+        let DataType::Struct(inner) = fields[index].data_type() else { continue };
+        match path(inner, &name[end + 1..], &|name| position(inner, name), depth + 1) {
+            Err(Error::UnknownColumn { .. }) => searched = (end + 1, inner),
+            found => return found.map(|rest| [index].into_iter().chain(rest).collect()),
+        }
+    }
+    let known = searched.1.iter().map(|field| format!("{}{}", &name[..searched.0], field.name()));
+    Err(Error::UnknownColumn { column: name.into(), known: known.collect() })
 }
 
 impl Index {
@@ -50,18 +86,16 @@ impl Index {
 }
 
 /// The position of the one column called `name`, for a single search.
-pub(crate) fn position(fields: &Fields, name: &str) -> Result<usize> {
+fn position(fields: &Fields, name: &str) -> Result<Option<usize>> {
     let mut found = (0..fields.len()).filter(|&index| fields[index].name() == name);
-    only(fields, name, found.next().map(|index| (index, found.next().is_some())))
+    only(name, found.next().map(|index| (index, found.next().is_some())))
 }
 
-fn only(fields: &Fields, name: &str, found: Option<(usize, bool)>) -> Result<usize> {
+fn only(name: &str, found: Option<(usize, bool)>) -> Result<Option<usize>> {
     match found {
-        Some((index, false)) => Ok(index),
-        Some(_) => Err(Error::invalid(format!("several columns are called {name:?}; rename them"))),
-        None => Err(Error::UnknownColumn {
-            column: name.into(),
-            known: fields.iter().map(|field| field.name().clone()).collect(),
-        }),
+        Some((_, true)) => {
+            Err(Error::invalid(format!("several columns are called {name:?}; rename them")))
+        }
+        _ => Ok(found.map(|(index, _)| index)),
     }
 }

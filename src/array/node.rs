@@ -121,6 +121,12 @@ impl Node {
         self.children[index].slice(start..start + self.len)
     }
 
+    /// This node with a bitmap that has a bit for each slot, of which `null_count` are clear.
+    pub(crate) fn with_validity(self, bits: Region, null_count: usize) -> Self {
+        assert!(self.offset == 0 && bits.len() >= self.len.div_ceil(8));
+        Self { null_count: Some(null_count), validity: Some((bits, 0)), ..self }
+    }
+
     /// A struct of these fields, with this struct's nulls.
     pub(crate) fn with_fields(&self, fields: Vec<Self>) -> Self {
         let (null_count, validity) = (self.null_count, self.validity.clone());

@@ -67,6 +67,7 @@ impl DeviceStream {
     ) -> Result<Self, Rejected<ArrowDeviceArrayStream>> {
         // SAFETY: passed on from the caller.
         let field = or_reject!(unsafe { stream.0.field() }, stream);
+        or_reject!(super::types::check_readable(&field), stream);
         let device = or_reject!(device_of(stream.0.head, 0), stream);
         // SAFETY: passed on from the caller.
         Ok(unsafe { Self::import(stream.0, field, device) })

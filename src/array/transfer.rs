@@ -58,6 +58,7 @@ impl Node {
         wanted: &dyn Fn(&Region) -> bool,
         options: &Options,
     ) -> Result<()> {
+        learn_lengths(self, options)?;
         let is_away = |region: &Region| {
             !region.is_readable() && !region.device().is_host_accessible() && wanted(region)
         };

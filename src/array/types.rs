@@ -1,10 +1,11 @@
 //! What an Arrow type says about its buffers and children.
 
-use arrow_schema::{DataType, Field, FieldRef, UnionMode};
+use arrow_schema::extension::{EXTENSION_TYPE_METADATA_KEY, EXTENSION_TYPE_NAME_KEY};
+use arrow_schema::{ArrowError, DataType, Field, FieldRef, Fields, UnionMode};
 use smallvec::SmallVec;
 
 use crate::dtype::DType;
-use crate::error::{Error, Result};
+use crate::error::{Error, Label, Result};
 
 const MAX_NESTING: usize = 64;
 
@@ -25,7 +26,7 @@ pub(crate) fn check_depth(data_type: &DataType) -> Result<()> {
 }
 
 /// The fields of a type's children. A dictionary's values have none.
-pub(super) fn child_fields(data_type: &DataType) -> SmallVec<[&FieldRef; 2]> {
+pub(crate) fn child_fields(data_type: &DataType) -> SmallVec<[&FieldRef; 2]> {
     use DataType::*;
     match data_type {
         List(child)
@@ -87,6 +88,34 @@ pub(crate) fn native_dtype(data_type: &DataType) -> Option<DType> {
         Float64 => DType::F64,
         _ => return None,
     })
+}
+
+const UNREADABLE: &str = "arrow_device.unreadable";
+
+/// Stands in for a column of a C schema that Arrow cannot read, so that the others can still be used.
+/// `format` is its type in the C interface.
+pub(super) fn unreadable_field(name: &str, format: &str) -> Field {
+    let metadata = [(EXTENSION_TYPE_NAME_KEY, UNREADABLE), (EXTENSION_TYPE_METADATA_KEY, format)];
+    Field::new_struct(name, Fields::empty(), true).with_metadata(metadata)
+}
+
+#[inline]
+pub(crate) fn is_unreadable(field: &Field) -> bool {
+    matches!(field.data_type(), DataType::Struct(fields) if fields.is_empty())
+        && field.extension_type_name() == Some(UNREADABLE)
+}
+
+/// Refuses a type that has such a column, for a call that would pass it on.
+pub(crate) fn check_readable(field: &Field) -> Result<()> {
+    match field.data_type() {
+        _ if is_unreadable(field) => Err(Error::Arrow(ArrowError::CDataInterface(format!(
+            "{} has the format {:?} or metadata that Arrow's Rust crates do not read; cast it, pass its values without their field, or leave it out of the `columns`",
+            Label(field.name()),
+            field.extension_type_metadata().unwrap_or_default(),
+        )))),
+        DataType::Struct(fields) => fields.iter().try_for_each(|field| check_readable(field)),
+        _ => Ok(()),
+    }
 }
 
 /// Checks that an array of the type `found` can be read under `field`.

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::Array;
-use arrow_schema::{Field, FieldRef};
+use arrow_schema::{DataType, Field, FieldRef, Fields};
 use smallvec::SmallVec;
 
-use super::fault::{Outcome, allow_stop};
+use super::fault::{Outcome, Problem, allow_stop};
 use super::level::Place;
 use super::row_type::{Conflict, RowType};
 use super::storage::Storage;
@@ -44,6 +44,47 @@ impl Piece {
     #[inline]
     pub(crate) fn new(node: SharedNode, field: FieldRef, device: Device) -> Self {
         Self { field, device, node, parents: 0 }
+    }
+
+    /// The field of a struct in batch `number` that other batches have at `position` of `fields`. With
+    /// `has_no_others`, it may not have more fields than those.
+    pub(crate) fn into_field(
+        self,
+        fields: &Fields,
+        position: usize,
+        has_no_others: bool,
+        number: usize,
+    ) -> Result<Self> {
+        /// Keeps the structs that have nulls.
+        fn pick(node: &Node, parents: usize, index: usize) -> Node {
+            match parents {
+                0 if !node.may_have_nulls() => node.field(index),
+                0 => node.with_fields(vec![node.field(index)]),
+                _ => node.with_fields(vec![pick(&node.field(0), parents - 1, index)]),
+            }
+        }
+        let name = fields[position].name();
+        let found = match self.field.data_type() {
+            DataType::Null => return Ok(self),
+            DataType::Struct(own) if !has_no_others || own.len() == fields.len() => {
+                let usual = own.get(position).filter(|field| field.name() == name);
+                usual.map(|field| (position, field)).or_else(|| own.find(name))
+            }
+            _ => None,
+        };
+        let (index, field) = found.ok_or_else(|| Error::MalformedColumn {
+            column: self.field.name().clone(),
+            reason: format!(
+                "batch {number} has it as {}, where it has been {}; convert them to one type first",
+                brief(self.field.data_type()),
+                brief(&DataType::Struct(fields.clone())),
+            ),
+        })?;
+        let inner = (0..self.parents).fold(&*self.node, |node, _| &node.children()[0]);
+        let is_nullable = inner.may_have_nulls();
+        let (node, parents) =
+            (pick(&self.node, self.parents, index), self.parents + usize::from(is_nullable));
+        Ok(Self { field: Arc::clone(field), device: self.device, node: node.into(), parents })
     }
 
     /// The same rows, without a hold on the other columns of their batch.
@@ -184,22 +225,36 @@ impl Chunks {
     pub(crate) fn push(&mut self, piece: Piece, options: &Options) -> Result<()> {
         let Piece { field, device, mut node, parents } = piece;
         if field != self.latest.0 {
-            self.admit(field, options)?;
+            let storage = Storage::new(&field, options);
+            self.admit(field, storage, options, self.pushed)?;
         }
         self.pushed += 1;
         self.device = if self.device == Device::Cpu { device.or_cpu() } else { self.device };
         if node.len() == 0 {
             return Ok(());
         }
-        let storage = match parents {
-            0 => Arc::clone(&self.latest.1),
-            count => Arc::new(self.latest.1.under_structs(count)),
+        let under_parents = |storage: &Arc<Storage>| match parents {
+            0 => Arc::clone(storage),
+            count => Arc::new(storage.under_structs(count)),
         };
+        let mut storage = under_parents(&self.latest.1);
         if device != Device::Cpu {
             let node = node.make_mut();
             node.count_nulls();
             let values = Place::new(node, &storage).leaf().buffers().as_ptr_range();
             node.fetch(&|region| !values.contains(&std::ptr::from_ref(region)), options)?;
+        }
+        if storage.lacks_rank
+            && let Some(rank) = self.explain(self.len(), first_rank(Place::new(&node, &storage)))?
+        {
+            let field = Arc::clone(&self.latest.0);
+            self.admit(
+                Arc::clone(&field),
+                Storage::with_rank(&field, options, Some(rank)),
+                options,
+                self.pushed - 1,
+            )?;
+            storage = under_parents(&self.latest.1);
         }
         let (chunk, start) = (Chunk::new(node, storage), self.len());
         let end = checked_size(start.checked_add(chunk.len()))?;
@@ -212,10 +267,15 @@ impl Chunks {
         Ok(())
     }
 
-    /// Checks a field that differs from the last chunk's.
-    fn admit(&mut self, field: FieldRef, options: &Options) -> Result<()> {
-        let number = self.pushed;
-        let storage = Storage::new(&field, options)
+    /// Checks what the field of chunk `number` says, where that differs from the last chunk's.
+    fn admit(
+        &mut self,
+        field: FieldRef,
+        storage: Result<Storage>,
+        options: &Options,
+        number: usize,
+    ) -> Result<()> {
+        let storage = storage
             .map_err(|_| mismatch(&self.field, &self.row, &field, None, number, Conflict::Shape))?;
         let conflict = |conflict| {
             mismatch(&self.field, &self.row, &field, Some(&storage.row), number, conflict)
@@ -365,7 +425,7 @@ impl Chunks {
         &self.model
     }
 
-    pub(super) fn device(&self) -> Device {
+    pub(crate) fn device(&self) -> Device {
         self.device
     }
 
@@ -407,6 +467,17 @@ impl Chunks {
     pub(super) fn explain<T>(&self, start: usize, outcome: Outcome<T>) -> Result<T> {
         outcome.map_err(|fault| fault.into_error(self.field.name(), self.first_row + start))
     }
+}
+
+/// The rank of the first tensor that is not null.
+fn first_rank(rows: Place<'_>) -> Outcome<Option<usize>> {
+    let mut rank = None;
+    allow_stop(rows.for_each_list(0..rows.node().len(), &mut |level, mut slots| {
+        let Some(slot) = slots.find(|&slot| !level.is_null(slot)) else { return Ok(()) };
+        rank = level.stored_shape(slot)?.map(|shape| shape.len());
+        Problem::Stop.at(slot)
+    }))?;
+    Ok(rank)
 }
 
 /// Checks that batch `number`, which has a column under `later`, can follow one that has it under

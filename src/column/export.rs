@@ -1,14 +1,18 @@
 //! A tensor as an Arrow column.
 
 use arrow_array::{ArrayRef, make_array};
-use arrow_schema::{DataType, Field};
+use arrow_buffer::NullBuffer;
+use arrow_schema::{Field, FieldRef};
 
 use super::field::ArrowOptions;
+use super::metadata::FIXED_SHAPE_TENSOR;
+use super::nest::nest;
 use super::row_type::{RowType, Values};
+use super::storage::{Encoding, Extents, Link, Storage};
 use crate::array::{DeviceArray, Node};
 use crate::device::Device;
-use crate::dtype::{DType, Element};
-use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
+use crate::dtype::DType;
+use crate::error::{CopyReason, Error, Label, Rejected, Result, or_reject};
 use crate::kernel::{Isa, bits};
 use crate::layout::{Axes, inverse};
 use crate::memory::{DeviceBuffer, Request, scope};
@@ -45,6 +49,79 @@ impl Tensor {
         Ok(or_reject!(self.to_device_array(name, options), self))
     }
 
+    /// The tensor as an array of exactly the `field`'s type, with one row for each index of the first
+    /// axis, and with `nulls` as the rows' validity.
+    ///
+    /// This is the reverse of [`Column::to_masked`](crate::Column::to_masked), and the way to fit a
+    /// schema that is given: the names of lists' items, a timestamp's unit and a tensor type's
+    /// permutation are the field's. Values that lie in the field's order are not copied, except that
+    /// `bool` is packed into bits.
+    ///
+    /// ```
+    /// use arrow_device::arrow_buffer::NullBuffer;
+    /// use arrow_device::arrow_schema::{DataType, Field};
+    /// use arrow_device::Tensor;
+    ///
+    /// let field = Field::new_fixed_size_list("y", Field::new("element", DataType::Float32, false), 2, true);
+    /// let nulls = NullBuffer::from(vec![true, false, true]);
+    /// let array = Tensor::from_vec(vec![0.5_f32; 6], &[3, 2])?.into_array(&field, Some(nulls))?;
+    /// assert_eq!((array.data_type(), array.null_count()), (field.data_type(), 1));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the element type or the rows' shape is not the field's, if `nulls` has another length or the
+    /// field forbids them, or if the type is a dictionary, a run, a decimal or another writer's struct.
+    pub fn into_array(
+        self,
+        field: &Field,
+        nulls: Option<NullBuffer>,
+    ) -> Result<ArrayRef, Rejected<Self>> {
+        let array = self.buffer.check_host().and_then(|()| {
+            let array = self.to_field(field.clone().into(), &Options::new())?;
+            array.with_row_nulls(nulls)?.to_arrow()
+        });
+        Ok(or_reject!(array, self))
+    }
+
+    /// The tensor as a column of exactly this field, on its own device.
+    pub(crate) fn to_field(&self, field: FieldRef, options: &Options) -> Result<DeviceArray> {
+        let (&rows, shape) =
+            self.shape().split_first().ok_or(Error::WrongRank { expected: 1, found: 0 })?;
+        let storage = Storage::with_rank(&field, &Options::new(), Some(shape.len()))?;
+        let is_written = storage.levels.iter().all(|level| {
+            matches!(level.link, Link::Fixed(_) | Link::List(_) | Link::ListView(_))
+                && level
+                    .tensors
+                    .as_ref()
+                    .is_none_or(|tensors| matches!(tensors.extents, Extents::List(..)))
+        });
+        if !is_written || !matches!(storage.encoding, Encoding::Plain(_) | Encoding::Bits) {
+            let hint = "a tensor becomes only numbers, lists and tensors of them; give such a field, and cast the array";
+            return Err(Error::unsupported(&field, hint));
+        }
+        self.check_dtype(storage.row.dtype())?;
+        let agree =
+            |(&found, declared): (&usize, &Option<usize>)| declared.is_none_or(|it| it == found);
+        if shape.len() != storage.dims.len() || !shape.iter().zip(storage.row.shape()).all(agree) {
+            return Err(Error::invalid(format!(
+                "{} has rows of {:?}, and the tensor's have the shape {shape:?}; reshape it, or give another field",
+                Label(field.name()),
+                storage.row,
+            )));
+        }
+        let order = storage.row.permutation().map_or_else(|| (0..shape.len()).collect(), inverse);
+        let stored = self.permute(
+            &[0].into_iter().chain(order.iter().map(|axis| axis + 1)).collect::<Axes<_>>(),
+        )?;
+        let levels: Axes<&[usize]> =
+            storage.levels.iter().map(|level| &stored.shape()[1..][level.axes.clone()]).collect();
+        let values = stored.stored_values(storage.encoding == Encoding::Bits, options)?;
+        let device = values.device();
+        let node = nest(field.data_type(), rows, &levels, values, &options.for_step())?;
+        Ok(DeviceArray::new(field, device, node))
+    }
+
     pub(crate) fn to_arrow(&self, name: &str, options: &ArrowOptions) -> Result<(Field, ArrayRef)> {
         self.buffer.check_host()?;
         let (field, _, node) = self.to_column(name, options)?;
@@ -78,8 +155,13 @@ impl Tensor {
         );
         let field = row.field(name, options, rows)?;
         let values = stored.stored_values(!options.bool8, &options.tensor)?;
+        let dims = &stored.shape()[1..];
+        let levels: Axes<&[usize]> = match field.extension_type_name() {
+            Some(FIXED_SHAPE_TENSOR) => Axes::from_slice(&[dims]),
+            _ => dims.chunks(1).collect(),
+        };
         let device = values.device();
-        let node = nest(field.data_type(), stored.shape(), values, &options.tensor.for_step())?;
+        let node = nest(field.data_type(), rows, &levels, values, &options.tensor.for_step())?;
         Ok((field, device, node))
     }
 
@@ -122,43 +204,38 @@ impl Tensor {
     }
 }
 
-/// The array of `data_type`, which holds rows of `shape`, over `values`.
-fn nest(
-    data_type: &DataType,
-    shape: &[usize],
-    values: DeviceBuffer,
-    options: &Options,
-) -> Result<Node> {
-    fn even<T: Element, const N: usize>(
-        rows: usize,
-        offset: impl Fn(usize) -> [u8; N],
-    ) -> Result<Tensor> {
-        let block =
-            scope::allocate(&Request::new(&[rows + 1], T::DTYPE, Device::Cpu)?, None, None)?;
-        let buffer = block.fill(|out| {
-            out.extend((0..rows + 1).map(offset));
-            Ok(())
-        });
-        Tensor::row_major(buffer?, T::DTYPE, &[rows + 1])
+impl DeviceArray {
+    /// A column that was made from a tensor, with these rows null.
+    pub(crate) fn with_row_nulls(self, nulls: Option<NullBuffer>) -> Result<Self> {
+        let Some(nulls) = nulls else { return Ok(self) };
+        let (field, device, node) = self.into_parts();
+        if nulls.len() != node.len() {
+            return Err(Error::invalid(format!(
+                "{} has {} rows, and its validity has {}; give one value for each row",
+                Label(field.name()),
+                node.len(),
+                nulls.len(),
+            )));
+        }
+        if !field.is_nullable()
+            && let Some(row) = nulls.iter().position(|is_valid| !is_valid)
+        {
+            return Err(Error::invalid(format!(
+                "{} is not nullable, and row {row} is null; make its field nullable",
+                Label(field.name()),
+            )));
+        }
+        let node = match device {
+            Device::Cpu => node.with_nulls(Some(&nulls)),
+            _ if nulls.null_count() == 0 => node,
+            _ => {
+                let bits =
+                    DeviceBuffer::from(nulls.inner().sliced()).narrow(0, nulls.len().div_ceil(8));
+                let bits =
+                    Tensor::row_major(bits.clone(), DType::U8, &[bits.len()])?.to_device(device)?;
+                node.with_validity(bits.into_span().into(), nulls.null_count())
+            }
+        };
+        Ok(Self::new(field, device, node))
     }
-    let rows = shape[0];
-    let (child, size, offsets) = match data_type {
-        DataType::FixedSizeList(child, size) => (child, *size as usize, None),
-        DataType::List(child) => (
-            child,
-            shape[1],
-            Some(even::<i32, 4>(rows, |row| ((row * shape[1]) as i32).to_ne_bytes())?),
-        ),
-        DataType::LargeList(child) => (
-            child,
-            shape[1],
-            Some(even::<i64, 8>(rows, |row| ((row * shape[1]) as i64).to_ne_bytes())?),
-        ),
-        _ => return Ok(Node::new(rows, [values.into()], Vec::new())),
-    };
-    let offsets =
-        offsets.map(|offsets| offsets.to_device_with(values.device(), options)).transpose()?;
-    let inner = [&[rows * size], &shape[2..]].concat();
-    let child = nest(child.data_type(), &inner, values, options)?;
-    Ok(Node::new(rows, offsets.map(|offsets| offsets.into_span().into()), vec![child]))
 }

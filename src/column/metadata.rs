@@ -175,7 +175,7 @@ impl TensorMetadata {
     }
 }
 
-fn check_size(json: &str) -> Result<()> {
+pub(super) fn check_size(json: &str) -> Result<()> {
     if json.len() > MAX_BYTES {
         return Err(Error::Limit {
             what: "the size of the extension metadata",

@@ -7,6 +7,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod bytes;
 mod chunks;
 mod execute;
 mod export;
@@ -14,8 +15,11 @@ mod fault;
 mod field;
 mod host;
 mod job;
+mod leaf;
 mod level;
+mod masked;
 mod metadata;
+mod nest;
 mod pad;
 mod padding;
 mod plan;
@@ -28,11 +32,14 @@ mod row_type;
 mod storage;
 mod survey;
 mod unpad;
+mod writers;
 
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, RecordBatch};
-use arrow_schema::{Field, FieldRef};
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, RecordBatch, make_array};
+use arrow_buffer::NullBuffer;
+use arrow_schema::{DataType, Field, FieldRef};
 
 pub(crate) use self::chunks::{Chunks, Piece, Rows, check_fields};
 pub use self::field::{ArrowOptions, ColumnKind};
@@ -43,8 +50,11 @@ pub use self::ragged::Ragged;
 pub(crate) use self::reader::{Pick, Reader, Selection};
 pub use self::recover::IntoVec;
 pub use self::row_type::RowType;
+pub(crate) use self::storage::record_fields;
 use crate::array::DeviceArray;
-use crate::array::names::position;
+use crate::array::names::single_path;
+use crate::device::Device;
+use crate::dtype::DType;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::tensor::{Options, Tensor};
 
@@ -81,16 +91,17 @@ impl Column {
         Self { field: field.into(), chunks: chunks.into_iter().collect(), fields: Vec::new() }
     }
 
-    /// The column called `name` of each batch, of which there has to be at least one.
+    /// The column called `name` of each batch, of which there has to be at least one. Unless a column
+    /// is really called so, `"a.b"` names a field of a struct, which is null where the struct is.
     ///
     /// The batches may store it differently, as long as its [`RowType`] agrees. Different element
     /// types are read only under a stated [`Options::dtype`].
     pub fn from_batches(batches: &[RecordBatch], name: &str) -> Result<Self> {
         let (mut fields, mut chunks) = (Vec::<FieldRef>::new(), Vec::new());
         for (number, batch) in batches.iter().enumerate() {
-            let index = position(batch.schema_ref().fields(), name)?;
-            fields.push(Arc::clone(&batch.schema_ref().fields()[index]));
-            chunks.push(Arc::clone(batch.column(index)));
+            let (field, chunk) = find(batch, name)?;
+            fields.push(field);
+            chunks.push(chunk);
             check_fields(&fields[0], &fields[number], number)?;
         }
         let field = fields.first().cloned().ok_or_else(|| {
@@ -125,6 +136,34 @@ impl Column {
         self.collect(Rows::Uniform, options)?.into_tensor(options)
     }
 
+    /// Like [`to_tensor`](Self::to_tensor), with the null rows kept aside. `None` means that there are
+    /// none.
+    ///
+    /// Rows of a fixed size stay a view, whatever lies under the nulls. In a copy, a null row holds
+    /// the fill, or else zeros. [`Tensor::into_array`] attaches the nulls again.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::{Array, FixedSizeListArray, types::Float32Type};
+    /// use arrow_device::arrow_schema::Field;
+    /// use arrow_device::{Column, CopyPolicy, Options};
+    ///
+    /// let rows = [Some([Some(1.0), Some(2.0)]), None];
+    /// let points = FixedSizeListArray::from_iter_primitive::<Float32Type, _, _>(rows, 2);
+    /// let field = Field::new("point", points.data_type().clone(), true);
+    /// let column = Column::new(field.clone(), [points.slice(0, 2)].map(|it| std::sync::Arc::new(it) as _));
+    ///
+    /// let (tensor, nulls) = column.to_masked(&Options::new().copy(CopyPolicy::Never))?;
+    /// assert_eq!((tensor.shape(), nulls.as_ref()), (&[2, 2][..], points.nulls()));
+    /// assert_eq!(tensor.into_array(&field, nulls)?.to_data(), points.to_data());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `to_tensor`. A null inside a valid row still needs [`Options::fill`].
+    pub fn to_masked(&self, options: &Options) -> Result<(Tensor, Option<NullBuffer>)> {
+        self.collect(Rows::Uniform, options)?.into_masked(options)
+    }
+
     /// A `bool` tensor of the shape that [`to_tensor`](Self::to_tensor) gives, false wherever that
     /// needs a fill.
     pub fn validity(&self, options: &Options) -> Result<Tensor> {
@@ -138,7 +177,24 @@ impl Column {
         indices: &[I],
         options: &Options,
     ) -> Result<Tensor> {
-        self.collect(Rows::Uniform, options)?.take(indices, options)
+        self.collect(Rows::Uniform, options)?.take(indices, &[indices.len()], options)
+    }
+
+    /// Like [`take`](Self::take), for a tensor of indices of any rank, whose axes come before a row's.
+    ///
+    /// ```
+    /// use arrow_device::{Column, Options, Tensor};
+    ///
+    /// let (field, table) = Tensor::from_vec(vec![0.5_f32; 40], &[10, 4])?.into_arrow("embedding")?;
+    /// let tokens = Tensor::from_vec(vec![3_u16, 1, 4, 1, 5, 9], &[2, 3])?;
+    /// assert_eq!(Column::new(field, [table]).take_at(&tokens, &Options::new())?.shape(), [2, 3, 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `take`, and indices that are not integers.
+    pub fn take_at(&self, indices: &Tensor, options: &Options) -> Result<Tensor> {
+        self.collect(Rows::Uniform, options)?.take_at(indices, options)
     }
 
     /// A column of lists or variable-shape tensors as padded values and a `bool` mask.
@@ -177,6 +233,32 @@ impl Column {
     }
 }
 
+/// The column of a batch that `name` names, with the nulls of the structs around it.
+fn find(batch: &RecordBatch, name: &str) -> Result<(FieldRef, ArrayRef)> {
+    let path = single_path(batch.schema_ref().fields(), name)?;
+    let (mut field, mut array) =
+        (batch.schema_ref().fields()[path[0]].clone(), batch.column(path[0]).clone());
+    for &index in &path[1..] {
+        let (DataType::Struct(fields), Some(parent)) = (field.data_type(), array.as_struct_opt())
+        else {
+            return Err(Error::unsupported(&field, "only a struct has fields"));
+        };
+        let child = match (parent.column(index), parent.nulls()) {
+            (child, Some(nulls)) if child.data_type() != &DataType::Null => {
+                let nulls = NullBuffer::union(Some(nulls), child.nulls());
+                make_array(child.to_data().into_builder().nulls(nulls).build()?)
+            }
+            (child, _) => Arc::clone(child),
+        };
+        let is_nullable = field.is_nullable() || fields[index].is_nullable();
+        (field, array) = (
+            fields[index].as_ref().clone().with_name(name).with_nullable(is_nullable).into(),
+            child,
+        );
+    }
+    Ok((field, array))
+}
+
 /// Each operation on all rows, for chunks that come from anywhere.
 impl Chunks {
     pub(crate) fn into_tensor(self, options: &Options) -> Result<Tensor> {
@@ -184,22 +266,43 @@ impl Chunks {
         reader.to_tensor(reader.all(), options)
     }
 
+    pub(crate) fn into_masked(self, options: &Options) -> Result<(Tensor, Option<NullBuffer>)> {
+        let reader = Reader::new(self, options)?.masked();
+        Ok((reader.to_tensor(reader.all(), options)?, reader.row_nulls()?))
+    }
+
     pub(crate) fn into_validity(self, options: &Options) -> Result<Tensor> {
         Reader::for_validity(self)?.validity(options)
     }
 
-    pub(crate) fn take<I: Copy + TryInto<i128>>(
+    fn take<I: Copy + TryInto<i128>>(
         self,
         indices: &[I],
+        shape: &[usize],
         options: &Options,
     ) -> Result<Tensor> {
         let reader = Reader::new(self, options)?;
-        reader.to_tensor(Selection::Picks(&reader.picks(indices)?), options)
+        reader.take(&reader.picks(indices)?, shape, options)
+    }
+
+    pub(crate) fn take_at(self, indices: &Tensor, options: &Options) -> Result<Tensor> {
+        let (dtype, on_host) = (indices.dtype(), indices.to_device(Device::Cpu)?);
+        match dtype {
+            DType::U64 => {
+                self.take(on_host.contiguous()?.as_slice::<u64>()?, indices.shape(), options)
+            }
+            _ if dtype.is_integer() => {
+                let wide = on_host.contiguous_with(&Options::new().dtype(DType::I64))?;
+                self.take(wide.as_slice::<i64>()?, indices.shape(), options)
+            }
+            _ => Err(Error::invalid(format!("indices have to be integers, not {dtype}"))),
+        }
     }
 
     pub(crate) fn pad(self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
         let rows = Selection::Range(0..self.len());
-        Padder::new(self, *padding, options)?.pad(rows, options)
+        let (values, mask) = Padder::new(self, *padding, options)?.pad(rows, true, options)?;
+        Ok((values, mask.expect("it was asked for")))
     }
 }
 

@@ -26,28 +26,32 @@ impl Padder {
             let hint = "its tensors hold lists; make a column of tensors that hold numbers";
             return Err(Error::unsupported(column.chunks().field(), hint));
         }
+        padding.check(column.chunks().field().name(), axes)?;
         Ok(Self { column, padding })
     }
 
-    /// The values and the mask.
-    pub(crate) fn pad(&self, rows: Selection<'_>, options: &Options) -> Result<(Tensor, Tensor)> {
+    /// The values, and the mask if that is `masked`.
+    pub(crate) fn pad(
+        &self,
+        rows: Selection<'_>,
+        masked: bool,
+        options: &Options,
+    ) -> Result<(Tensor, Option<Tensor>)> {
         let (column, row) = (&self.column, self.column.chunks().row_type());
         let room = self.room(&rows)?;
         let (form, outer) =
             (Form::Padded(&self.padding, &room), [&[rows.len()], &room[..]].concat());
         let values = Job::new(column, rows.clone(), form, &outer, room.len()).run(options)?;
-        let mask =
-            Job::new(column, rows, form, &outer, column.dims().len()).validity().run(options)?;
+        let mask = Job::new(column, rows, form, &outer, column.dims().len()).validity();
+        let mask = masked.then(|| mask.run(options)).transpose()?;
         match (row.stored_names(), &room[..]) {
             (_, [_]) => Ok((row.arrange(values, 2, 1)?, mask)),
             (None, _) => Ok((values, mask)),
             // Tensors are padded with their axes in order already.
             (Some(names), _) => {
-                let names = || {
-                    [""].into_iter()
-                        .chain((0..room.len()).map(|axis| &*names[row.stored_axis(axis)]))
-                };
-                Ok((values.with_dim_names(names())?, mask.with_dim_names(names())?))
+                let inner = || (0..room.len()).map(|axis| &*names[row.stored_axis(axis)]);
+                let named = |tensor: Tensor| tensor.with_dim_names([""].into_iter().chain(inner()));
+                Ok((named(values)?, mask.map(named).transpose()?))
             }
         }
     }
@@ -56,7 +60,7 @@ impl Padder {
     fn room(&self, rows: &Selection<'_>) -> Result<Axes<usize>> {
         let (chunks, padding) = (self.column.chunks(), &self.padding);
         if let (Some(length @ 1..), 1) = (padding.stated_length(0), chunks.ragged_axes()) {
-            return Ok(Axes::from_slice(&[length]));
+            return Ok(Axes::from_slice(&[padding.room(0, length)?]));
         }
         let row = chunks.row_type();
         let mut room: Axes<usize> =
@@ -70,15 +74,13 @@ impl Padder {
                     for (axis, room) in room.iter_mut().enumerate() {
                         let len = shape[row.stored_axis(axis)];
                         *room = len.max(*room);
-                        if let Some(length) = padding.stated_length(axis) {
-                            relocate(padding.fit(len, length), |_| slot)?;
-                        }
+                        relocate(padding.fit(axis, len, usize::MAX), |_| slot)?;
                     }
                 }
                 Ok(())
             })
         })?;
         let lengths = room.iter().enumerate();
-        Ok(lengths.map(|(axis, &longest)| padding.stated_length(axis).unwrap_or(longest)).collect())
+        lengths.map(|(axis, &longest)| padding.room(axis, longest)).collect()
     }
 }

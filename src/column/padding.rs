@@ -3,6 +3,10 @@
 use std::ops::Range;
 
 use super::fault::{Outcome, Problem};
+use crate::error::{Error, Result};
+
+/// The most axes that can be given a length.
+const MAX_LENGTHS: usize = 8;
 
 /// An end of a row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -18,7 +22,11 @@ pub enum Side {
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct PadOptions {
-    length: Option<usize>,
+    lengths: [Option<usize>; MAX_LENGTHS],
+    /// How many lengths were given, if they are one for each axis.
+    axes: Option<usize>,
+    max_length: Option<usize>,
+    multiple_of: Option<usize>,
     side: Side,
     truncate: Option<Side>,
 }
@@ -32,7 +40,44 @@ impl PadOptions {
     /// Pads to this length. A longer row is an error unless [`truncate`](Self::truncate) is set.
     /// For tensors it is the length of their first axis.
     pub fn length(self, length: usize) -> Self {
-        Self { length: Some(length), ..self }
+        Self { axes: None, ..self.lengths(&[length]) }
+    }
+
+    /// Pads each axis of tensors to its length, or for `None` to the longest. There may be up to eight.
+    ///
+    /// ```
+    /// use arrow_device::PadOptions;
+    ///
+    /// let images = PadOptions::new().lengths(&[Some(224), Some(224), None]);
+    /// ```
+    pub fn lengths<L: Copy + Into<Option<usize>>>(self, lengths: &[L]) -> Self {
+        let stated =
+            std::array::from_fn(|axis| lengths.get(axis).and_then(|&length| length.into()));
+        Self { lengths: stated, axes: Some(lengths.len()), ..self }
+    }
+
+    /// Pads to the longest row, but never past this length. A longer row is an error unless
+    /// [`truncate`](Self::truncate) is set. For tensors it bounds their first axis.
+    ///
+    /// ```
+    /// use arrow_device::{Column, Options, PadOptions, Ragged, Side, Tensor};
+    ///
+    /// let lists = Ragged::new(Tensor::from(vec![7; 11]), Tensor::from(vec![0, 1, 11]))?;
+    /// let (field, array) = lists.into_arrow("tokens")?;
+    /// let column = Column::new(field, [array]);
+    /// let width = |padding| column.pad(&padding, &Options::new()).map(|(values, _)| values.shape()[1]);
+    /// assert_eq!(width(PadOptions::new().max_length(512).multiple_of(8))?, 16);
+    /// assert_eq!(width(PadOptions::new().max_length(8).truncate(Side::Right))?, 8);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn max_length(self, length: usize) -> Self {
+        Self { max_length: Some(length), ..self }
+    }
+
+    /// Rounds the padded length up to a multiple of this, as tensor cores like it, but never past
+    /// [`max_length`](Self::max_length), which has an example. For tensors it is that of their first axis.
+    pub fn multiple_of(self, multiple: usize) -> Self {
+        Self { multiple_of: Some(multiple), ..self }
     }
 
     /// Puts the padding on this side, of every axis.
@@ -45,19 +90,66 @@ impl PadOptions {
         Self { truncate: Some(side), ..self }
     }
 
-    /// The length that one axis is padded to, if that does not depend on the rows.
-    pub(super) fn stated_length(&self, axis: usize) -> Option<usize> {
-        self.length.filter(|_| axis == 0)
+    /// Checks the options for rows that have this many ragged axes.
+    pub(super) fn check(&self, column: &str, axes: usize) -> Result<()> {
+        let reason = match self.axes {
+            Some(found) if found > MAX_LENGTHS => {
+                return Err(Error::Limit {
+                    what: "the number of lengths",
+                    limit: MAX_LENGTHS,
+                    found,
+                });
+            }
+            Some(found) if found != axes => {
+                format!(
+                    "{} has {axes} axes to pad, and {found} lengths were given; give one for each",
+                    crate::error::Label(column)
+                )
+            }
+            _ if self.multiple_of == Some(0) => "`multiple_of` has to be at least 1".into(),
+            _ if self.lengths[0].and(self.max_length).is_some() => {
+                "`length` and `max_length` exclude each other; give one of them".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(reason))
     }
 
-    /// The part of a row of `len` that is kept in `room`, and where it goes.
+    /// The length of one axis before any rounding, if that does not depend on the rows.
+    pub(super) fn stated_length(&self, axis: usize) -> Option<usize> {
+        self.lengths.get(axis).copied().flatten()
+    }
+
+    /// The most that is kept of one axis.
     #[inline]
-    pub(super) fn fit(&self, len: usize, room: usize) -> Outcome<(Range<usize>, usize)> {
+    fn limit(&self, axis: usize) -> Option<usize> {
+        self.stated_length(axis).or(self.max_length.filter(|_| axis == 0))
+    }
+
+    /// The length that one axis is padded to, if the longest row has `longest`.
+    pub(super) fn room(&self, axis: usize, longest: usize) -> Result<usize> {
+        let length = self.stated_length(axis).unwrap_or(longest);
+        if axis > 0 {
+            return Ok(length);
+        }
+        let rounded = length.checked_next_multiple_of(self.multiple_of.unwrap_or(1));
+        rounded.into_iter().chain(self.max_length).min().ok_or(Error::Overflow)
+    }
+
+    /// The part of an axis of `len` that is kept in `room`, and where it goes.
+    #[inline]
+    pub(super) fn fit(
+        &self,
+        axis: usize,
+        len: usize,
+        room: usize,
+    ) -> Outcome<(Range<usize>, usize)> {
+        let length = self.limit(axis).unwrap_or(room).min(room);
         let kept = match self.truncate {
-            _ if len <= room => 0..len,
-            Some(Side::Right) => 0..room,
-            Some(Side::Left) => len - room..len,
-            None => return Problem::TooLong { len, length: room }.at(0),
+            _ if len <= length => 0..len,
+            Some(Side::Right) => 0..length,
+            Some(Side::Left) => len - length..len,
+            None => return Problem::TooLong { len, length }.at(0),
         };
         let start = if self.side == Side::Left { room - kept.len() } else { 0 };
         Ok((kept, start))

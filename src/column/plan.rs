@@ -46,7 +46,12 @@ impl Job<'_> {
                     (Some((index, rows)), None) => {
                         let chunk = &chunks.list()[index];
                         let slots = column.locate(chunk, chunk.rows(), rows);
-                        view(chunk, chunks.explain(chunks.starts()[index], slots)?, options)?
+                        view(
+                            chunk,
+                            chunks.explain(chunks.starts()[index], slots)?,
+                            self.device(),
+                            options,
+                        )?
                     }
                     _ => Err(CopyReason::Chunks),
                 }
@@ -56,7 +61,7 @@ impl Job<'_> {
                     let slots = column.locate(chunk, chunk.rows().items(), run.clone());
                     let per_item = run.len() / items.len();
                     let slots = relocate(slots, |slot| items.row_of((slot - run.start) / per_item));
-                    view(chunk, column.chunks().explain(0, slots)?, options)?
+                    view(chunk, column.chunks().explain(0, slots)?, self.device(), options)?
                 }
                 (run, _) => Err(run.clone().err().unwrap_or(CopyReason::Chunks)),
             },
@@ -100,23 +105,32 @@ impl Reader {
             Some(_) => stop(found, CopyReason::Nulls),
             None => Problem::Null.at(slot),
         };
-        if let Some(level) = place.level() {
-            return level.runs(slots.clone(), &self.dims()[level.axes()], &mut |run| match run {
-                Run::Null(_) => null(found, 0),
-                Run::Child(children) => self.extend(level.child, children, found),
-                Run::Repeat { .. } => stop(found, CopyReason::Encoded),
-            });
-        }
-        if let Some(slot) = place.leaf().first_null(slots.clone()) {
-            return null(found, slot);
-        }
-        match found {
-            _ if slots.is_empty() => {}
-            Ok(run) if run.start == run.end => *run = slots,
-            Ok(run) if run.end == slots.start => run.end = slots.end,
-            _ => return stop(found, CopyReason::NotContiguous),
-        }
-        Ok(())
+        let add = |found: &mut Viewed<Range<usize>>, values: Range<usize>| {
+            match found {
+                _ if values.is_empty() => {}
+                Ok(run) if run.start == run.end => *run = values,
+                Ok(run) if run.end == values.start => run.end = values.end,
+                _ => return stop(found, CopyReason::NotContiguous),
+            }
+            Ok(())
+        };
+        let masks = self.masks(place.axis());
+        let Some(level) = place.level() else {
+            return match place.leaf().first_null(slots.clone()).filter(|_| !masks) {
+                Some(slot) => null(found, slot),
+                None => add(found, slots.clone()),
+            };
+        };
+        level.runs(slots.clone(), &self.dims()[level.axes()], &mut |run| match run {
+            Run::Null(rows) => {
+                match masks.then(|| place.slots_under_nulls(rows, self.width(0))).flatten() {
+                    Some(values) => add(found, values),
+                    None => null(found, 0),
+                }
+            }
+            Run::Child(children) => self.extend(level.child, children, found),
+            Run::Repeat { .. } | Run::Sparse(_) => stop(found, CopyReason::Encoded),
+        })
     }
 }
 
@@ -124,6 +138,7 @@ impl Reader {
 fn view(
     chunk: &Chunk,
     slots: Viewed<Range<usize>>,
+    device: Device,
     options: &Options,
 ) -> Result<Viewed<DeviceBuffer>> {
     let Ok(slots) = slots else { return Ok(Err(slots.unwrap_err())) };
@@ -131,6 +146,10 @@ fn view(
     let (dtype, (region, bytes)) = (leaf.encoding.dtype(), leaf.locate(slots));
     if !(region.ptr().addr() + bytes.start).is_multiple_of(dtype.align()) {
         return Ok(Err(CopyReason::Misaligned));
+    }
+    // A view type keeps short rows among its views, which have been fetched from a GPU.
+    if region.device().or_cpu() != device {
+        return Ok(Err(CopyReason::NotContiguous));
     }
     let buffer = region.to_buffer().narrow(bytes.start, bytes.len());
     // `arrow.bool8` allows any byte for true, and frameworks compute with the byte.

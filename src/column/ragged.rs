@@ -116,6 +116,28 @@ impl Ragged {
         (self.values, self.offsets, self.shapes.map(|(shapes, _)| shapes))
     }
 
+    /// The names and the permutation of a row's axes, if the rows are tensors that have those.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn axes(&self) -> (Option<Vec<String>>, Option<Vec<usize>>) {
+        self.shapes
+            .as_ref()
+            .map(|(_, it)| (it.names.clone(), it.permutation.clone()))
+            .unwrap_or_default()
+    }
+
+    /// The same rows with those. Each row checks them as it is read.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn with_axes(
+        mut self,
+        names: Option<Vec<String>>,
+        permutation: Option<Vec<usize>>,
+    ) -> Self {
+        if let Some((_, metadata)) = &mut self.shapes {
+            (metadata.names, metadata.permutation) = (names, permutation);
+        }
+        self
+    }
+
     /// A view of one row, with the column's axis names and permutation.
     pub fn row(&self, row: usize) -> Result<Tensor> {
         if row >= self.len() {

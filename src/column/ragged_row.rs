@@ -4,14 +4,16 @@ use std::ops::Range;
 
 use super::chunks::Chunk;
 use super::fault::Outcome;
-use super::level::{Level, Place};
+use super::level::{Level, Place, Sparse};
 use crate::layout::Axes;
 
 /// A row as a sequence of items: a list's, or a tensor's elements.
 pub(super) struct RaggedRow<'a> {
     level: Level<'a>,
     slot: usize,
+    /// Among the slots below, or for a sparse row among its elements.
     span: Range<usize>,
+    pub(super) sparse: Option<Sparse<'a>>,
     /// How many of the level's axes are the row's own, and how many slots the others make an item.
     axes: usize,
     per_item: usize,
@@ -27,10 +29,13 @@ impl<'a> RaggedRow<'a> {
     /// A valid slot of the chunk's outermost lists.
     #[inline(always)]
     pub(super) fn new(chunk: &Chunk, level: Level<'a>, slot: usize) -> Outcome<Self> {
-        let mut row = Self { level, slot, span: level.span(slot)?, axes: 1, per_item: 1 };
+        let mut row =
+            Self { level, slot, span: level.span(slot)?, sparse: None, axes: 1, per_item: 1 };
         if !level.is_plain_list() {
+            row.sparse = level.sparse(slot)?;
+            row.span = row.sparse.map_or(row.span, |sparse| 0..sparse.len);
             row.axes = chunk.storage().ragged_axes.unwrap_or(0);
-            row.per_item = level.shape(slot, row.span.len())?[row.axes..].iter().product();
+            row.per_item = level.shape(slot)?[row.axes..].iter().product();
         }
         Ok(row)
     }
@@ -47,7 +52,7 @@ impl<'a> RaggedRow<'a> {
         if self.axes == 1 {
             return Ok(Axes::from_buf_and_len([self.len(), 0, 0, 0], 1));
         }
-        self.level.shape(self.slot, self.span.len())
+        self.level.shape(self.slot)
     }
 
     /// The array that holds the items.

@@ -5,7 +5,7 @@ use super::job::{Form, Items, Job};
 use super::metadata::TensorMetadata;
 use super::ragged::Ragged;
 use super::ragged_row::RaggedRow;
-use super::reader::{Reader, Selection};
+use super::reader::{Pick, Reader, Selection};
 use super::storage::{Extents, Link};
 use crate::array::Node;
 use crate::dtype::DType;
@@ -23,6 +23,17 @@ impl Reader {
     pub(crate) fn to_tensor(&self, rows: Selection<'_>, options: &Options) -> Result<Tensor> {
         let outer = [rows.len()];
         self.stacked(Job::new(self, rows, Form::Stacked, &outer, 0), options)
+    }
+
+    /// The `picks` as a tensor whose first axes have the shape of their indices.
+    pub(super) fn take(
+        &self,
+        picks: &[Pick],
+        shape: &[usize],
+        options: &Options,
+    ) -> Result<Tensor> {
+        let job = Job::new(self, Selection::Picks(picks), Form::Stacked, shape, 0);
+        self.chunks().row_type().arrange(job.run(options)?, shape.len(), 0)
     }
 
     /// False wherever the tensor of all rows needs a fill.
@@ -46,7 +57,7 @@ impl Reader {
 
         let (stored_offsets, stored_shapes) = self
             .stored_integers()
-            .filter(|_| options.copy != CopyPolicy::Always)
+            .filter(|_| options.copy != CopyPolicy::Always && items.run.is_ok())
             .unwrap_or_default();
         let copy = |integers: Vec<i64>, shape: &[usize], dtype| {
             let options = Options { allocator: options.allocator.clone(), ..Options::new() };
@@ -94,6 +105,7 @@ impl Reader {
                 extents.extend(row.shape()?.iter().map(|&extent| extent as i64));
             }
             match (&mut run, row.slots(0..row.len())) {
+                _ if row.sparse.is_some() => run = Err(CopyReason::Encoded),
                 (_, slots) if slots.is_empty() => {}
                 (Ok(run), slots) if run.start == run.end => *run = slots,
                 (Ok(run), slots) if run.end == slots.start => run.end = slots.end,

@@ -56,6 +56,8 @@ pub(crate) struct Reader {
     cast: Cast,
     /// One element of the result.
     fill: Option<Value>,
+    /// The same for a null row, if those are kept aside.
+    row_fill: Option<Value>,
     /// How all chunks store their values, if they do so alike.
     encoding: Option<Encoding>,
     /// Whether any chunk has a null among its innermost values.
@@ -103,7 +105,7 @@ impl Reader {
             cast::encode(fill, dtype).filter(|_| !is_changed).ok_or_else(misfit)
         };
         let fill = options.fill.map(encode).transpose()?;
-        Ok(Self { chunks, dims, cast, fill, encoding, has_null_values })
+        Ok(Self { chunks, dims, cast, fill, row_fill: None, encoding, has_null_values })
     }
 
     /// For telling only where the values are, whatever their types.
@@ -111,7 +113,15 @@ impl Reader {
         let dims = fix_dims(&mut chunks)?;
         let cast =
             Cast::new(Isa::best(), DType::Bool, DType::Bool).expect("a type converts to itself");
-        Ok(Self { chunks, dims, cast, fill: None, encoding: None, has_null_values: true })
+        Ok(Self {
+            chunks,
+            dims,
+            cast,
+            fill: None,
+            row_fill: None,
+            encoding: None,
+            has_null_values: true,
+        })
     }
 
     #[inline]
@@ -158,8 +168,18 @@ impl Reader {
 
     /// What stands for a null whose slot has the stored axes from `axis` on.
     #[inline]
-    pub(super) fn fill(&self, _axis: usize) -> Option<&[u8]> {
-        self.fill.as_deref()
+    pub(super) fn fill(&self, axis: usize) -> Option<&[u8]> {
+        self.fill.as_deref().or(self.row_fill.as_deref().filter(|_| axis == 0))
+    }
+
+    /// Keeps null rows aside: a view has whatever lies under them, and a copy the fill or zero.
+    pub(crate) fn masked(self) -> Self {
+        Self { row_fill: Some(Value::from_elem(0, self.dtype().size())), ..self }
+    }
+
+    /// Whether a null whose slot has the stored axes from `axis` on is kept aside.
+    pub(super) fn masks(&self, axis: usize) -> bool {
+        axis == 0 && self.row_fill.is_some()
     }
 
     /// The stored element type, if all chunks keep values of one type as a tensor does.

@@ -55,7 +55,7 @@ impl Survey {
         match first {
             Some(None) => return Ok(()),
             Some(Some(first)) => {
-                let found = level.shape(first, level.span(first)?.len())?;
+                let found = level.shape(first)?;
                 own.iter_mut().zip(found).for_each(|(known, found)| *known = known.or(Some(found)));
             }
             None => {}
@@ -67,6 +67,7 @@ impl Survey {
         let mut visit = |run| match run {
             Run::Null(_) if refuses_nulls => Problem::Null.at(0),
             Run::Null(_) => Ok(()),
+            Run::Sparse(sparse) => sparse.for_each(|_, _| Ok(())),
             Run::Child(children) => self.visit_new(level.child, children),
             Run::Repeat { child, .. } => self.visit_new(level.child, child..child + 1),
         };

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::memory::scope;
 use crate::table::Order;
 use crate::table::matrix::Matrix;
+use crate::table::path::Path;
 use crate::tensor::{Options, Tensor};
 
 /// A loader's outputs, and the rows that have arrived of the columns that they read.
@@ -24,7 +25,7 @@ pub(super) struct Assembler {
 /// One column of an output.
 struct Input {
     /// Among the source's fields.
-    position: usize,
+    path: Path,
     chunks: Chunks,
 }
 
@@ -40,25 +41,25 @@ impl Assembler {
             names.push(output.name.clone());
             let (columns, rows) = match &output.form {
                 Form::Column(column) => (std::slice::from_ref(column), Rows::Uniform),
-                Form::Matrix(_) if output.options.row_shape.is_some() => {
-                    return Err(Error::invalid(
-                        "each column of a matrix has its own shape; leave the `shape` out",
-                    ));
+                Form::Matrix(columns) => {
+                    output.options.check_for_matrix().map(|()| (&columns[..], Rows::Uniform))?
                 }
-                Form::Matrix(columns) => (&columns[..], Rows::Uniform),
                 Form::Padded(column, _) => {
-                    names.push(format!("{}_mask", output.name));
+                    names.extend(output.mask_name());
                     (std::slice::from_ref(column), Rows::Ragged)
                 }
             };
-            let input = |column: &String| {
-                let position = index.position(fields, column)?;
-                Ok(Input {
-                    position,
-                    chunks: Chunks::new(&fields[position], rows, &output.options)?,
-                })
+            let mut paths = Vec::with_capacity(columns.len());
+            for column in columns {
+                match (Path::find(fields, &index, column)?, &output.form) {
+                    (path, Form::Matrix(_)) => path.spread(&mut paths)?,
+                    (path, _) => paths.push(path),
+                }
+            }
+            let input = |path: Path| {
+                Ok(Input { chunks: Chunks::new(&path.field, rows, &output.options)?, path })
             };
-            let inputs: Vec<Input> = columns.iter().map(input).collect::<Result<_>>()?;
+            let inputs: Vec<Input> = paths.into_iter().map(input).collect::<Result<_>>()?;
             // A column of Arrow's null type gets its real type from a later chunk.
             if inputs.iter().all(|input| input.chunks.row_type().has_dtype()) {
                 OutputBuilder::new(
@@ -79,13 +80,18 @@ impl Assembler {
         &self.names
     }
 
-    /// Appends a batch, whose column at each position `piece` gives. Its lists are checked now, and
+    /// Appends batch `number`, whose column at each position `piece` gives. Its lists are checked now, and
     /// never again. After an error, only the rows before it may be opened.
-    pub(super) fn push(&mut self, piece: impl Fn(usize) -> Result<Piece>) -> Result<()> {
+    pub(super) fn push(
+        &mut self,
+        number: usize,
+        piece: impl Fn(usize) -> Result<Piece>,
+    ) -> Result<()> {
         for (output, inputs) in &mut self.outputs {
-            for Input { position, chunks } in inputs {
+            for Input { path, chunks } in inputs {
                 let before = chunks.len();
-                chunks.push(piece(*position)?.detached(), &output.options)?;
+                chunks
+                    .push(path.follow(piece(path.column)?, number)?.detached(), &output.options)?;
                 chunks.check_lengths_from(before)?;
             }
         }
@@ -162,8 +168,9 @@ impl Opened {
                 OutputBuilder::Column(column) => {
                     tensors.push(column.to_tensor(rows.clone(), options)?)
                 }
-                OutputBuilder::Padded(padder) => {
-                    tensors.extend(<[Tensor; 2]>::from(padder.pad(rows.clone(), options)?))
+                OutputBuilder::Padded(padder, masked) => {
+                    let (values, mask) = padder.pad(rows.clone(), *masked, options)?;
+                    tensors.extend([values].into_iter().chain(mask));
                 }
                 OutputBuilder::Matrix(matrix) => {
                     tensors.push(matrix.to_tensor(rows.clone(), Order::RowMajor, options)?)
@@ -177,7 +184,8 @@ impl Opened {
 /// One output, ready to be read.
 enum OutputBuilder {
     Column(Box<Reader>),
-    Padded(Box<Padder>),
+    /// And whether it has a mask.
+    Padded(Box<Padder>, bool),
     Matrix(Matrix),
 }
 
@@ -189,9 +197,10 @@ impl OutputBuilder {
         let options = &output.options;
         Ok(match output.form {
             Form::Column(_) => Self::Column(Reader::new(columns.remove(0), options)?.into()),
-            Form::Padded(_, padding) => {
-                Self::Padded(Padder::new(columns.remove(0), padding, options)?.into())
-            }
+            Form::Padded(_, padding) => Self::Padded(
+                Padder::new(columns.remove(0), padding, options)?.into(),
+                output.mask_name().is_some(),
+            ),
             Form::Matrix(_) => Self::Matrix(Matrix::new(columns, options)?),
         })
     }

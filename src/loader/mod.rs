@@ -57,7 +57,7 @@ impl Loader {
         table.check_host()?;
         let mut assembler = Assembler::new(table.fields(), &options)?;
         (0..table.num_batches())
-            .try_for_each(|batch| assembler.push(|index| table.piece(batch, index)))?;
+            .try_for_each(|batch| assembler.push(batch, |index| table.piece(batch, index)))?;
         let opened = assembler.open(0..table.num_rows(), options.shuffle)?;
         Self::new(Source::Table(opened.into(), assembler.names().to_vec()), options)
     }

@@ -15,6 +15,8 @@ pub struct Output {
     pub(super) name: String,
     pub(super) form: Form,
     pub(crate) options: Options,
+    /// A padded output's mask: its own name, or none at all. By default it follows the output's.
+    mask: Option<Option<String>>,
 }
 
 #[derive(Clone, Debug)]
@@ -28,14 +30,19 @@ impl Output {
     /// A column under its own name, as [`Column::to_tensor`](crate::Column::to_tensor) gives it.
     pub fn column(name: impl Into<String>) -> Self {
         let name = name.into();
-        Self { form: Form::Column(name.clone()), name, options: Options::new() }
+        Self { form: Form::Column(name.clone()), name, options: Options::new(), mask: None }
     }
 
     /// A ragged column, as [`Column::pad`](crate::Column::pad) gives it. The mask comes under the
     /// output's name followed by `_mask`. Without a length, each batch has its longest row's.
     pub fn padded(name: impl Into<String>, padding: PadOptions) -> Self {
         let name = name.into();
-        Self { form: Form::Padded(name.clone(), padding), name, options: Options::new() }
+        Self {
+            form: Form::Padded(name.clone(), padding),
+            name,
+            options: Options::new(),
+            mask: None,
+        }
     }
 
     /// Several columns as one row-major matrix, as [`Table::to_matrix`](crate::Table::to_matrix)
@@ -49,12 +56,51 @@ impl Output {
             name: name.into(),
             form: Form::Matrix(columns.into_iter().map(Into::into).collect()),
             options: Options::new(),
+            mask: None,
         }
     }
 
     /// Yields it under another name.
     pub fn named(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
+    }
+
+    /// Yields a padded output's mask under this name, or with `None` leaves it out.
+    ///
+    /// ```
+    /// use arrow_device::PadOptions;
+    /// use arrow_device::loader::Output;
+    ///
+    /// let tokens = Output::padded("input_ids", PadOptions::new()).mask(Some("attention_mask"));
+    /// let labels = Output::padded("labels", PadOptions::new()).fill(-100).mask(None);
+    /// ```
+    pub fn mask(self, name: Option<&str>) -> Self {
+        Self { mask: Some(name.map(String::from)), ..self }
+    }
+
+    pub(super) fn mask_name(&self) -> Option<String> {
+        self.mask.clone().unwrap_or_else(|| Some(format!("{}_mask", self.name)))
+    }
+
+    /// The names of the columns that it reads.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn columns(&self) -> &[String] {
+        match &self.form {
+            Form::Column(column) | Form::Padded(column, _) => std::slice::from_ref(column),
+            Form::Matrix(columns) => columns,
+        }
+    }
+
+    /// See [`Options::stored`].
+    ///
+    /// ```
+    /// use arrow_device::DType;
+    /// use arrow_device::loader::Output;
+    ///
+    /// let pixels = Output::column("bytes").stored(DType::U8).row_shape(&[32, 32, 3]);
+    /// ```
+    pub fn stored(self, dtype: DType) -> Self {
+        Self { options: self.options.stored(dtype), ..self }
     }
 
     /// See [`Options::dtype`].

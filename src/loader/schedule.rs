@@ -53,7 +53,8 @@ impl Reading {
         if all_columns {
             batch.check_names(fields, number)?;
         }
-        self.assembler.push(|position| batch.column(fields[position].name(), position, number))?;
+        self.assembler
+            .push(number, |position| batch.column(fields[position].name(), position, number))?;
         self.pending.end = checked_size(self.pending.end.checked_add(batch.len()))?;
         self.batches += 1;
         Ok(true)

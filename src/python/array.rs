@@ -63,6 +63,15 @@ fn check_keywords(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
     }
 }
 
+/// A field's type, with its extension and a tensor's shape.
+fn describe(field: &arrow_schema::Field) -> String {
+    match (field.extension_type_name(), crate::RowType::of(field)) {
+        (None, _) => field.data_type().to_string(),
+        (Some(name), Ok(row)) => format!("{name}<{row:?}>"),
+        (Some(name), Err(_)) => format!("{name}<{}>", field.data_type()),
+    }
+}
+
 fn stream(array: &DeviceArray) -> DeviceStream {
     DeviceStream::new(array.field().clone(), label(array), [Ok(array.clone())])
 }
@@ -136,6 +145,12 @@ arrow_methods!(PyArray {
         self.0.field().name()
     }
 
+    /// The Arrow type, as text.
+    #[getter(r#type)]
+    fn arrow_type(&self) -> String {
+        describe(self.0.field())
+    }
+
     /// What `to_tensor` gives, as a NumPy array.
     #[pyo3(signature = (dtype=None, copy=None))]
     fn __array__<'py>(&self, py: Python<'py>, dtype: Option<Bound<'py, PyAny>>, copy: Option<bool>) -> PyResult<Bound<'py, PyAny>> {
@@ -149,9 +164,8 @@ arrow_methods!(PyArray {
     }
 
     fn __repr__(&self) -> String {
-        let field = self.0.field();
-        let kind = field.extension_type_name().map_or_else(|| field.data_type().to_string(), |name| format!("{name}<{}>", field.data_type()));
-        format!("Array(type={kind}, length={}, device={})", self.0.len(), self.0.device())
+        let name = Some(self.name()).filter(|name| !name.is_empty()).map_or(String::new(), |name| format!("name={name:?}, "));
+        format!("Array({name}type={}, length={}, device={})", describe(self.0.field()), self.0.len(), self.0.device())
     }
 });
 
@@ -160,6 +174,17 @@ arrow_methods!(PyBatch {
     #[getter]
     fn column_names(&self) -> PyResult<Vec<&String>> {
         Ok(columns(self.0.field())?.iter().map(|field| field.name()).collect())
+    }
+
+    /// The columns' Arrow types, as text.
+    #[getter]
+    fn column_types(&self) -> PyResult<Vec<String>> {
+        Ok(columns(self.0.field())?.iter().map(|field| describe(field)).collect())
+    }
+
+    /// Whether `batch[name]` names a column.
+    fn __contains__(&self, name: &Bound<'_, PyAny>) -> bool {
+        name.extract().is_ok_and(|name| !matches!(self.0.column(name), Err(Error::UnknownColumn { .. })))
     }
 
     /// The columns' names, as a dict gives its keys.
@@ -176,6 +201,10 @@ arrow_methods!(PyBatch {
     }
 
     fn __repr__(&self) -> PyResult<String> {
-        Ok(format!("Batch(columns={:?}, length={}, device={})", self.column_names()?, self.0.len(), self.0.device()))
+        const SHOWN: usize = 20;
+        let fields = columns(self.0.field())?;
+        let mut shown: Vec<_> = fields.iter().take(SHOWN).map(|field| format!("{:?}: {}", field.name(), describe(field))).collect();
+        shown.extend((fields.len() > SHOWN).then(|| format!("... {} more", fields.len() - SHOWN)));
+        Ok(format!("Batch(columns={{{}}}, length={}, device={})", shown.join(", "), self.0.len(), self.0.device()))
     }
 });

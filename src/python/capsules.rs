@@ -8,7 +8,7 @@ use arrow_schema::FieldRef;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
-use pyo3::types::{PyCapsule, PyRange, PyString};
+use pyo3::types::{PyCapsule, PyString};
 
 use crate::array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
 use crate::array::schema::import_field;
@@ -24,10 +24,13 @@ pub(super) enum Offer {
 
 impl Offer {
     /// `None` if the object has none of them.
-    pub(super) fn find(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+    pub(super) fn find(
+        object: &Bound<'_, PyAny>,
+        wanted: Option<&[String]>,
+    ) -> PyResult<Option<Self>> {
         match find_array(object)? {
             Some(array) => Ok(Some(Self::Array(array))),
-            None => Ok(find_stream(object)?.map(Self::Stream)),
+            None => Ok(find_stream(object, wanted)?.map(Self::Stream)),
         }
     }
 }
@@ -42,8 +45,12 @@ pub(super) fn find_array(object: &Bound<'_, PyAny>) -> PyResult<Option<DeviceArr
     pair.map(|pair| array::<FFI_ArrowArray>(&pair, c"arrow_array")).transpose()
 }
 
-pub(super) fn find_stream(object: &Bound<'_, PyAny>) -> PyResult<Option<DeviceStream>> {
-    let (py, object) = (object.py(), &without_index(object)?);
+/// A data frame is asked only for the `wanted` columns.
+pub(super) fn find_stream(
+    object: &Bound<'_, PyAny>,
+    wanted: Option<&[String]>,
+) -> PyResult<Option<DeviceStream>> {
+    let (py, object) = (object.py(), &super::frames::prepare(object, wanted)?);
     if let Some(capsule) = call(object, intern!(py, "__arrow_c_device_stream__"))? {
         // SAFETY: a capsule of this name holds such a stream.
         let stream = unsafe {
@@ -82,7 +89,7 @@ fn array<I: Item>(pair: &Bound<'_, PyAny>, name: &CStr) -> PyResult<DeviceArray>
     // SAFETY: the schema's capsule is alive, and the producer keeps the specification. Python can
     // still write its buffers, so we check offsets as we read them, and validate an array before
     // Arrow's kernels get it.
-    Ok(unsafe { DeviceArray::from_ffi(array.into(), schema.as_ref()) }?)
+    Ok(unsafe { DeviceArray::import(array.into(), import_field(schema.as_ref())?) }?)
 }
 
 /// Moves a capsule's structure out, and leaves `released` there.
@@ -106,16 +113,4 @@ fn call<'py>(
     name: &Bound<'py, PyString>,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     object.getattr_opt(name)?.map(|method| method.call0()).transpose()
-}
-
-/// A pandas frame exports any index but a range as one more column, which would end up among the
-/// features. This shares its columns under a plain index.
-fn without_index<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let (py, class) = (object.py(), object.get_type());
-    if !(class.hasattr(intern!(py, "iloc"))? && class.hasattr(intern!(py, "columns"))?) {
-        return Ok(object.clone());
-    }
-    let frame = object.call_method1(intern!(py, "copy"), (false,))?;
-    frame.setattr(intern!(py, "index"), PyRange::new(py, 0, object.len()?.cast_signed())?)?;
-    Ok(frame)
 }

@@ -19,6 +19,8 @@ pub(super) struct Feed {
     state: Arc<FeedState>,
     /// The item that is being read, if it has several chunks.
     current: Option<DeviceStream>,
+    /// The columns that are read, unless all are.
+    wanted: Option<Vec<String>>,
 }
 
 /// The part of a [`Feed`] that a Python object can hold too, while another thread reads.
@@ -32,14 +34,18 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Feed {
-    pub(super) fn new(iterator: Bound<'_, PyIterator>) -> Self {
+    pub(super) fn new(iterator: Bound<'_, PyIterator>, wanted: Option<&[String]>) -> Self {
         let (iterator, interrupt) = (Mutex::new(Some(iterator.unbind())), Mutex::new(None));
-        Self { state: Arc::new(FeedState { iterator, interrupt }), current: None }
+        Self {
+            state: Arc::new(FeedState { iterator, interrupt }),
+            current: None,
+            wanted: wanted.map(<[_]>::to_vec),
+        }
     }
 
     /// The Arrow data of one item.
-    pub(super) fn import(item: &Bound<'_, PyAny>) -> PyResult<Offer> {
-        Offer::find(item)?.ok_or_else(|| {
+    pub(super) fn import(item: &Bound<'_, PyAny>, wanted: Option<&[String]>) -> PyResult<Offer> {
+        Offer::find(item, wanted)?.ok_or_else(|| {
             let found = type_name(item);
             PyTypeError::new_err(format!("`source` yields {found}; yield record batches or tables"))
         })
@@ -47,7 +53,10 @@ impl Feed {
 
     fn next_item(&self, py: Python<'_>) -> PyResult<Option<Offer>> {
         let iterator = lock(&self.state.iterator).as_ref().map(|it| it.bind(py).clone());
-        iterator.and_then(|mut it| it.next()).map(|item| Self::import(&item?)).transpose()
+        iterator
+            .and_then(|mut it| it.next())
+            .map(|item| Self::import(&item?, self.wanted.as_deref()))
+            .transpose()
     }
 
     /// An ordinary exception becomes the cause of a `ValueError`, and Ctrl-C stays what it is.

@@ -14,6 +14,8 @@ mod capsules;
 mod dlpack;
 mod errors;
 mod feed;
+mod frames;
+mod indexing;
 #[cfg(feature = "extension-module")]
 mod module;
 mod pickle;

@@ -5,6 +5,7 @@
 //! |---|---|---|---|
 //! | 1 | `"tensor"` | the elements, row-major and little-endian | dtype, shape, axis names or `None`, writable |
 //! | 1 | `"arrow"` | an Arrow IPC stream of one batch, whose one column is the array | |
+//! | 1 | `"ragged"` | the values, a `Tensor` | offsets, shapes or `None`, a row's axis names or `None`, its permutation or `None` |
 //! | 1 | `"element_type"` | the name of a pyarrow extension type; the package's Python half serves it | |
 
 use std::ffi::c_int;

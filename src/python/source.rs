@@ -1,6 +1,6 @@
 //! Arrow data from any Python object.
 
-use arrow_schema::FieldRef;
+use arrow_schema::{DataType, FieldRef};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -9,8 +9,9 @@ use super::array::{PyArray, PyBatch};
 use super::capsules::{self, Offer};
 use super::feed::Feed;
 use super::{run, type_name};
+use crate::array::types::check_readable;
 use crate::array::{DeviceArray, DeviceStream};
-use crate::column::Column;
+use crate::column::{Column, record_fields};
 use crate::error::Result;
 use crate::table::Table;
 use crate::table::batch::{Batch, columns};
@@ -39,7 +40,15 @@ impl From<Offer> for Source {
 
 impl Source {
     /// `None` if the object has none of Arrow's protocols.
+    #[cfg(feature = "extension-module")]
     pub(super) fn find(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        Self::find_columns(object, None)
+    }
+
+    fn find_columns(
+        object: &Bound<'_, PyAny>,
+        wanted: Option<&[String]>,
+    ) -> PyResult<Option<Self>> {
         let py = object.py();
         if let Ok(own) = object.cast::<PyArray>() {
             return Ok(Some(Self::Array(own.get().0.clone())));
@@ -55,13 +64,21 @@ impl Source {
             && let Some(field) = capsules::find_field(&schema)?
             && let Ok(batches) = object.try_iter()
         {
-            return Ok(Some(Self::Reader(field, Feed::new(batches))));
+            return Ok(Some(Self::Reader(field, Feed::new(batches, None))));
         }
-        Ok(capsules::find_stream(object)?.map(Self::Stream))
+        Ok(capsules::find_stream(object, wanted)?.map(Self::Stream))
     }
 
     pub(super) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Self::find(object)?.ok_or_else(|| {
+        Self::with_columns(object, None)
+    }
+
+    /// Data of which only the `wanted` columns will be read.
+    pub(super) fn with_columns(
+        object: &Bound<'_, PyAny>,
+        wanted: Option<&[String]>,
+    ) -> PyResult<Self> {
+        Self::find_columns(object, wanted)?.ok_or_else(|| {
             let advice = match super::dlpack::is_tensor(object) {
                 Ok(true) => "for a tensor, use `from_dlpack`",
                 _ => "make it a `pyarrow.array` or `pyarrow.table`, or collect it if it is lazy",
@@ -109,13 +126,24 @@ impl Chunked {
     }
 
     fn into_column(self) -> Result<Column> {
+        check_readable(&self.field)?;
         let arrays = self.chunks.iter().map(|chunk| Ok((chunk.field().clone(), chunk.to_arrow()?)));
         Ok(Column::with_fields(self.field, arrays.collect::<Result<Vec<_>>>()?))
     }
 
     pub(super) fn into_table(self) -> Result<Table> {
+        // Structs that are tensors, as Spark's vectors are, stay one column.
+        if matches!(self.field.data_type(), DataType::Struct(_))
+            && record_fields(&self.field).is_none()
+        {
+            return Table::new(
+                vec![self.field].into(),
+                self.chunks.into_iter().map(|it| Ok(Batch::of_column(it))),
+            );
+        }
         let batches = self.chunks.into_iter().map(Batch::from_device_array);
-        Table::new(columns(&self.field)?.clone(), batches)
+        let table = Table::new(columns(&self.field)?.clone(), batches)?;
+        Ok(table.with_pandas(self.field.metadata().get("pandas")))
     }
 }
 
@@ -133,7 +161,9 @@ impl<'py> FromPyObject<'_, 'py> for DeviceArray {
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         let source = Source::new(&object)?;
-        let chunks = <[Self; 1]>::try_from(run(object.py(), || source.read())?.chunks);
+        let Chunked { field, chunks } = run(object.py(), || source.read())?;
+        check_readable(&field)?;
+        let chunks = <[Self; 1]>::try_from(chunks);
         chunks.map(|[only]| only).map_err(|chunks| {
             PyValueError::new_err(format!(
                 "the data has {} chunks where one is needed; combine them",

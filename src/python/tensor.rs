@@ -12,7 +12,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyIterator, PyTuple};
 
 use super::dlpack::{import_foreign, import_on_default_stream, parse_device};
-use super::{POOL, copy_policy, drop_detached, run};
+use super::{POOL, copy_policy, drop_detached, indexing, run};
 use crate::cuda;
 use crate::device::Device;
 use crate::dtype::DType;
@@ -22,8 +22,9 @@ use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// A strided array of one element type, on any device.
 ///
-/// Hand it to a framework with `from_dlpack`, or to NumPy with `asarray`. Neither copies.
-#[pyclass(name = "Tensor", module = "arrow_device", frozen, weakref)]
+/// Hand it to a framework with `from_dlpack`, or to NumPy with `numpy()`. Neither copies, and nor does
+/// indexing it with integers, slices, `...` and None.
+#[pyclass(name = "Tensor", module = "arrow_device", frozen, weakref, mapping)]
 pub(super) struct PyTensor {
     pub(super) tensor: Tensor,
     /// Fixed when the tensor is made, for every export.
@@ -198,6 +199,34 @@ impl PyTensor {
             None => Ok(slf.clone().into_any()),
             Some(_) => run(slf.py(), || tensor.contiguous())?.into_pyobject(slf.py()),
         }
+    }
+
+    /// The bytes that the elements take.
+    #[getter]
+    fn nbytes(&self) -> u128 {
+        self.tensor.len() as u128 * self.tensor.dtype().size() as u128
+    }
+
+    /// The tensor as a NumPy array over the same memory.
+    fn numpy<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        Self::__array__(slf, None, None)
+    }
+
+    /// The values as nested lists of Python's numbers, from any device.
+    fn tolist<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        indexing::to_list(py, &self.tensor)?.map_or_else(
+            || {
+                run(py, || self.tensor.to_device(Device::Cpu))?
+                    .into_pyobject(py)?
+                    .call_method0("numpy")?
+                    .call_method0("tolist")
+            },
+            Ok,
+        )
+    }
+
+    fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        Self::create(key.py(), indexing::view(&self.tensor, key)?, self.writable)
     }
 
     fn __len__(&self) -> PyResult<usize> {

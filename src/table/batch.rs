@@ -53,6 +53,21 @@ impl Batch {
         Ok(Self { fields, names, device, rows, columns, arrays: Vec::new() })
     }
 
+    /// A batch of this one column.
+    #[cfg(feature = "python")]
+    pub(crate) fn of_column(array: crate::array::DeviceArray) -> Self {
+        let (field, device, node) = array.into_parts();
+        let (rows, names) = (Node::new(node.len(), [], Vec::new()), NameIndex::default());
+        Self {
+            fields: vec![field].into(),
+            names,
+            device,
+            rows,
+            columns: Arc::new([node]),
+            arrays: Vec::new(),
+        }
+    }
+
     pub(crate) fn fields(&self) -> &Fields {
         &self.fields
     }
@@ -70,7 +85,10 @@ impl Batch {
     pub(super) fn position(&self, name: &str, usual: usize) -> Result<usize> {
         match self.fields.get(usual) {
             Some(field) if field.name() == name => Ok(usual),
-            _ => self.names.position(&self.fields, name),
+            _ => self.names.position(&self.fields, name)?.ok_or_else(|| Error::UnknownColumn {
+                column: name.into(),
+                known: self.fields.iter().map(|field| field.name().clone()).collect(),
+            }),
         }
     }
 

@@ -4,21 +4,24 @@
 pub(crate) mod batch;
 mod columns;
 pub(crate) mod matrix;
+mod pandas;
+pub(crate) mod path;
 mod promote;
 
 use std::fmt;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{RecordBatch, StructArray};
+use arrow_array::{ArrayRef, RecordBatch, StructArray};
 use arrow_schema::{DataType, Fields};
 
 use self::batch::Batch;
 use self::matrix::Matrix;
 pub use self::matrix::Order;
+use self::path::Path;
 use crate::array::names::NameIndex;
 use crate::array::types::stands_for;
-use crate::column::{Chunks, Column, Piece, Rows, Selection, check_fields};
+use crate::column::{Chunks, Column, Piece, Rows, Selection, check_fields, record_fields};
 use crate::error::{Error, Result};
 use crate::tensor::{Options, Tensor};
 
@@ -38,9 +41,13 @@ use crate::tensor::{Options, Tensor};
 /// ```
 #[derive(Clone)]
 pub struct Table {
-    /// The chosen columns, and each one's position in the first batch.
+    /// The first batch's columns.
+    schema: Fields,
+    /// The schema's `pandas` metadata, until columns are chosen.
+    pandas: Option<Arc<str>>,
+    /// The chosen columns, and where they are in the schema unless they are all of it.
     fields: Fields,
-    positions: Vec<usize>,
+    paths: Option<Vec<Path>>,
     names: NameIndex,
     batches: Arc<[Batch]>,
     rows: usize,
@@ -60,9 +67,11 @@ impl Table {
             first.schema_ref().fields().clone(),
             batches.iter().map(|batch| Ok(batch.clone().into())),
         )
+        .map(|table| table.with_pandas(first.schema_ref().metadata().get("pandas")))
     }
 
-    /// The fields of a column of structs. A null struct is a null in each.
+    /// The fields of a column of structs. A null struct is a null in each. Structs that are tensors, as
+    /// Spark's vectors are, stay one column.
     pub fn from_structs(column: &Column) -> Result<Self> {
         let field = column.field();
         let DataType::Struct(fields) = field.data_type() else {
@@ -71,6 +80,17 @@ impl Table {
                 "only structs have columns; `to_tensor` serves it",
             ));
         };
+        if record_fields(field).is_none() {
+            let alone = |chunk: &ArrayRef| {
+                let own = field
+                    .as_ref()
+                    .clone()
+                    .with_data_type(chunk.data_type().clone())
+                    .with_nullable(true);
+                Ok(StructArray::try_new(vec![own].into(), vec![Arc::clone(chunk)], None)?.into())
+            };
+            return Self::new(vec![field.clone()].into(), column.chunks().iter().map(alone));
+        }
         let batches = column.chunks().iter().map(|chunk| match chunk.as_struct_opt() {
             Some(array) if stands_for(field.data_type(), chunk.data_type()) => {
                 Ok(Batch::with_fields(array.clone(), fields.clone()))
@@ -102,17 +122,30 @@ impl Table {
                 }
             }
         }
-        let (positions, names) = ((0..fields.len()).collect(), NameIndex::default());
-        Ok(Self { fields, positions, names, batches, rows })
+        let (schema, names) = (fields.clone(), NameIndex::default());
+        Ok(Self { schema, pandas: None, fields, paths: None, names, batches, rows })
     }
 
-    /// Only these columns, in this order.
+    /// This table under a schema whose `pandas` metadata is this.
+    pub(crate) fn with_pandas(self, json: Option<&String>) -> Self {
+        Self { pandas: json.map(|json| json.as_str().into()), ..self }
+    }
+
+    /// Only these columns, in this order. Unless a column is really called so, `"a.b"` names a field
+    /// of a struct, at any depth.
     pub fn select(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        let chosen = names.into_iter().map(|name| self.names.position(&self.fields, name.as_ref()));
-        let chosen = chosen.collect::<Result<Vec<_>>>()?;
+        let find = |name: &str| {
+            let path = Path::find(&self.fields, &self.names, name)?;
+            let outer = self.path(path.column);
+            Ok(path.after(&outer))
+        };
+        let paths =
+            names.into_iter().map(|name| find(name.as_ref())).collect::<Result<Vec<_>>>()?;
         Ok(Self {
-            fields: chosen.iter().map(|&index| self.fields[index].clone()).collect(),
-            positions: chosen.iter().map(|&index| self.positions[index]).collect(),
+            schema: self.schema.clone(),
+            pandas: None,
+            fields: paths.iter().map(|path| path.field.clone()).collect(),
+            paths: Some(paths),
             names: NameIndex::default(),
             batches: Arc::clone(&self.batches),
             rows: self.rows,
@@ -131,7 +164,10 @@ impl Table {
 
     /// A new matrix with one row for each of the table's, cast and filled in the same pass.
     ///
-    /// A column of lists or tensors takes as many places as each has elements. Without
+    /// A column of lists or tensors takes as many places as each has elements, and a struct those of
+    /// its fields. An index that pandas has stored is left out, unless it is [chosen](Self::select).
+    ///
+    /// Without
     /// [`Options::dtype`], the type is the narrowest that holds every column's type exactly, so
     /// `i32` beside `f32` gives `f64`, and `i64` beside a float or a `u64` is an error.
     pub fn to_matrix(&self, order: Order, options: &Options) -> Result<Tensor> {
@@ -155,23 +191,36 @@ impl Table {
     }
 
     fn matrix(&self, options: &Options) -> Result<Matrix> {
-        if options.row_shape.is_some() {
-            return Err(Error::invalid(
-                "each column of a matrix has its own shape; leave the `shape` out",
-            ));
+        options.check_for_matrix()?;
+        let index = self.pandas.as_deref().map(pandas::index_columns).unwrap_or_default();
+        let mut paths = Vec::with_capacity(self.fields.len());
+        for column in (0..self.fields.len()).filter(|&it| !index.contains(self.fields[it].name())) {
+            self.path(column).spread(&mut paths)?;
         }
-        let mut columns = Vec::with_capacity(self.fields.len());
-        for (index, field) in self.fields.iter().enumerate() {
-            let pieces = (0..self.batches.len()).map(|number| self.piece(number, index));
-            columns.push(Chunks::collect(field, pieces, Rows::Uniform, options)?);
+        let mut columns = Vec::with_capacity(paths.len());
+        for path in &paths {
+            let pieces = (0..self.batches.len()).map(|number| self.follow(number, path));
+            columns.push(Chunks::collect(&path.field, pieces, Rows::Uniform, options)?);
         }
         Matrix::new(columns, options)
     }
 
-    /// One batch's part of the column at `index`.
     #[inline]
+    fn path(&self, index: usize) -> Path {
+        self.paths
+            .as_ref()
+            .map_or_else(|| Path::new(&self.schema, index), |paths| paths[index].clone())
+    }
+
+    #[inline]
+    fn follow(&self, batch: usize, path: &Path) -> Result<Piece> {
+        let name = self.schema[path.column].name();
+        path.follow(self.batches[batch].column(name, path.column, batch)?, batch)
+    }
+
+    /// One batch's part of the column at `index`.
     pub(crate) fn piece(&self, batch: usize, index: usize) -> Result<Piece> {
-        self.batches[batch].column(self.fields[index].name(), self.positions[index], batch)
+        self.follow(batch, &self.path(index))
     }
 
     pub(crate) fn num_batches(&self) -> usize {
@@ -187,7 +236,8 @@ impl Table {
 
 impl From<RecordBatch> for Table {
     fn from(batch: RecordBatch) -> Self {
-        StructArray::from(batch).into()
+        let schema = batch.schema();
+        Self::from(StructArray::from(batch)).with_pandas(schema.metadata().get("pandas"))
     }
 }
 

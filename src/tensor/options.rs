@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::cuda::Stream;
 use crate::dtype::{DType, Scalar};
-use crate::error::{CopyReason, Result};
+use crate::error::{CopyReason, Error, Result};
 use crate::memory::Allocator;
 
 /// Whether a call may copy.
@@ -44,6 +44,7 @@ pub struct Options {
     /// Whether the fill is only the nearest float to the caller's number, so that no integer may take it.
     pub(crate) fill_is_rounded: bool,
     pub(crate) row_shape: Option<Arc<[Option<usize>]>>,
+    pub(crate) stored: Option<DType>,
     pub(crate) copy: CopyPolicy,
     pub(crate) allocator: Option<Arc<dyn Allocator>>,
     pub(crate) stream: Option<Arc<Stream>>,
@@ -85,6 +86,34 @@ impl Options {
     /// ```
     pub fn row_shape<L: Copy + Into<Option<usize>>>(self, shape: &[L]) -> Self {
         Self { row_shape: Some(shape.iter().map(|&length| length.into()).collect()), ..self }
+    }
+
+    /// States what the bytes of a binary column are, which is never guessed. Each row is then a list of
+    /// such numbers in the machine's byte order, and [`dtype`](Self::dtype) still casts them.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{ArrayRef, BinaryArray};
+    /// use arrow_device::arrow_schema::{DataType, Field};
+    /// use arrow_device::{Column, DType, Options, bytemuck};
+    ///
+    /// let blobs: ArrayRef = Arc::new(BinaryArray::from_vec(vec![bytemuck::bytes_of(&[0.5_f32, 2.0])]));
+    /// let column = Column::new(Field::new("vector", DataType::Binary, false), [blobs]);
+    /// assert_eq!(column.to_tensor(&Options::new().stored(DType::F32))?.as_slice::<f32>()?, [0.5, 2.0]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn stored(self, dtype: DType) -> Self {
+        Self { stored: Some(dtype), ..self }
+    }
+
+    /// Refuses the options that describe one column.
+    pub(crate) fn check_for_matrix(&self) -> Result<()> {
+        if self.row_shape.is_some() || self.stored.is_some() {
+            return Err(Error::invalid(
+                "a `shape` or `stored` describes one column, and a matrix has many; convert that column by itself",
+            ));
+        }
+        Ok(())
     }
 
     /// Forbids or forces a copy.

@@ -31,6 +31,20 @@ impl Tensor {
         Ok(self.rearranged(layout, self.names_of((0..self.rank()).filter(|&other| other != axis))))
     }
 
+    /// The same elements with an axis of length 1 before `axis`.
+    #[cfg(feature = "python")]
+    pub(crate) fn with_new_axis(&self, axis: usize) -> Result<Self> {
+        let (before, after) = self.shape().split_at(axis);
+        let names = self
+            .names
+            .as_ref()
+            .map(|names| [&names[..axis], &[String::new()], &names[axis..]].concat());
+        Ok(self.rearranged(
+            self.layout.reshape(&[before, &[1], after].concat())?,
+            names.map(Into::into),
+        ))
+    }
+
     /// Repeats the elements to fill `shape`, by NumPy's rules, without axis names.
     pub fn broadcast(&self, shape: &[usize]) -> Result<Self> {
         Ok(self.rearranged(self.layout.broadcast(shape)?, None))

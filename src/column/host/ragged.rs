@@ -55,7 +55,7 @@ impl<'a> Pass<'a> {
             return if room == 0 {
                 Ok(())
             } else {
-                self.check_items(rows, |len| Ok(padding.fit(len, room)?.0))
+                self.check_items(rows, |len| Ok(padding.fit(0, len, room)?.0))
             };
         }
         let weight = if matches!(rows, Selection::Picks(_)) { PICK_WEIGHT } else { 1 };
@@ -96,6 +96,7 @@ impl<'a> Pass<'a> {
     ) -> Result<()> {
         let mut survey = self.column.survey(false);
         self.for_each_row(rows, |chunk, row| match RaggedRow::find(chunk, row)? {
+            Some(RaggedRow { sparse: Some(sparse), .. }) => sparse.for_each(|_, _| Ok(())),
             Some(row) => survey.visit_new(row.place(), row.slots(kept(row.len())?)),
             None => Ok(()),
         })
@@ -103,7 +104,10 @@ impl<'a> Pass<'a> {
 
     #[inline]
     fn read_items(self, row: &RaggedRow<'_>, items: Range<usize>, out: &mut Out<'_>) -> Outcome {
-        self.read(row.place(), row.slots(items), out)
+        match row.sparse {
+            Some(sparse) => self.read_sparse(row.place(), sparse, row.slots(items), out),
+            None => self.read(row.place(), row.slots(items), out),
+        }
     }
 
     /// Each chunk's lists and their values, if all are lists of numbers without nulls, as tokens are,
@@ -112,10 +116,9 @@ impl<'a> Pass<'a> {
         let chunks = self.column.chunks().list();
         let suits = self.column.plain_dtype().is_some() && !self.column.has_null_values();
         let lists = |chunk: &'a Chunk| {
-            let level = chunk
-                .rows()
-                .level()
-                .filter(|level| level.is_plain_list() && level.child.is_leaf())?;
+            let level = chunk.rows().level().filter(|level| {
+                level.is_plain_list() && level.child.is_leaf() && !level.child.leaf().is_bytes()
+            })?;
             let leaf = level.child.leaf();
             Some((
                 level,
@@ -139,7 +142,7 @@ impl<'a> Pass<'a> {
         let mut pad = |chunk: usize, row: usize| {
             let (level, values) = &lists[chunk];
             let span = if level.is_null(row) { 0..0 } else { level.span(row)? };
-            let (kept, before) = padding.fit(span.len(), room)?;
+            let (kept, before) = padding.fit(0, span.len(), room)?;
             let items = span.start + kept.start..span.start + kept.end;
             out.repeat(fill, before);
             let start = out.position();
@@ -193,7 +196,7 @@ impl<'a> Pass<'a> {
             out.repeat(fill, room * per_item);
             return Ok(());
         };
-        let (kept, before) = padding.fit(row.len(), room)?;
+        let (kept, before) = padding.fit(0, row.len(), room)?;
         let (count, after) = (kept.len(), room - before - kept.len());
         out.repeat(fill, before * per_item);
         match width {
@@ -225,7 +228,7 @@ impl<'a> Pass<'a> {
             from = from.permute(axes)?;
         }
         for (axis, &room) in room.iter().enumerate() {
-            let (kept, before) = padding.fit(from.shape()[axis], room)?;
+            let (kept, before) = padding.fit(axis, from.shape()[axis], room)?;
             (to, from) =
                 (to.slice(axis, before..before + kept.len(), 1)?, from.slice(axis, kept, 1)?);
         }

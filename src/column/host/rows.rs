@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::values::Converter;
 use crate::column::fault::{Outcome, Problem};
 use crate::column::job::Content;
-use crate::column::level::{Place, Run, Slots};
+use crate::column::level::{Place, Run, Slots, Sparse};
 use crate::column::reader::{Reader, Selection};
 use crate::column::storage::Encoding;
 use crate::error::Result;
@@ -83,7 +83,8 @@ impl<'a> Pass<'a> {
             return Ok(());
         }
         level.runs(slots, &self.column.dims()[level.axes()], &mut |run| match run {
-            Run::Null(count) => self.nulls(place.axis(), 0..count, out),
+            Run::Null(slots) => self.nulls(place.axis(), slots, out),
+            Run::Sparse(sparse) => self.read_sparse(level.child, sparse, 0..sparse.len, out),
             Run::Child(children) => self.read(level.child, children, out),
             Run::Repeat { child, count } => {
                 let start = out.position();
@@ -92,6 +93,27 @@ impl<'a> Pass<'a> {
                 Ok(())
             }
         })
+    }
+
+    /// Appends the `wanted` elements of a sparse vector whose values are at `place`.
+    pub(super) fn read_sparse(
+        self,
+        place: Place<'_>,
+        sparse: Sparse<'_>,
+        wanted: Range<usize>,
+        out: &mut Out<'_>,
+    ) -> Outcome {
+        let (zero, size, mut next) =
+            (u8::from(self.content == Content::Validity), self.size(), wanted.start);
+        sparse.for_each(|index, slot| {
+            if !wanted.contains(&index) {
+                return Ok(());
+            }
+            out.push_byte(zero, (index - std::mem::replace(&mut next, index + 1)) * size);
+            self.read(place, slot..slot + 1, out)
+        })?;
+        out.push_byte(zero, (wanted.end - next) * size);
+        Ok(())
     }
 
     /// Appends the fill for null `slots` that have the stored axes from `axis` on.

@@ -9,7 +9,7 @@ use bytemuck::pod_read_unaligned as read;
 
 use crate::array::{Integers, Nulls};
 use crate::column::fault::{Outcome, Problem};
-use crate::column::level::Leaf;
+use crate::column::leaf::Leaf;
 use crate::column::storage::Encoding;
 use crate::dtype::DType;
 use crate::kernel::cast::Cast;

@@ -13,11 +13,13 @@ pub(super) fn options(
     dtype: Argument<'_>,
     fill: Argument<'_>,
     shape: Argument<'_>,
+    stored: Argument<'_>,
     copy: Option<bool>,
 ) -> PyResult<Options> {
     let (fill, fill_is_rounded) = fill.as_ref().map(scalar).transpose()?.unzip();
     Ok(Options {
         dtype: dtype.as_ref().map(self::dtype).transpose()?,
+        stored: stored.as_ref().map(self::dtype).transpose()?,
         fill,
         fill_is_rounded: fill_is_rounded.unwrap_or(false),
         row_shape: shape.map(|shape| lengths("shape", &shape)).transpose()?.map(Into::into),
@@ -122,14 +124,23 @@ pub(super) fn order(value: &str) -> PyResult<Order> {
 }
 
 pub(super) fn padding(
-    length: Argument<'_>,
+    [length, max_length, multiple_of]: [Argument<'_>; 3],
     side: &str,
     truncate: Argument<'_>,
 ) -> PyResult<PadOptions> {
     let sides = [("left", Side::Left), ("right", Side::Right)];
     let mut padding = PadOptions::new().side(choose("side", side, &sides)?);
     if let Some(length) = length {
-        padding = padding.length(count("length", &length)?);
+        padding = match length.try_iter() {
+            Ok(_) => padding.lengths(&lengths("length", &length)?),
+            Err(_) => padding.length(count("length", &length)?),
+        };
+    }
+    if let Some(length) = max_length {
+        padding = padding.max_length(count("max_length", &length)?);
+    }
+    if let Some(multiple) = multiple_of {
+        padding = padding.multiple_of(count("multiple_of", &multiple)?);
     }
     Ok(match truncate {
         Some(side) if !side.is_instance_of::<PyBool>() => {

@@ -2,10 +2,10 @@
 
 use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyInt};
+use pyo3::types::{PyBool, PyInt, PyString};
 
 use crate::column::Rows;
-use crate::memory::vec_with_capacity;
+use crate::layout::check_rank;
 use crate::python::source::Source;
 use crate::python::{dlpack, run, tensor, type_name};
 use crate::{Options, Tensor};
@@ -29,32 +29,55 @@ pub(super) fn integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Ten
     Ok(tensor)
 }
 
-/// An iterable of integers, or of equally long ones.
+/// An integer, or sequences of them that are equally long at each depth.
 fn nested_integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    let (mut values, mut width, mut rows) = (vec_with_capacity(value.len().unwrap_or(0))?, None, 0);
-    for item in value.try_iter()? {
-        let (item, start) = (item?, values.len());
-        // Asking an integer for its length would raise and drop an exception for each.
-        let len = if item.is_exact_instance_of::<PyInt>() { None } else { item.len().ok() };
-        match len {
-            None => values.push(integer(argument, &item)?),
-            Some(len) => {
-                values
-                    .try_reserve(len)
-                    .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
-                item.try_iter()?
-                    .try_for_each(|item| integer(argument, &item?).map(|it| values.push(it)))?;
-            }
-        }
-        let found = len.map(|_| values.len() - start);
-        if *width.get_or_insert(found) != found {
-            return Err(PyValueError::new_err(format!(
+    let mut nested = Nested { argument, values: Vec::new(), shape: Vec::new(), rank: None };
+    nested.push(value, 0)?;
+    Ok(Tensor::from_vec(nested.values, &nested.shape.into_iter().flatten().collect::<Vec<_>>())?)
+}
+
+struct Nested<'a> {
+    argument: &'a str,
+    values: Vec<i64>,
+    /// The length at each depth, once a sequence there has ended.
+    shape: Vec<Option<usize>>,
+    /// The depth of the integers, once there has been one.
+    rank: Option<usize>,
+}
+
+impl Nested<'_> {
+    fn push(&mut self, value: &Bound<'_, PyAny>, depth: usize) -> PyResult<()> {
+        let argument = self.argument;
+        let uneven = || {
+            PyValueError::new_err(format!(
                 "`{argument}` has rows of different lengths; give integers, or equally long rows"
-            )));
+            ))
+        };
+        // Asking an integer for an iterator would raise and drop an exception for each.
+        let is_single = value.is_exact_instance_of::<PyInt>() || value.is_instance_of::<PyString>();
+        let Some(items) = (!is_single).then(|| value.try_iter().ok()).flatten() else {
+            self.values.push(integer(argument, value)?);
+            return if *self.rank.get_or_insert(depth) == depth && self.shape.len() == depth {
+                Ok(())
+            } else {
+                Err(uneven())
+            };
+        };
+        check_rank(depth + 1)?;
+        if self.rank.is_some_and(|rank| rank <= depth) {
+            return Err(uneven());
         }
-        rows += 1;
+        self.shape.resize(self.shape.len().max(depth + 1), None);
+        let lack =
+            |error: std::collections::TryReserveError| PyMemoryError::new_err(error.to_string());
+        self.values.try_reserve(value.len().unwrap_or(0)).map_err(lack)?;
+        let mut len = 0;
+        for item in items {
+            self.push(&item?, depth + 1)?;
+            len += 1;
+        }
+        if *self.shape[depth].get_or_insert(len) == len { Ok(()) } else { Err(uneven()) }
     }
-    Ok(Tensor::from_vec(values, &Vec::from_iter([rows].into_iter().chain(width.flatten())))?)
 }
 
 /// Python lets a bool stand for 0 or 1, but a list of them is meant as a mask.

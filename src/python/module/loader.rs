@@ -17,7 +17,7 @@ use crate::python::feed::{Feed, FeedState};
 use crate::python::source::Source;
 use crate::python::{POOL, run};
 use crate::table::batch::{Batch, columns};
-use crate::{Device, Error, Table};
+use crate::{Device, Error};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -44,7 +44,11 @@ pub(super) fn trim_device_pools() {
 }
 
 #[pyclass(name = "Loader", module = "arrow_device._native")]
-pub(super) struct PyLoader(Mutex<Loader>);
+pub(super) struct PyLoader {
+    loader: Mutex<Loader>,
+    /// The columns that the outputs read, unless that is all of them.
+    wanted: Option<Vec<String>>,
+}
 
 /// The crate's advice is for its functions, and a loader's options go by other names.
 fn explain(py: Python<'_>, error: Error) -> PyErr {
@@ -71,12 +75,31 @@ fn output(name: String, spec: &Bound<'_, PyAny>) -> PyResult<Output> {
         }
         (_, Some(padding)) => {
             let (length, side, truncate): (_, String, _) = padding.extract()?;
-            Output::padded(column()?, arguments::padding(length, &side, truncate)?)
+            Output::padded(
+                column()?,
+                arguments::padding(
+                    [length, optional("_max_length")?, optional("_multiple_of")?],
+                    &side,
+                    truncate,
+                )?,
+            )
         }
         _ => Output::column(column()?),
     };
-    output.options =
-        arguments::options(optional("_dtype")?, optional("_fill")?, optional("_shape")?, None)?;
+    output.options = arguments::options(
+        optional("_dtype")?,
+        optional("_fill")?,
+        optional("_shape")?,
+        optional("_stored")?,
+        None,
+    )?;
+    output = match spec.getattr("_mask")? {
+        name if name.is_instance_of::<pyo3::types::PyString>() => {
+            output.mask(Some(name.extract()?))
+        }
+        flag if flag.is_truthy()? => output,
+        _ => output.mask(None),
+    };
     Ok(output.named(name))
 }
 
@@ -84,7 +107,7 @@ fn output(name: String, spec: &Bound<'_, PyAny>) -> PyResult<Output> {
 impl PyLoader {
     /// `table` is `None` for a stream. `settings` has the Python class's arguments as attributes.
     #[new]
-    fn new(table: Option<Table>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
+    fn new(table: Option<Bound<'_, PyAny>>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
         let count = |name| arguments::count(name, &settings.getattr(name)?);
         let mut options = LoaderOptions::new(count("batch_size")?)
             .shuffle(settings.getattr("shuffle")?.is_truthy()?)
@@ -97,12 +120,17 @@ impl PyLoader {
         if !settings.getattr("rows")?.is_none() {
             options = options.rows(count("rows")?);
         }
+        let mut wanted: Option<Vec<String>> = None;
         for (name, spec) in settings.getattr("columns")?.cast::<PyDict>()? {
-            options = options.output(output(name.extract()?, &spec)?);
+            let output = output(name.extract()?, &spec)?;
+            wanted.get_or_insert_default().extend_from_slice(output.columns());
+            options = options.output(output);
         }
+        let table =
+            table.map(|table| Source::with_columns(&table, wanted.as_deref())).transpose()?;
         let loader = run(settings.py(), || {
             Ok(match table {
-                Some(table) => Loader::from_table(table, options),
+                Some(table) => Loader::from_table(table.read()?.into_table()?, options),
                 None => Loader::from_streams(
                     || Err(Error::invalid("each epoch is given its stream")),
                     options,
@@ -110,11 +138,14 @@ impl PyLoader {
             })
         })?;
         let loader = loader.and_then(|loader| loader.with_pool(pool));
-        Ok(Self(Mutex::new(loader.map_err(|error| explain(settings.py(), error))?)))
+        Ok(Self {
+            loader: Mutex::new(loader.map_err(|error| explain(settings.py(), error))?),
+            wanted,
+        })
     }
 
     fn batches(&self) -> Option<usize> {
-        lock(&self.0).num_batches()
+        lock(&self.loader).num_batches()
     }
 
     /// `stream` is `None` for a table. With `rest`, it is the first item of that iterator.
@@ -125,8 +156,9 @@ impl PyLoader {
         number: u64,
         worker: (usize, usize),
     ) -> PyResult<PyEpoch> {
-        let (stream, feed) = stream.map(|stream| open(&stream, rest)).transpose()?.unzip();
-        let epoch = lock(&self.0).epoch_of(stream, number, worker)?;
+        let (stream, feed) =
+            stream.map(|stream| open(&stream, rest, self.wanted.as_deref())).transpose()?.unzip();
+        let epoch = lock(&self.loader).epoch_of(stream, number, worker)?;
         Ok(PyEpoch {
             names: epoch.names.clone(),
             epoch: Mutex::new(Some(epoch)),
@@ -140,11 +172,17 @@ impl PyLoader {
 fn open(
     stream: &Bound<'_, PyAny>,
     rest: Option<Bound<'_, PyIterator>>,
+    wanted: Option<&[String]>,
 ) -> PyResult<(Stream, Option<Arc<FeedState>>)> {
-    let source = if rest.is_some() { Feed::import(stream)?.into() } else { Source::new(stream)? };
+    let source = if rest.is_some() {
+        Feed::import(stream, wanted)?.into()
+    } else {
+        Source::with_columns(stream, wanted)?
+    };
+    let rest = rest.map(|rest| Feed::new(rest, wanted));
     let (field, array, stream, feed) = match source {
-        Source::Array(array) => (array.field().clone(), Some(array), None, rest.map(Feed::new)),
-        Source::Stream(stream) => (stream.field().clone(), None, Some(stream), rest.map(Feed::new)),
+        Source::Array(array) => (array.field().clone(), Some(array), None, rest),
+        Source::Stream(stream) => (stream.field().clone(), None, Some(stream), rest),
         Source::Reader(field, feed) => (field, None, None, Some(feed)),
     };
     let (fields, state) = (columns(&field)?.clone(), feed.as_ref().map(Feed::state));

@@ -65,7 +65,9 @@ mod _native {
         ragged::PyRagged,
         release_memory, set_max_threads,
         to_arrow::{from_matrix, from_ragged, to_arrow, to_device, unpad},
-        to_tensors::{from_dlpack, pad, take, to_matrix, to_ragged, to_tensor, validity},
+        to_tensors::{
+            from_dlpack, pad, take, to_masked, to_matrix, to_ragged, to_tensor, validity,
+        },
         unpickle::unpickle,
     };
     #[pymodule_export]

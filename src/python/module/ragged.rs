@@ -1,8 +1,10 @@
 //! The Python `Ragged`.
 
-use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
+use crate::python::indexing::position;
+use crate::python::pickle::VERSION;
 use crate::{Ragged, Tensor};
 
 /// Rows of different sizes. Row `i` is `values[offsets[i]:offsets[i + 1]]`, reshaped to
@@ -34,22 +36,46 @@ impl PyRagged {
         self.0.len()
     }
 
-    fn __getitem__(&self, row: isize) -> PyResult<Tensor> {
-        match if row < 0 { self.0.len().checked_add_signed(row) } else { Some(row.cast_unsigned()) }
-        {
-            Some(row) if row < self.0.len() => Ok(self.0.row(row)?),
-            _ => {
-                Err(PyIndexError::new_err(format!("there is no row {row} among {}", self.0.len())))
-            }
-        }
+    fn __getitem__(&self, row: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+        Ok(self.0.row(position(row, self.0.len())?)?)
     }
 
-    fn __repr__(&self) -> String {
-        format!(
-            "Ragged(rows={}, values={:?}, dtype={})",
-            self.0.len(),
-            self.0.values().shape(),
-            self.0.values().dtype()
-        )
+    fn __iter__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let rows = pyo3::types::PyRange::new(slf.py(), 0, slf.get().0.len().cast_signed())?;
+        slf.py().import("builtins")?.call_method1("map", (slf.getattr("__getitem__")?, rows))
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        const SHOWN: usize = 6;
+        let shape = |row| Ok(PyTuple::new(py, self.0.row(row)?.shape())?.to_string());
+        let mut shapes = (0..self.0.len().min(SHOWN)).map(shape).collect::<PyResult<Vec<_>>>()?;
+        shapes.extend((self.0.len() > SHOWN).then(|| "...".into()));
+        let (rows, values) = (self.0.len(), self.0.values());
+        Ok(format!(
+            "Ragged(rows={rows}, dtype={}, device={}, shapes=[{}])",
+            values.dtype(),
+            values.device(),
+            shapes.join(", ")
+        ))
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let (names, permutation) = self.0.axes();
+        let arguments =
+            (VERSION, "ragged", self.values(), self.offsets(), self.shapes(), names, permutation);
+        (py.import("arrow_device")?.getattr("_unpickle")?, arguments).into_pyobject(py)
+    }
+}
+
+impl PyRagged {
+    /// The reverse of `__reduce__`.
+    pub(super) fn unpickle(values: Tensor, details: &Bound<'_, PyTuple>) -> PyResult<Self> {
+        let (offsets, shapes, names, permutation): (Tensor, Option<Tensor>, _, _) =
+            details.extract()?;
+        let lists = Ragged::new(values, offsets)?;
+        Ok(Self(match shapes {
+            Some(shapes) => lists.with_shapes(shapes)?.with_axes(names, permutation),
+            None => lists,
+        }))
     }
 }

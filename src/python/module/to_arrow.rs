@@ -1,11 +1,17 @@
 //! The functions that make Arrow data, and the one that moves either kind.
 
+use arrow_array::cast::AsArray;
+use arrow_buffer::NullBuffer;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use super::arguments::{self, Argument};
 use super::integers::integers;
+use crate::column::Rows;
 use crate::error::Result;
 use crate::python::array::{PyArray, PyBatch};
+use crate::python::capsules::find_field;
+use crate::python::dlpack::is_tensor;
 use crate::python::source::{Chunked, Source};
 use crate::python::tensor::{PyTensor, import};
 use crate::python::{copy_policy, run};
@@ -17,9 +23,15 @@ use crate::{ArrowOptions, CopyPolicy, DType, Device, DeviceArray, Options, Ragge
 /// A contiguous tensor is not copied, so later writes to it show in the array. From rank 2 the rows
 /// are `kind`: "fixed_shape_tensor" by default, "fixed_size_list" or "list". `permuted=True` keeps
 /// permuted rows a view, which pyarrow 27 misreads. `bool8=True` keeps bools a view.
-#[pyfunction(signature = (tensor, *, kind=None, permuted=false, copy=None, bool8=false, dim_names=None, name=""))]
+///
+/// `valid` has one bool for each row, and false makes it null. With `field`, such as one of a pyarrow
+/// schema, the array has exactly that name and type, in place of the other options but `copy`.
+#[pyfunction(signature = (tensor, *, valid=None, field=None, kind=None, permuted=false, copy=None, bool8=false, dim_names=None, name=""))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub(super) fn to_arrow(
     tensor: &Bound<'_, PyAny>,
+    valid: Argument<'_>,
+    field: Argument<'_>,
     kind: Option<&str>,
     permuted: bool,
     copy: Option<bool>,
@@ -31,11 +43,54 @@ pub(super) fn to_arrow(
         kind: kind.map(arguments::kind).transpose()?,
         ..ArrowOptions::new().permuted(permuted).bool8(bool8).copy(copy_policy(copy))
     };
+    let not_a_field = || {
+        PyTypeError::new_err(
+            "`field` has to be an Arrow field or type, such as `schema.field(name)`",
+        )
+    };
+    let field = field.map(|field| find_field(&field)?.ok_or_else(not_a_field)).transpose()?;
+    if field.is_some()
+        && (kind.is_some() || permuted || bool8 || dim_names.is_some() || !name.is_empty())
+    {
+        return Err(PyValueError::new_err(
+            "a `field` says how the rows are stored and named; leave the other options out",
+        ));
+    }
+    let nulls = valid.map(|valid| row_nulls(&valid)).transpose()?;
     let (py, (mut tensor, _)) = (tensor.py(), import(tensor, copy != Some(false))?);
     if let Some(names) = dim_names {
         tensor = tensor.with_dim_names(arguments::names("dim_names", &names)?)?;
     }
-    run(py, || tensor.to_device_array(name, &options)).map(PyArray)
+    let array = || match field {
+        Some(field) => tensor.to_field(field, &options.tensor),
+        None => tensor.to_device_array(name, &options),
+    };
+    run(py, || array()?.with_row_nulls(nulls)).map(PyArray)
+}
+
+/// A bitmap from bools in a tensor, an Arrow array or a sequence.
+fn row_nulls(valid: &Bound<'_, PyAny>) -> PyResult<NullBuffer> {
+    let (py, options) = (valid.py(), Options::new());
+    let flags = match Source::find(valid)? {
+        Some(source) => {
+            run(py, || source.read()?.collect(Rows::Uniform, &options)?.into_tensor(&options))?
+        }
+        None if is_tensor(valid)? => import(valid, true)?.0,
+        None => {
+            valid.try_iter()?.map(|flag| flag?.extract()).collect::<PyResult<Vec<bool>>>()?.into()
+        }
+    };
+    if flags.dtype() != DType::Bool {
+        return Err(PyTypeError::new_err(format!(
+            "`valid` has to hold bools, not {}; compare it with 0",
+            flags.dtype()
+        )));
+    }
+    run(py, || {
+        flags.check_rank(1)?;
+        let (_, bits) = flags.to_device(Device::Cpu)?.into_arrow("")?;
+        Ok(NullBuffer::new(bits.as_boolean().values().clone()))
+    })
 }
 
 /// A matrix's columns as a record batch, one for each name.

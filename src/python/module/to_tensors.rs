@@ -1,5 +1,10 @@
 //! The functions that make tensors.
 
+use std::sync::Arc;
+
+use arrow_array::BooleanArray;
+use arrow_buffer::NullBuffer;
+use arrow_schema::{DataType, Field};
 use pyo3::prelude::*;
 
 use super::arguments::{self, Argument};
@@ -10,7 +15,7 @@ use crate::error::Result;
 use crate::python::source::Source;
 use crate::python::tensor::{self, PyTensor};
 use crate::python::{copy_policy, run};
-use crate::{CopyPolicy, CopyReason, DType, Device, Options, Tensor};
+use crate::{CopyPolicy, CopyReason, Options, Tensor};
 
 /// Runs `work` on the chunks of a column.
 fn with_column<T: Send>(
@@ -30,26 +35,66 @@ fn with_column<T: Send>(
 /// `writable=True` copies unless the call made a copy anyway.
 ///
 /// `shape` states a row's shape, with None for a free axis. A flat list is read in that shape.
-#[pyfunction(signature = (column, *, dtype=None, fill=None, shape=None, copy=None, writable=false))]
+/// `stored` states what a binary column's bytes are, such as "float32".
+#[pyfunction(signature = (column, *, dtype=None, fill=None, shape=None, stored=None, copy=None, writable=false))]
 pub(super) fn to_tensor(
     column: &Bound<'_, PyAny>,
     dtype: Argument<'_>,
     fill: Argument<'_>,
     shape: Argument<'_>,
+    stored: Argument<'_>,
     copy: Option<bool>,
     writable: bool,
 ) -> PyResult<Tensor> {
-    let mut options = arguments::options(dtype, fill, shape, copy)?;
-    if options.copy.decide(writable.then_some(CopyReason::ReadOnly))? {
-        options = options.copy(CopyPolicy::Always);
-    }
+    let options = for_writing(arguments::options(dtype, fill, shape, stored, copy)?, writable)?;
     with_column(column, Rows::Uniform, &options, |chunks| chunks.into_tensor(&options))
 }
 
+/// A view is read-only, so a result that has to be `writable` is a copy.
+fn for_writing(options: Options, writable: bool) -> Result<Options> {
+    let copies = options.copy.decide(writable.then_some(CopyReason::ReadOnly))?;
+    Ok(if copies { options.copy(CopyPolicy::Always) } else { options })
+}
+
+/// Like `to_tensor`, with the null rows kept aside: `(values, valid)`, with one bool for each row.
+///
+/// Rows of a fixed size stay a view, whatever lies under the nulls. In a copy, a null row holds `fill`,
+/// or else zeros. A null inside a valid row still needs `fill`. `to_arrow(valid=)` is the reverse.
+#[pyfunction(signature = (column, *, dtype=None, fill=None, shape=None, stored=None, copy=None, writable=false))]
+pub(super) fn to_masked(
+    column: &Bound<'_, PyAny>,
+    dtype: Argument<'_>,
+    fill: Argument<'_>,
+    shape: Argument<'_>,
+    stored: Argument<'_>,
+    copy: Option<bool>,
+    writable: bool,
+) -> PyResult<(Tensor, Tensor)> {
+    let options = for_writing(arguments::options(dtype, fill, shape, stored, copy)?, writable)?;
+    with_column(column, Rows::Uniform, &options, |chunks| {
+        let (device, rows) = (chunks.device(), chunks.len());
+        let valid = |nulls: Option<NullBuffer>| match nulls {
+            Some(nulls) => Ok(Tensor::from_arrow(
+                &Field::new("", DataType::Boolean, false),
+                Arc::new(BooleanArray::new(nulls.into_inner(), None)),
+            )?),
+            None => Tensor::from(vec![true])
+                .broadcast(&[rows])?
+                .contiguous_with(&Options::new().copy(CopyPolicy::Always)),
+        };
+        let (values, nulls) = chunks.into_masked(&options)?;
+        Ok((values, valid(nulls)?.to_device(device)?))
+    })
+}
+
 /// A bool tensor of the shape that `to_tensor` gives, false wherever that needs a `fill`.
-#[pyfunction(signature = (column, *, shape=None))]
-pub(super) fn validity(column: &Bound<'_, PyAny>, shape: Argument<'_>) -> PyResult<Tensor> {
-    let options = arguments::options(None, None, shape, None)?;
+#[pyfunction(signature = (column, *, shape=None, stored=None))]
+pub(super) fn validity(
+    column: &Bound<'_, PyAny>,
+    shape: Argument<'_>,
+    stored: Argument<'_>,
+) -> PyResult<Tensor> {
+    let options = arguments::options(None, None, shape, stored, None)?;
     with_column(column, Rows::Uniform, &options.for_validity(), |chunks| {
         chunks.into_validity(&options)
     })
@@ -74,7 +119,10 @@ pub(super) fn from_dlpack<'py>(
 
 /// A table's columns side by side as a new matrix, cast and filled in one pass.
 ///
-/// A column of lists or tensors takes as many places as each has elements. Without a `dtype`, the
+/// A column of lists or tensors takes as many places as each has elements, and a struct those of its
+/// fields, which `columns` can name as "a.b". A stored pandas index is left out unless it is named.
+///
+/// Without a `dtype`, the
 /// narrowest type that holds every column's exactly is chosen. `order` is "C" or "F". With `out`,
 /// any writable DLPack object of the right shape, that is written in its own type and order.
 #[pyfunction(signature = (table, *, columns=None, dtype=None, fill=None, order="C", out=None))]
@@ -87,9 +135,9 @@ pub(super) fn to_matrix<'py>(
     out: Argument<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, options, order) =
-        (table.py(), arguments::options(dtype, fill, None, None)?, arguments::order(order)?);
+        (table.py(), arguments::options(dtype, fill, None, None, None)?, arguments::order(order)?);
     let columns = columns.map(|columns| arguments::names("columns", &columns)).transpose()?;
-    let source = Source::new(table)?;
+    let source = Source::with_columns(table, columns.as_deref())?;
     let read = || {
         let table = source.read()?.into_table()?;
         if let Some(columns) = columns { table.select(columns) } else { Ok(table) }
@@ -102,62 +150,66 @@ pub(super) fn to_matrix<'py>(
 
 /// Ragged lists or variable-shape tensors as padded `(values, mask)`.
 ///
-/// Rows are padded on `side` to `length`, or else to the longest. A longer row is an error unless
+/// Rows are padded on `side` to `length`, or else to the longest but at most `max_length`. For tensors,
+/// `length` may have an entry for each axis. `multiple_of` rounds the length up, never past
+/// `max_length`. A longer row is an error unless
+///
 /// `truncate` is "left" or "right" (or True). `fill` stands for padding and for nulls, and the mask
 /// is false at both.
-#[pyfunction(signature = (column, *, length=None, fill=None, dtype=None, shape=None, side="right", truncate=None))]
+#[pyfunction(signature = (column, *, length=None, max_length=None, multiple_of=None, fill=None, dtype=None, shape=None, stored=None, side="right", truncate=None))]
 #[pyo3(
-    text_signature = "(column, *, length=None, fill=0, dtype=None, shape=None, side='right', truncate=None)"
+    text_signature = "(column, *, length=None, max_length=None, multiple_of=None, fill=0, dtype=None, shape=None, stored=None, side='right', truncate=None)"
 )]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub(super) fn pad(
     column: &Bound<'_, PyAny>,
     length: Argument<'_>,
+    max_length: Argument<'_>,
+    multiple_of: Argument<'_>,
     fill: Argument<'_>,
     dtype: Argument<'_>,
     shape: Argument<'_>,
+    stored: Argument<'_>,
     side: &str,
     truncate: Argument<'_>,
 ) -> PyResult<(Tensor, Tensor)> {
     let (options, padding) = (
-        arguments::options(dtype, fill, shape, None)?,
-        arguments::padding(length, side, truncate)?,
+        arguments::options(dtype, fill, shape, stored, None)?,
+        arguments::padding([length, max_length, multiple_of], side, truncate)?,
     );
     with_column(column, Rows::Ragged, &options, |chunks| chunks.pad(&padding, &options))
 }
 
 /// A new tensor of a column's rows at `indices`: a tensor, an Arrow array or a sequence of integers.
 ///
-/// An index below 0 or past the end is an error.
-#[pyfunction(signature = (column, indices, *, dtype=None, fill=None, shape=None))]
+/// The indices may have any rank, and their axes come first. An index below 0 or past the end is an error.
+#[pyfunction(signature = (column, indices, *, dtype=None, fill=None, shape=None, stored=None))]
 pub(super) fn take(
     column: &Bound<'_, PyAny>,
     indices: &Bound<'_, PyAny>,
     dtype: Argument<'_>,
     fill: Argument<'_>,
     shape: Argument<'_>,
+    stored: Argument<'_>,
 ) -> PyResult<Tensor> {
     let (options, indices) =
-        (arguments::options(dtype, fill, shape, None)?, integers("indices", indices)?);
-    with_column(column, Rows::Uniform, &options, |chunks| {
-        indices.check_rank(1)?;
-        let indices =
-            indices.to_device(Device::Cpu)?.contiguous_with(&Options::new().dtype(DType::I64))?;
-        chunks.take(indices.as_slice::<i64>()?, &options)
-    })
+        (arguments::options(dtype, fill, shape, stored, None)?, integers("indices", indices)?);
+    with_column(column, Rows::Uniform, &options, |chunks| chunks.take_at(&indices, &options))
 }
 
 /// Ragged lists or variable-shape tensors as read-only values plus offsets.
 ///
 /// The values are a view where the rows are adjacent in one chunk. With a `fill`, a null row is empty.
-#[pyfunction(signature = (column, *, dtype=None, fill=None, shape=None, copy=None))]
+#[pyfunction(signature = (column, *, dtype=None, fill=None, shape=None, stored=None, copy=None))]
 pub(super) fn to_ragged(
     column: &Bound<'_, PyAny>,
     dtype: Argument<'_>,
     fill: Argument<'_>,
     shape: Argument<'_>,
+    stored: Argument<'_>,
     copy: Option<bool>,
 ) -> PyResult<PyRagged> {
-    let options = arguments::options(dtype, fill, shape, copy)?;
+    let options = arguments::options(dtype, fill, shape, stored, copy)?;
     with_column(column, Rows::Ragged, &options, |chunks| {
         Reader::new(chunks, &options)?.to_ragged(&options).map(PyRagged)
     })

@@ -4,6 +4,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
+use super::ragged::PyRagged;
 use crate::python::pickle::{VERSION, borrow_bytes};
 use crate::python::run;
 use crate::python::tensor::PyTensor;
@@ -18,10 +19,13 @@ pub(super) fn unpickle<'py>(
     details: &Bound<'py, PyTuple>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = data.py();
-    if version != VERSION || !matches!(kind, "tensor" | "arrow") {
+    if version != VERSION || !matches!(kind, "tensor" | "arrow" | "ragged") {
         return Err(PyValueError::new_err(format!(
             "this pickle holds a {kind:?} of format {version}; upgrade arrow_device to read it"
         )));
+    }
+    if kind == "ragged" {
+        return Ok(Bound::new(py, PyRagged::unpickle(data.extract()?, details)?)?.into_any());
     }
     let (buffer, can_write) = borrow_bytes(data)?;
 

@@ -3,11 +3,16 @@
 //! Everything here borrows the tree. Its offsets, keys, run ends and bitmaps have to be readable, and
 //! each offset, key and run end is checked as it is read. The values may lie on any device.
 
+mod structs;
+
 use std::ops::Range;
 
+pub(super) use self::structs::Sparse;
+use super::bytes::{Binary, Bytes};
 use super::fault::{Outcome, Problem, malformed, relocate};
-use super::storage::{Encoding, Extents, LevelType, Link, Storage};
-use crate::array::{Integers, Node, Nulls, Region, run_of};
+use super::leaf::Leaf;
+use super::storage::{Encoding, LevelType, Link, Storage};
+use crate::array::{Integers, Node, Nulls, run_of};
 use crate::layout::Axes;
 
 /// One array of the tree, and the levels that lead from it to the values.
@@ -35,23 +40,21 @@ pub(super) enum Slots<'a> {
     ListView { starts: Integers<'a>, sizes: Integers<'a> },
     Dictionary(Integers<'a>),
     RunEnd { ends: Integers<'a>, offset: usize },
+    Bytes(Bytes<'a>),
 }
 
 /// What some consecutive slots of a level hold.
-pub(super) enum Run {
-    /// This many null slots.
-    Null(usize),
+pub(super) enum Run<'a> {
+    /// These slots are null.
+    Null(Range<usize>),
     /// These slots of the level below.
     Child(Range<usize>),
     /// One slot of the level below, `count` times.
-    Repeat { child: usize, count: usize },
-}
-
-/// The innermost values.
-#[derive(Clone, Copy)]
-pub(super) struct Leaf<'a> {
-    node: &'a Node,
-    pub(super) encoding: Encoding,
+    Repeat {
+        child: usize,
+        count: usize,
+    },
+    Sparse(Sparse<'a>),
 }
 
 impl<'a> Place<'a> {
@@ -87,7 +90,8 @@ impl<'a> Place<'a> {
             None => (self.node, 0),
             Some(tensors) => (&self.node.children()[tensors.values], self.node.offset()),
         };
-        let child = Place { node: lists.children().last()?, levels, ..self };
+        // Bytes lie in their own array.
+        let child = Place { node: lists.children().last().unwrap_or(lists), levels, ..self };
         Some(Level { kind, node: self.node, slots: Slots::new(kind.link, lists, skip), child })
     }
 
@@ -98,7 +102,11 @@ impl<'a> Place<'a> {
         for level in self.levels {
             node = level.path().fold(node, |node, child| &node.children()[child]);
         }
-        Leaf { node, encoding: self.storage.encoding }
+        let bytes = match self.storage.levels.last() {
+            Some(&LevelType { link: Link::Bytes(binary, size), .. }) => Some((binary, size)),
+            _ => None,
+        };
+        Leaf { node, encoding: self.storage.encoding, bytes }
     }
 
     /// The innermost slot at which slot 0 starts, if every level is a fixed-size list without nulls.
@@ -106,14 +114,37 @@ impl<'a> Place<'a> {
     pub(super) fn dense_start(self) -> Option<usize> {
         let (mut node, mut start) = (self.node, 0);
         for level in self.levels {
-            let (Link::Fixed(size), None, false) =
-                (level.link, &level.tensors, node.may_have_nulls())
-            else {
-                return None;
+            let size = match level.link {
+                _ if level.tensors.is_some() || node.may_have_nulls() => return None,
+                Link::Fixed(size) => size,
+                Link::Bytes(Binary::Fixed(width), size) if width.is_multiple_of(size) => {
+                    (width / size) as usize
+                }
+                _ => return None,
             };
-            (start, node) = ((node.offset() + start) * size, &node.children()[0]);
+            (start, node) =
+                ((node.offset() + start) * size, node.children().first().unwrap_or(node));
         }
         (self.storage.encoding != Encoding::Null).then_some(start)
+    }
+
+    /// The innermost slots under `slots`, whatever is null there, if they are `width` for each.
+    pub(super) fn slots_under_nulls(
+        mut self,
+        mut slots: Range<usize>,
+        width: usize,
+    ) -> Option<Range<usize>> {
+        let expected = slots.len() * width;
+        while let Some(level) = self.level().filter(|_| !slots.is_empty()) {
+            if !matches!(
+                level.kind.link,
+                Link::Fixed(_) | Link::List(_) | Link::Bytes(Binary::Fixed(_), _)
+            ) {
+                return None;
+            }
+            (self, slots) = (level.child, level.span_of_all(slots).ok()?);
+        }
+        Some(slots).filter(|slots| slots.len() == expected)
     }
 
     /// The outermost list or tensor in `slot`, with its slot there. `None` if that is null.
@@ -146,7 +177,7 @@ impl<'a> Place<'a> {
             None => Ok(()),
             Some(level) if !level.kind.is_transparent() => visit(level, slots),
             Some(level) => level.runs(slots, &[], &mut |run| match run {
-                Run::Null(_) => Ok(()),
+                Run::Null(_) | Run::Sparse(_) => Ok(()),
                 Run::Child(slots) => level.child.for_each_list(slots, visit),
                 Run::Repeat { child, .. } => level.child.for_each_list(child..child + 1, visit),
             }),
@@ -161,6 +192,10 @@ impl<'a> Slots<'a> {
         let integers = |buffer, dtype| node.integers(buffer, dtype).skip(skip);
         match link {
             Link::Fixed(size) => Self::Fixed { size, offset: node.offset() + skip },
+            Link::Bytes(Binary::Fixed(width), size) if width.is_multiple_of(size) => {
+                Self::Fixed { size: (width / size) as usize, offset: node.offset() }
+            }
+            Link::Bytes(binary, size) => Self::Bytes(Bytes { node, binary, size }),
             Link::List(dtype) => Self::List(integers(0, dtype)),
             Link::ListView(dtype) => {
                 Self::ListView { starts: integers(0, dtype), sizes: integers(1, dtype) }
@@ -189,6 +224,7 @@ impl<'a> Slots<'a> {
                 Slots::Dictionary(keys) => {
                     keys.get(slot).and_then(|key| Some(key..key.checked_add(1)?))
                 }
+                Slots::Bytes(_) => None,
                 Slots::RunEnd { ends, offset } => {
                     let run = run_of(ends, len, offset + slot);
                     Some(run..run + 1)
@@ -234,29 +270,25 @@ impl<'a> Level<'a> {
         self.kind.tensors.is_none() && matches!(self.declared(), [None])
     }
 
+    /// Whether it is a struct that holds its list beside other fields.
+    pub(super) fn has_parts(&self) -> bool {
+        self.kind.tensors.is_some()
+    }
+
     #[inline(always)]
     pub(super) fn is_null(&self, slot: usize) -> bool {
         self.nulls().is_some_and(|nulls| nulls.is_null(slot))
             || (self.kind.tensors.is_some() && self.lacks_a_part(slot))
     }
 
-    /// A tensor without its values or its shape counts as null.
-    fn lacks_a_part(&self, slot: usize) -> bool {
-        let Some(tensors) = &self.kind.tensors else { return false };
-        let is_null = |field: usize| {
-            let nulls = self.node.children()[field].nulls();
-            nulls.is_some_and(|nulls| nulls.is_null(self.node.offset() + slot))
-        };
-        is_null(tensors.values)
-            || match tensors.extents {
-                Extents::List(field, ..) => is_null(field),
-            }
-    }
-
     /// The children of one slot.
     #[inline(always)]
     pub(super) fn span(&self, slot: usize) -> Outcome<Range<usize>> {
-        self.slots.span(slot, self.child.node.len())
+        match (&self.slots, self.kind.link) {
+            (Slots::Bytes(bytes), _) => bytes.span(slot),
+            (slots, Link::Bytes(..)) => slots.span(slot, usize::MAX),
+            (slots, _) => slots.span(slot, self.child.node.len()),
+        }
     }
 
     /// The children of some slots of an implicit level, or of one slot of any.
@@ -264,8 +296,9 @@ impl<'a> Level<'a> {
         Ok(self.span(slots.start)?.start..self.span(slots.end - 1)?.end)
     }
 
-    /// The stored shape of a slot that has `len` children. It is checked against the declared one.
-    pub(super) fn shape(&self, slot: usize, len: usize) -> Outcome<Axes<usize>> {
+    /// The stored shape of a slot. It is checked against the declared one.
+    pub(super) fn shape(&self, slot: usize) -> Outcome<Axes<usize>> {
+        let len = self.sparse(slot)?.map_or(self.span(slot)?.len(), |sparse| sparse.len);
         let declared = self.declared();
         let (shape, is_right) = match self.stored_shape(slot)? {
             Some(shape) if product(&shape) != len => {
@@ -311,37 +344,17 @@ impl<'a> Level<'a> {
         }
     }
 
-    /// The shape that the data gives a slot, if the type stores one.
-    pub(super) fn stored_shape(&self, slot: usize) -> Outcome<Option<Axes<usize>>> {
-        let Some(tensors) = &self.kind.tensors else { return Ok(None) };
-        let (fields, skip) = (self.node.children(), self.node.offset());
-        let shape: Option<Axes<usize>> = match tensors.extents {
-            Extents::List(field, link, dtype) => {
-                let extents = &fields[field].children()[0];
-                let span = Slots::new(link, &fields[field], skip).span(slot, extents.len())?;
-                crate::layout::check_rank(span.len())?;
-                let is_null = |index| extents.nulls().is_some_and(|nulls| nulls.is_null(index));
-                span.map(|index| extents.integers(0, dtype).get(index).filter(|_| !is_null(index)))
-                    .collect()
-            }
-        };
-        shape.map_or_else(
-            || malformed("a tensor's shape has a null or negative length", slot),
-            |shape| Ok(Some(shape)),
-        )
-    }
-
     /// Visits what `slots` hold, in order and each slot once, checking that lists have `shape`.
     pub(super) fn runs(
         &self,
         slots: Range<usize>,
         shape: &[usize],
-        visit: &mut dyn FnMut(Run) -> Outcome,
+        visit: &mut dyn FnMut(Run<'a>) -> Outcome,
     ) -> Outcome {
         let mut next = slots.start;
         let mut valid = |run: Range<usize>| {
             if next < run.start {
-                relocate(visit(Run::Null(run.start - next)), |_| next)?;
+                relocate(visit(Run::Null(next..run.start)), |_| next)?;
             }
             next = run.end;
             if run.is_empty() { Ok(()) } else { self.valid_runs(run, shape, visit) }
@@ -361,8 +374,12 @@ impl<'a> Level<'a> {
         &self,
         slots: Range<usize>,
         shape: &[usize],
-        visit: &mut dyn FnMut(Run) -> Outcome,
+        visit: &mut dyn FnMut(Run<'a>) -> Outcome,
     ) -> Outcome {
+        if let Some(sparse) = self.sparse(slots.start)? {
+            self.check_shape(slots.start, shape)?;
+            return relocate(visit(Run::Sparse(sparse)), |_| slots.start);
+        }
         let size = product(shape);
         let mut children = |first: usize, span: Range<usize>| {
             relocate(visit(Run::Child(span.clone())), |child| {
@@ -396,13 +413,16 @@ impl<'a> Level<'a> {
     fn span_of_shape(&self, slot: usize, shape: &[usize], size: usize) -> Outcome<Range<usize>> {
         let span = self.span(slot)?;
         if span.len() != size || self.kind.tensors.is_some() {
-            self.check_shape(slot, span.len(), shape)?;
+            self.check_shape(slot, shape)?;
+            if span.len() != size {
+                return malformed("the offsets changed while they were read", slot);
+            }
         }
         Ok(span)
     }
 
-    fn check_shape(&self, slot: usize, len: usize, expected: &[usize]) -> Outcome {
-        let found = self.shape(slot, len)?;
+    fn check_shape(&self, slot: usize, expected: &[usize]) -> Outcome {
+        let found = self.shape(slot)?;
         if found[..] == *expected {
             return Ok(());
         }
@@ -420,7 +440,7 @@ impl<'a> Level<'a> {
         ends: Integers<'_>,
         offset: usize,
         slots: Range<usize>,
-        visit: &mut dyn FnMut(Run) -> Outcome,
+        visit: &mut dyn FnMut(Run<'a>) -> Outcome,
     ) -> Outcome {
         let runs = self.child.node.len();
         let (mut slot, mut child) = (slots.start, run_of(ends, runs, offset + slots.start));
@@ -434,54 +454,6 @@ impl<'a> Level<'a> {
             (slot, child) = (slot + count, child + 1);
         }
         Ok(())
-    }
-}
-
-impl<'a> Leaf<'a> {
-    #[inline]
-    pub(super) fn len(self) -> usize {
-        self.node.len()
-    }
-
-    /// The buffers that hold values, and no structure.
-    pub(super) fn buffers(self) -> &'a [Region] {
-        self.node.buffers()
-    }
-
-    #[inline]
-    pub(super) fn nulls(self) -> Option<Nulls<'a>> {
-        self.node.nulls()
-    }
-
-    #[inline]
-    pub(super) fn first_null(self, slots: Range<usize>) -> Option<usize> {
-        match self.encoding {
-            Encoding::Null => slots.min(),
-            _ => self.nulls()?.first_null(slots),
-        }
-    }
-
-    /// The buffer that holds these values of whole bytes, and where they lie in it.
-    #[inline]
-    pub(super) fn locate(self, slots: Range<usize>) -> (&'a Region, Range<usize>) {
-        let size = match self.encoding {
-            Encoding::Decimal { width, .. } => width.into(),
-            encoding => encoding.dtype().size(),
-        };
-        let offset = self.node.offset();
-        (&self.node.buffers()[0], (offset + slots.start) * size..(offset + slots.end) * size)
-    }
-
-    /// Their bytes, which have to be readable.
-    #[inline]
-    pub(super) fn bytes(self, slots: Range<usize>) -> &'a [u8] {
-        let (region, bytes) = self.locate(slots);
-        if bytes.is_empty() { &[] } else { &region.bytes()[bytes] }
-    }
-
-    /// The bitmap of booleans, and the bit of `slot`.
-    pub(super) fn bits(self, slot: usize) -> (&'a [u8], usize) {
-        (self.node.buffers()[0].bytes(), self.node.offset() + slot)
     }
 }
 

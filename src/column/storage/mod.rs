@@ -1,0 +1,154 @@
+//! How a field stores its rows: a chain of levels that ends in values.
+//!
+//! This is the one place that reads a column's Arrow type. To serve a new type, make it yield levels
+//! here.
+
+mod chain;
+mod types;
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+pub(crate) use self::chain::record_fields;
+use super::bytes::Binary;
+use super::row_type::RowType;
+use crate::dtype::DType;
+use crate::error::CopyReason;
+use crate::layout::Axes;
+
+/// How the innermost values are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Encoding {
+    /// As a tensor's elements. For `bool`, that is `arrow.bool8`.
+    Plain(DType),
+    Bits,
+    Decimal {
+        width: u8,
+        scale: i8,
+    },
+    /// Arrow's null type, which stores nothing.
+    Null,
+}
+
+impl Encoding {
+    /// The element type that the values are read as, before any cast.
+    #[inline]
+    pub(super) fn dtype(self) -> DType {
+        match self {
+            Self::Plain(dtype) => dtype,
+            Self::Bits => DType::Bool,
+            Self::Decimal { .. } | Self::Null => DType::F64,
+        }
+    }
+}
+
+/// How the slots of an array find their children. Each `DType` is that of its integers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Link {
+    /// A fixed-size list of this size. A struct of one field is that with a size of 1.
+    Fixed(usize),
+    List(DType),
+    ListView(DType),
+    Dictionary(DType),
+    RunEnd(DType),
+    /// A binary type, whose bytes are numbers of this size.
+    Bytes(Binary, u32),
+}
+
+/// One step from a row towards its values.
+#[derive(Clone, Debug)]
+pub(super) struct LevelType {
+    pub(super) link: Link,
+    /// The stored axes that it adds. A dictionary, a run or a struct adds none.
+    pub(super) axes: Range<usize>,
+    /// For a struct that holds the list beside its shape.
+    pub(super) tensors: Option<Box<Tensors>>,
+}
+
+/// The fields of a struct that is one tensor.
+#[derive(Clone, Debug)]
+pub(super) struct Tensors {
+    /// The position of the list of values.
+    pub(super) values: usize,
+    pub(super) extents: Extents,
+}
+
+/// Where each tensor's shape is kept.
+#[derive(Clone, Debug)]
+pub(super) enum Extents {
+    /// In the field at this position, a list of integers.
+    List(usize, Link, DType),
+    /// In the fields at these positions: an image's height, width and channels.
+    Fields([(usize, DType); 3]),
+    /// Spark's vector, whose `values` are either all of it or those at its `indices` among `size`.
+    Vector { kind: usize, size: usize, indices: (usize, Link) },
+}
+
+/// What a field says about its column.
+#[derive(Clone, Debug)]
+pub(super) struct Storage {
+    pub(super) levels: SmallVec<[LevelType; 2]>,
+    pub(super) encoding: Encoding,
+    /// A row's stored axes, with the lengths that the field declares or the caller states.
+    pub(super) dims: Axes<Option<usize>>,
+    /// How many of those may differ from row to row when the column is padded or read as ragged: one
+    /// for a list, and all of a tensor's. The others belong to each item. `None` if a row is neither.
+    pub(super) ragged_axes: Option<usize>,
+    pub(super) row: RowType,
+    /// Whether only the data can tell how many axes a row has. Until it does, there is one.
+    pub(super) lacks_rank: bool,
+}
+
+impl Storage {
+    /// The same column as the one field of `count` nested structs, whose nulls then are its own.
+    pub(super) fn under_structs(&self, count: usize) -> Self {
+        let parent = LevelType { link: Link::Fixed(1), axes: 0..0, tensors: None };
+        let levels =
+            std::iter::repeat_n(parent, count).chain(self.levels.iter().cloned()).collect();
+        Self { levels, ..self.clone() }
+    }
+
+    /// Whether a ragged row has a shape of its own, and not only a length.
+    pub(super) fn has_shapes(&self) -> bool {
+        let outermost = self.levels.iter().find(|level| !level.is_transparent());
+        self.ragged_axes != Some(1)
+            || outermost
+                .and_then(|level| level.tensors.as_ref())
+                .is_some_and(|tensors| !matches!(tensors.extents, Extents::Vector { .. }))
+    }
+
+    /// What in the type stands in the way of a view as `dtype`.
+    pub(super) fn obstacle(&self, dtype: DType) -> Option<CopyReason> {
+        let is_indirect =
+            |level: &LevelType| matches!(level.link, Link::Dictionary(_) | Link::RunEnd(_));
+        match self.encoding {
+            _ if self.levels.iter().any(is_indirect) => Some(CopyReason::Encoded),
+            Encoding::Plain(own) => (own != dtype).then_some(CopyReason::Cast),
+            Encoding::Bits => Some(CopyReason::Booleans),
+            Encoding::Decimal { .. } => Some(CopyReason::Encoded),
+            Encoding::Null => Some(CopyReason::Nulls),
+        }
+    }
+}
+
+impl LevelType {
+    /// Whether each slot stands for one slot of the level below.
+    #[inline]
+    pub(super) fn is_transparent(&self) -> bool {
+        self.axes.is_empty()
+            && self.tensors.is_none()
+            && matches!(self.link, Link::Fixed(1) | Link::Dictionary(_) | Link::RunEnd(_))
+    }
+
+    /// The positions of the children that lead to the level below.
+    #[inline]
+    pub(super) fn path(&self) -> impl Iterator<Item = usize> {
+        let last = match self.link {
+            Link::RunEnd(_) => Some(1),
+            Link::Bytes(..) => None,
+            _ => Some(0),
+        };
+        self.tensors.as_ref().map(|tensors| tensors.values).into_iter().chain(last)
+    }
+}

@@ -1,0 +1,75 @@
+//! Columns inside structs.
+
+use arrow_schema::{FieldRef, Fields};
+
+use crate::array::names::NameIndex;
+use crate::array::types::check_nesting;
+use crate::column::{Piece, record_fields};
+use crate::error::Result;
+
+/// A column of a table, or a field at any depth inside one.
+#[derive(Clone)]
+pub(crate) struct Path {
+    /// Under its whole name, such as `address.floor`.
+    pub(crate) field: FieldRef,
+    /// The position of the outermost column.
+    pub(crate) column: usize,
+    inner: Vec<Step>,
+}
+
+/// From a struct to one of its fields.
+#[derive(Clone)]
+struct Step {
+    fields: Fields,
+    position: usize,
+    /// Whether all the struct's fields are read, so that a later batch may have no others.
+    reads_all: bool,
+}
+
+impl Path {
+    #[inline]
+    pub(super) fn new(fields: &Fields, column: usize) -> Self {
+        Self { field: fields[column].clone(), column, inner: Vec::new() }
+    }
+
+    /// The column called `name`, or else the field that it names as `a.b`.
+    pub(crate) fn find(fields: &Fields, index: &NameIndex, name: &str) -> Result<Self> {
+        let positions = index.path(fields, name)?;
+        let step = |path: Self, &position| path.step(position, false);
+        Ok(positions[1..].iter().fold(Self::new(fields, positions[0]), step))
+    }
+
+    /// One field of this struct.
+    fn step(mut self, position: usize, reads_all: bool) -> Self {
+        let fields = self.field.data_type().clone();
+        let arrow_schema::DataType::Struct(fields) = fields else { unreachable!("it is a struct") };
+        let name = format!("{}.{}", self.field.name(), fields[position].name());
+        self.field = fields[position].as_ref().clone().with_name(name).into();
+        self.inner.push(Step { fields, position, reads_all });
+        self
+    }
+
+    /// This path, which starts among columns that `outer` has chosen, from where that starts.
+    pub(super) fn after(self, outer: &Self) -> Self {
+        Self { column: outer.column, inner: [&outer.inner[..], &self.inner].concat(), ..self }
+    }
+
+    /// Adds this column to `all`, or for a struct each of its fields in turn.
+    #[inline]
+    pub(crate) fn spread(self, all: &mut Vec<Self>) -> Result<()> {
+        let Some(count) = record_fields(&self.field).map(|fields| fields.len()) else {
+            all.push(self);
+            return Ok(());
+        };
+        check_nesting(self.inner.len() + 1)?;
+        (0..count).try_for_each(|position| self.clone().step(position, true).spread(all))
+    }
+
+    /// This field's part of `column`, which is the outermost one in batch `number`.
+    #[inline]
+    pub(crate) fn follow(&self, column: Piece, number: usize) -> Result<Piece> {
+        self.inner.iter().try_fold(column, |piece, Step { fields, position, reads_all }| {
+            piece.into_field(fields, *position, *reads_all, number)
+        })
+    }
+}
