@@ -4,14 +4,15 @@ mod common;
 
 use std::sync::Arc;
 
+use arrow_array::{ArrayRef, BinaryArray};
 use arrow_device::{CopyPolicy, DType, Device, Error, Options, Pool, Tensor};
 use common::floats;
-use common::options::{call, table};
+use common::options::{call, lists, table};
 
 /// What a call does with one option, in the table's words.
 fn behaviour(name: &str, option: &str) -> &'static str {
     let (base, pool) = (Options::new(), Arc::new(Pool::new(1 << 20)));
-    let run = |options: &Options, with_null| call(name, options, with_null, Device::Cpu);
+    let run = |options: &Options, with_null| call(name, options, &lists(with_null), Device::Cpu);
     let summary = |tensor: Tensor| (tensor.dtype(), tensor.shape().to_vec(), floats(&tensor));
     let changes = |options: Options, with_null| match run(&options, with_null).map(summary) {
         Err(_) => "refuses",
@@ -27,6 +28,15 @@ fn behaviour(name: &str, option: &str) -> &'static str {
         "dtype" => changes(base.clone().dtype(DType::F64), false),
         "fill" => changes(base.clone().fill(9), true),
         "row_shape" => changes(base.clone().row_shape(&[2, 2]), false),
+        "stored" => {
+            let bytes: ArrayRef = Arc::new(BinaryArray::from_vec(vec![&[1; 4], &[2; 4]]));
+            let read = |options: &Options| call(name, options, &bytes, Device::Cpu).is_ok();
+            match (read(&base), read(&base.clone().stored(DType::U8))) {
+                (_, false) => "refuses",
+                (false, true) => "honours",
+                (true, true) => "no use",
+            }
+        }
         "allocator" if allocates(CopyPolicy::Always).unwrap() => "honours",
         "allocator" => "no use",
         "copy" => match (allocates(CopyPolicy::Never), allocates(CopyPolicy::Always).unwrap()) {
@@ -51,5 +61,5 @@ fn each_call_treats_each_option_as_the_manual_says() {
             cells += 1;
         }
     }
-    assert!(cells >= 60);
+    assert!(cells >= 84);
 }

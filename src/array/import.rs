@@ -7,6 +7,7 @@ use arrow_data::{BufferSpec, layout};
 use arrow_schema::{DataType, FieldRef};
 
 use super::DeviceArray;
+use super::arrow::zero_offset;
 use super::ffi::{ArrowDeviceArray, RawArray};
 use super::node::Node;
 use super::region::Region;
@@ -51,8 +52,9 @@ impl DeviceArray {
         let node = unsafe { importer.node(&array.array, field.data_type(), &root, true) };
         let node = or_reject!(node, array);
         for (column, holder) in importer.columns {
-            // SAFETY: `column` is a live descendant of the array, which is ours and is released
-            // below. The specification lets a consumer move a child out in this way.
+            // SAFETY: `column` is a live descendant of the array, which is ours. The specification
+            // lets a consumer move a child out if it releases the parent at once. A parent that is
+            // split has no buffer to hold it, so that happens below.
             let column = unsafe {
                 let moved = column.read();
                 (*column).release = None;
@@ -114,8 +116,9 @@ impl Importer {
         let count = |count: i64| usize::try_from(count).map_err(|_| malformed("a negative count"));
         let (len, offset) = (count(raw.length)?, count(raw.offset)?);
         let (n_buffers, n_children) = (count(raw.n_buffers)?, count(raw.n_children)?);
-        let end = checked_size(len.checked_add(offset))?;
+        // An empty array may have empty buffers, whatever its offset.
         let offset = if len == 0 { 0 } else { offset };
+        let end = checked_size(len.checked_add(offset))?;
 
         // SAFETY: passed on from the caller.
         if let Some(values) = unsafe { self.plain_values(raw, data_type, end, holder) } {
@@ -166,6 +169,10 @@ impl Importer {
                     BufferSpec::VariableWidth | BufferSpec::AlwaysNull => Some(0),
                 },
             )?);
+        }
+        if let (Some(dtype), 0, Device::Cpu) = (offset_type(data_type), len, self.device) {
+            // Arrow C++ lets an empty array lack its one offset too.
+            node.buffers[0] = zero_offset(dtype.size()).into();
         }
         if spec.variadic && n_buffers > expected {
             for index in expected - 1..n_buffers - 1 {

@@ -13,6 +13,7 @@ mod execute;
 mod export;
 mod fault;
 mod field;
+mod find;
 mod host;
 mod job;
 mod leaf;
@@ -36,10 +37,9 @@ mod writers;
 
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatch, make_array};
+use arrow_array::{ArrayRef, RecordBatch};
 use arrow_buffer::NullBuffer;
-use arrow_schema::{DataType, Field, FieldRef};
+use arrow_schema::{Field, FieldRef};
 
 pub(crate) use self::chunks::{Chunks, Piece, Rows, check_fields};
 pub use self::field::{ArrowOptions, ColumnKind};
@@ -52,7 +52,6 @@ pub use self::recover::IntoVec;
 pub use self::row_type::RowType;
 pub(crate) use self::storage::record_fields;
 use crate::array::DeviceArray;
-use crate::array::names::single_path;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Rejected, Result, or_reject};
@@ -99,7 +98,7 @@ impl Column {
     pub fn from_batches(batches: &[RecordBatch], name: &str) -> Result<Self> {
         let (mut fields, mut chunks) = (Vec::<FieldRef>::new(), Vec::new());
         for (number, batch) in batches.iter().enumerate() {
-            let (field, chunk) = find(batch, name)?;
+            let (field, chunk) = find::find(batch, name)?;
             fields.push(field);
             chunks.push(chunk);
             check_fields(&fields[0], &fields[number], number)?;
@@ -231,32 +230,6 @@ impl Column {
             self.chunks.iter().zip(fields).map(|(array, field)| Piece::from_array(field, array));
         Chunks::collect(&self.field, pieces, rows, options)
     }
-}
-
-/// The column of a batch that `name` names, with the nulls of the structs around it.
-fn find(batch: &RecordBatch, name: &str) -> Result<(FieldRef, ArrayRef)> {
-    let path = single_path(batch.schema_ref().fields(), name)?;
-    let (mut field, mut array) =
-        (batch.schema_ref().fields()[path[0]].clone(), batch.column(path[0]).clone());
-    for &index in &path[1..] {
-        let (DataType::Struct(fields), Some(parent)) = (field.data_type(), array.as_struct_opt())
-        else {
-            return Err(Error::unsupported(&field, "only a struct has fields"));
-        };
-        let child = match (parent.column(index), parent.nulls()) {
-            (child, Some(nulls)) if child.data_type() != &DataType::Null => {
-                let nulls = NullBuffer::union(Some(nulls), child.nulls());
-                make_array(child.to_data().into_builder().nulls(nulls).build()?)
-            }
-            (child, _) => Arc::clone(child),
-        };
-        let is_nullable = field.is_nullable() || fields[index].is_nullable();
-        (field, array) = (
-            fields[index].as_ref().clone().with_name(name).with_nullable(is_nullable).into(),
-            child,
-        );
-    }
-    Ok((field, array))
 }
 
 /// Each operation on all rows, for chunks that come from anywhere.

@@ -61,7 +61,13 @@ pub(super) fn nest(
         _ => unreachable!("there is a list for each level"),
     };
     // Arrow trusts these sizes.
-    assert!(!matches!(data_type, DataType::FixedSizeList(_, own) if *own as usize != size));
+    if let DataType::FixedSizeList(_, own) = data_type
+        && *own as usize != size
+    {
+        return Err(Error::invalid(format!(
+            "the field has lists of {own} where the tensor needs {size}; reshape it, or give another field"
+        )));
+    }
     Ok(Node::new(
         rows,
         buffers,

@@ -183,9 +183,11 @@ impl Band<'_> {
         count: usize,
         mut write: impl FnMut(usize, &mut Out<'_>) -> Result<()>,
     ) -> Result<()> {
-        assert!(self.grid.has_adjacent_rows() && count <= self.grid.width - self.column);
+        assert!(
+            self.grid.has_adjacent_rows() && (1..=self.grid.width - self.column).contains(&count)
+        );
         for row in 0..self.grid.rows {
-            // SAFETY: the columns exist, and are adjacent within a row.
+            // SAFETY: there is at least one column, all exist, and they are adjacent within a row.
             unsafe { self.fill(self.grid.at(row, self.column), count, |out| write(row, out)) }?;
         }
         self.column += count;

@@ -86,9 +86,10 @@ fn array<I: Item>(pair: &Bound<'_, PyAny>, name: &CStr) -> PyResult<DeviceArray>
     let schema = pointer::<FFI_ArrowSchema>(&schema, c"arrow_schema")?;
     // SAFETY: a capsule of this name holds an `I`.
     let array = unsafe { take(&array, name, I::released()) }?;
-    // SAFETY: the schema's capsule is alive, and the producer keeps the specification. Python can
-    // still write its buffers, so we check offsets as we read them, and validate an array before
-    // Arrow's kernels get it.
+    // SAFETY: the schema's capsule is alive, and the producer keeps the specification. That
+    // forbids writing its buffers, which Python cannot be kept from. Our own code checks offsets as
+    // it reads them, and validates an array before it calls Arrow's kernels. An extension module
+    // that takes an array out relies on the producer, as with Arrow's own import.
     Ok(unsafe { DeviceArray::import(array.into(), import_field(schema.as_ref())?) }?)
 }
 

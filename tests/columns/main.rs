@@ -3,7 +3,9 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod export;
+mod masked;
 mod metadata;
+mod writers;
 
 use std::sync::Arc;
 

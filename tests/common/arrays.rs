@@ -9,8 +9,8 @@ use arrow_array::ffi::FFI_ArrowArray;
 use arrow_array::types::{Int8Type, Int16Type, Int32Type};
 use arrow_array::*;
 use arrow_buffer::NullBuffer;
-use arrow_device::DeviceArray;
 use arrow_device::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
+use arrow_device::{DType, DeviceArray, Options};
 use arrow_schema::{DataType, Field, UnionFields};
 
 const ROWS: i32 = 19;
@@ -164,4 +164,62 @@ pub fn next_in_c(mut stream: ArrowDeviceArrayStream) -> ArrowDeviceArray {
     // SAFETY: `get_next` is the structure's third word.
     assert_eq!(unsafe { raw.cast::<GetNext>().add(2).read()(raw, &raw mut array) }, 0);
     array
+}
+
+/// Four rows of six numbers that count from 0, in a column `x`, as other writers store them. Each has
+/// the options that it needs.
+pub fn other_writers() -> Vec<(RecordBatch, Options)> {
+    use arrow_array::types::{Float64Type, Int64Type};
+    let rows = || (0..4).map(|row| (row * 6..row * 6 + 6).collect::<Vec<i32>>());
+    let lists = |rows: Vec<Option<Vec<i32>>>| -> ArrayRef {
+        let rows = rows.into_iter().map(|row| row.map(|row| row.into_iter().map(Some)));
+        Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>(rows))
+    };
+    let record = |fields: Vec<(&str, ArrayRef)>| -> ArrayRef {
+        Arc::new(StructArray::try_from(fields).unwrap())
+    };
+    let each = |value| -> ArrayRef { Arc::new(UInt32Array::from(vec![value; 4])) };
+    let data = lists(rows().map(Some).collect());
+    let shapes =
+        Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>([Some([Some(2), Some(3)]); 4]));
+    let tensors = record(vec![("data", data.clone()), ("shape", shapes)]);
+    let images = record(vec![
+        ("data", data.clone()),
+        ("channel", each(3)),
+        ("height", each(1)),
+        ("width", each(2)),
+    ]);
+    // The first row is sparse, without its zero, and so is the third.
+    let values =
+        rows().map(|row| Some(row.into_iter().filter(|&it| it > 0).map(|it| Some(it.into()))));
+    let vectors = record(vec![
+        ("type", Arc::new(Int8Array::from(vec![0, 1, 0, 1]))),
+        ("size", Arc::new(Int32Array::from(vec![Some(6), None, Some(6), None]))),
+        ("indices", lists(vec![Some((1..6).collect()), None, Some((0..6).collect()), None])),
+        ("values", Arc::new(ListArray::from_iter_primitive::<Float64Type, _, _>(values))),
+    ]);
+    let blobs = || rows().map(|row| row.iter().flat_map(|it| it.to_ne_bytes()).collect::<Vec<_>>());
+    let binary: [ArrayRef; 4] = [
+        Arc::new(BinaryArray::from_iter_values(blobs())),
+        Arc::new(LargeBinaryArray::from_iter_values(blobs())),
+        Arc::new(BinaryViewArray::from_iter_values(blobs())),
+        Arc::new(FixedSizeBinaryArray::try_from_iter(blobs()).unwrap()),
+    ];
+    let typed = [
+        (data.clone(), "ray.data.arrow_tensor", "[2, 3]"),
+        (tensors.clone(), "ray.data.arrow_variable_shaped_tensor", "2"),
+        (tensors, "daft.super_extension", r#"{"datatype": {"Tensor": "Int32"}}"#),
+        (images, "daft.super_extension", r#"{"datatype": {"Image": "RGB"}}"#),
+        (data, "daft.super_extension", r#"{"datatype": {"Unknown": 1}}"#),
+    ];
+    let (plain, stored) = (Options::new, Options::new().stored(DType::I32));
+    let bare = |array| RecordBatch::try_from_iter([("x", array)]).unwrap();
+    let typed = typed.map(|(array, name, json)| {
+        (super::batch([(super::extension(&array, name, json), array)]), plain())
+    });
+    typed
+        .into_iter()
+        .chain([(bare(vectors), plain())])
+        .chain(binary.map(|array| (bare(array), stored.clone())))
+        .collect()
 }

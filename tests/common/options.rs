@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_array::types::Int32Type;
 use arrow_array::{ArrayRef, ListArray, RecordBatch};
 use arrow_device::{
-    Column, Device, DeviceArray, Error, Options, Order, PadOptions, Ragged, Table, Tensor,
+    Column, DType, Device, DeviceArray, Error, Options, Order, PadOptions, Ragged, Table, Tensor,
 };
 
 use super::{arange, column};
@@ -28,25 +28,27 @@ pub fn table() -> Vec<(&'static str, &'static str, &'static str)> {
 }
 
 /// Two rows of four, with or without a null.
-fn lists(with_null: bool) -> ArrayRef {
+pub fn lists(with_null: bool) -> ArrayRef {
     let rows = [[Some(1); 4], [Some(2), Some(2), Some(2), (!with_null).then_some(2)]];
     Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>(rows.map(Some)))
 }
 
-/// Makes the call that the table names. The options' `fill` matters only `with_null`.
+/// Makes the call that the table names, on these two `rows` if it takes a column.
 pub fn call(
     name: &str,
     options: &Options,
-    with_null: bool,
+    rows: &ArrayRef,
     device: Device,
 ) -> Result<Tensor, Error> {
-    let column: Column = column(lists(with_null));
-    let table = Table::from(RecordBatch::try_from_iter([("x", lists(with_null))])?);
-    let array = || DeviceArray::from_arrow(column.field().clone(), lists(with_null)).unwrap();
+    let column: Column = column(rows.clone());
+    let table = Table::from(RecordBatch::try_from_iter([("x", rows.clone())])?);
+    let array = || DeviceArray::from_arrow(column.field().clone(), rows.clone()).unwrap();
     match name {
         "Column::to_tensor" => column.to_tensor(options),
+        "Column::to_masked" => Ok(column.to_masked(options)?.0),
         "Column::validity" => column.validity(options),
         "Column::take" => column.take(&[1, 0], options),
+        "Column::take_at" => column.take_at(&Tensor::from(vec![1, 0]), options),
         "Column::pad" => Ok(column.pad(&PadOptions::new(), options)?.0),
         "Column::to_ragged" => Ok(column.to_ragged(options)?.into_parts().0),
         "DeviceArray::to_tensor" => array().to_device(device)?.to_tensor(options),
@@ -62,7 +64,10 @@ pub fn call(
         "Tensor::contiguous_with" => arange(&[2, 4]).to_device(device)?.contiguous_with(options),
         "Tensor::to_device_with" => arange(&[2, 4]).to_device_with(device, options),
         "DeviceArray::to_device_with" => {
-            array().to_device_with(device, options)?.to_tensor(&Options::new().fill(0))
+            let moved = array().to_device_with(device, options)?;
+            let is_binary = rows.data_type() == &arrow_schema::DataType::Binary;
+            let read = Options::new().fill(0);
+            moved.to_tensor(&if is_binary { read.stored(DType::U8) } else { read })
         }
         _ => panic!("the table has a call that is not tested: {name}"),
     }

@@ -2,6 +2,7 @@
 
 import io
 
+import arrow_device as ad
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -9,8 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-
-import arrow_device as ad
 
 
 def through_parquet(table):
@@ -63,7 +62,7 @@ def test_validity_may_come_from_anywhere():
     expected, flags = [0, None, 2], [True, False, True]
     for valid in flags, np.array(flags), torch.tensor(flags), pa.array([False, *flags])[1:]:
         assert pa.array(ad.to_arrow(np.arange(3), valid=valid)).to_pylist() == expected
-    with pytest.raises(ValueError, match='"y" has 3 rows.* has 2'):
+    with pytest.raises(ValueError, match=r'"y" has 3 rows.* has 2'):
         ad.to_arrow(np.arange(3), valid=flags[:2], name="y")
     with pytest.raises(TypeError, match="bool"):
         ad.to_arrow(np.arange(3), valid=np.array([1, 0, 1]))
@@ -98,7 +97,7 @@ def test_a_struct_spreads_into_a_matrix():
             table, batch_size=3, columns={"m": ad.Output.matrix(["at", "id"], **options)}
         )
         assert batch["m"].tolist() == expected
-    with pytest.raises(ValueError, match='"at.x".*row 1'):
+    with pytest.raises(ValueError, match=r'"at.x".*row 1'):
         ad.to_matrix(POINTS, columns=["at"], dtype="float32")
 
 
@@ -112,7 +111,7 @@ def test_a_dot_names_a_field_unless_a_column_is_called_so():
     for source in POINTS, iter(POINTS.to_batches(2)):
         (batch,) = ad.Loader(source, batch_size=3, columns={"at.deep.z": ad.Output.column(fill=0)})
         assert batch["at.deep.z"].tolist() == [[3, 4], [0, 0], [0, 0]]
-    with pytest.raises(ValueError, match="at.w"):
+    with pytest.raises(ValueError, match=r"at.w"):
         ad.to_matrix(POINTS, columns=["at.w"])
 
 
@@ -125,7 +124,7 @@ def test_other_columns_are_never_looked_at():
             assert [it["y"].tolist() for it in ad.Loader(source, batch_size=2, columns=["y"])] == [
                 [1, 2]
             ]
-    with pytest.raises(ValueError, match='"big".*leave it out'):
+    with pytest.raises(ValueError, match=r'"big".*leave it out'):
         ad.to_matrix(wide)
 
 
@@ -177,7 +176,7 @@ def test_padded_lengths(options, length):
 
 
 def test_padding_drops_nothing_unasked():
-    with pytest.raises(ValueError, match="row 0.*truncate"):
+    with pytest.raises(ValueError, match=r"row 0.*truncate"):
         ad.pad(TOKENS, max_length=3)
     with pytest.raises(ValueError, match="multiple_of"):
         ad.pad(TOKENS, multiple_of=0)
@@ -197,3 +196,11 @@ def test_each_axis_of_a_tensor_has_its_own_length():
     assert ad.pad(tensors, length=(1, 2), truncate=True)[0].tolist() == [[[1, 2]], [[7, 8]]]
     with pytest.raises(ValueError, match="3 lengths"):
         ad.pad(tensors, length=(3, 3, 3))
+
+
+def test_a_field_whose_lists_have_another_size_is_refused():
+    parts = {"data": pa.list_(pa.float64()), "shape": pa.list_(pa.int64(), 3)}
+    name = "ray.data.arrow_variable_shaped_tensor"
+    metadata = {"ARROW:extension:name": name, "ARROW:extension:metadata": "2"}
+    with pytest.raises(ValueError, match="lists of 3 where the tensor needs 2"):
+        ad.to_arrow(np.zeros((2, 2, 3)), field=pa.field("x", pa.struct(parts), metadata=metadata))

@@ -5,13 +5,12 @@ import pickle
 import subprocess
 import sys
 
+import arrow_device as ad
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-
-import arrow_device as ad
 
 VALUES = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
 KEYS = [0, -1, np.int8(2), None, ..., slice(None), slice(1, None, 2), slice(None, None, -2)]

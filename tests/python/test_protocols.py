@@ -250,3 +250,16 @@ def test_cuda_on_the_stand_in(python, stand_in):
         print([count(what) for what in (b"violations", b"allocations", b"events")])
     """
     assert python(stand_in, code) == "[0, 0, 0]"
+
+
+@pytest.mark.parametrize("type", ["int64()", "string()", "list_(pa.int8())"])
+def test_an_empty_array_needs_no_bytes_at_any_offset(python, type):
+    code = f"""
+        import pickle, arrow_device as ad, pyarrow as pa
+        type, odd = pa.{type}, pa.py_buffer(bytes(16)).slice(1, 0)
+        children = [pa.array([], pa.int8())] * type.num_fields or None
+        buffers = [None] + [odd] * (type.num_buffers - 1)
+        array = pa.Array.from_buffers(type, 0, buffers, offset=1 << 24, children=children)
+        print(pa.array(pickle.loads(pickle.dumps(ad.to_device(array, "cpu")))).to_pylist())
+    """
+    assert python(code) == "[]"

@@ -1,15 +1,14 @@
-"""Other writers' tensors, and raw bytes: built here as each writer stores them, and its own files."""
+"""Other writers' tensors, and raw bytes: built as each writer stores them, and its own files."""
 
 import io
 import json
 import pickle
 
+import arrow_device as ad
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
-import arrow_device as ad
 
 SHAPE = (2, 4, 3)
 
@@ -157,7 +156,7 @@ def check_uniform(data, rows, **stated):
     if not stated:
         same(ad.to_matrix(data, fill=7), expected.reshape(len(rows), -1))
     if not valid.all():
-        with pytest.raises(ValueError, match='"x".*row 2'):
+        with pytest.raises(ValueError, match=r'"x".*row 2'):
             ad.to_tensor(data, **stated)
     outputs = {"x": ad.Output.column(fill=7, **stated)}
     for source in data, iter(data.to_batches()):
@@ -223,7 +222,7 @@ def test_bytes_agree_with_numpy(type, dtype, nulls):
 
     for data in layouts(rows(False), store):
         check_uniform(data, rows(False), stored=dtype, shape=(2, 3))
-        with pytest.raises(TypeError, match="never guessed.*`stored`"):
+        with pytest.raises(TypeError, match=r"never guessed.*`stored`"):
             ad.to_tensor(data)
     for data in layouts(rows(type != "fixed"), store):
         check_ragged(data, rows(type != "fixed"), stored=dtype, shape=(None, 3))
@@ -322,7 +321,7 @@ def test_pickled_metadata_is_never_run(tmp_path):
 
     for protocol in 0, 5:
         data = table(pa.array([[1, 2, 3, 4]]), RAY, pickle.dumps(Trap(), protocol))
-        with pytest.raises(ValueError, match='"x".*(state the `shape`|without their field)'):
+        with pytest.raises(ValueError, match=r'"x".*(state the `shape`|without their field)'):
             ad.to_tensor(data)
         assert ad.to_tensor(data["x"], shape=(2, 2)).tolist() == [[[1, 2], [3, 4]]]
     assert not (tmp_path / "ran").exists()
