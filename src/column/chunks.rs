@@ -186,7 +186,7 @@ pub(crate) struct Chunks {
 impl Chunks {
     /// No rows yet. The same `options` go to each later call.
     pub(crate) fn new(field: &FieldRef, rows: Rows, options: &Options) -> Result<Self> {
-        let storage = Arc::new(Storage::new(field, options)?);
+        let storage = Storage::shared(field, options)?;
         if rows == Rows::Ragged && storage.ragged_axes.is_none() && storage.row.has_dtype() {
             let hint = "its rows are not lists or tensors; `to_tensor` serves it";
             return Err(Error::unsupported(field, hint));

@@ -3,8 +3,6 @@
 //! arrow-schema's own codec writes `permutations` and `null`s, which neither the specification nor
 //! its own parser allows. We read those too, and write only what the specification says.
 
-use std::cell::RefCell;
-
 use arrow_schema::extension::{EXTENSION_TYPE_METADATA_KEY, EXTENSION_TYPE_NAME_KEY};
 use arrow_schema::{DataType, Field};
 use serde_json::{Map, Value};
@@ -83,22 +81,6 @@ pub(super) struct TensorMetadata {
 impl TensorMetadata {
     /// `rank` is given for the variable-shape type, whose storage tells it.
     pub(super) fn parse(column: &str, json: &str, rank: Option<usize>) -> Result<Self> {
-        // Parsing costs as much as the rest of making a view, and a loop sees the same text.
-        thread_local! {
-            static LAST: RefCell<Option<(String, Option<usize>, TensorMetadata)>> = const { RefCell::new(None) };
-        }
-        let same = |last: &&(String, _, Self)| last.0 == json && last.1 == rank;
-        if let Ok(Some(known)) =
-            LAST.try_with(|last| last.borrow().as_ref().filter(same).map(|last| last.2.clone()))
-        {
-            return Ok(known);
-        }
-        let parsed = Self::parse_anew(column, json, rank)?;
-        let _ = LAST.try_with(|last| last.replace(Some((json.into(), rank, parsed.clone()))));
-        Ok(parsed)
-    }
-
-    fn parse_anew(column: &str, json: &str, rank: Option<usize>) -> Result<Self> {
         check_size(json)?;
         rank.map(check_rank).transpose()?;
         let broken = |reason| Error::Metadata { column: column.into(), reason };

@@ -45,7 +45,7 @@ impl Job<'_> {
                 match (parts.next(), parts.next()) {
                     (Some((index, rows)), None) => {
                         let chunk = &chunks.list()[index];
-                        let slots = column.locate(chunk, chunk.rows(), rows);
+                        let slots = column.locate_rows(chunk, rows);
                         view(
                             chunk,
                             chunks.explain(chunks.starts()[index], slots)?,
@@ -75,6 +75,15 @@ impl Job<'_> {
 }
 
 impl Reader {
+    /// [`locate`](Self::locate) for whole rows, which mostly have one size and no nulls.
+    fn locate_rows(&self, chunk: &Chunk, rows: Range<usize>) -> Outcome<Viewed<Range<usize>>> {
+        let is_plain = !self.has_null_values() && chunk.storage().obstacle(self.dtype()).is_none();
+        match chunk.dense_slots(rows.clone(), self.width(0)).filter(|_| is_plain) {
+            Some(values) => Ok(Ok(values)),
+            None => self.locate(chunk, chunk.rows(), rows),
+        }
+    }
+
     /// The innermost slots under `slots` of `place`, if they are the result as they lie. A null that
     /// cannot be filled is a fault.
     pub(super) fn locate(

@@ -120,7 +120,9 @@ impl RowType {
         let labels = (!names.is_empty() || !permutation.is_empty())
             .then(|| Arc::new(Labels { names, permutation }));
         let mut row = Self { values, shape: Axes::from_slice(dims), is_open, labels };
-        row.set_stored_dims(dims);
+        if row.labels.is_some() {
+            row.set_stored_dims(dims);
+        }
         row
     }
 

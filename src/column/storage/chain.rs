@@ -1,6 +1,9 @@
 //! Reading a field, level by level, with what its metadata declares and what the caller states.
 
-use arrow_schema::{DataType, Field, Fields};
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use arrow_schema::{DataType, Field, FieldRef, Fields};
 use smallvec::SmallVec;
 
 use super::types::{broken, encoding, image_parts, list_parts, tensor_parts, vector_parts};
@@ -29,6 +32,26 @@ impl Storage {
     /// Uses what the options state about a row.
     pub(in crate::column) fn new(column: &Field, options: &Options) -> Result<Self> {
         Self::with_rank(column, options, options.row_shape.as_ref().map(|shape| shape.len()))
+    }
+
+    /// The same, shared. Reading a tensor type's metadata costs as much as the rest of making a view,
+    /// and a loop sees one field again and again, so each thread remembers its last.
+    pub(in crate::column) fn shared(column: &FieldRef, options: &Options) -> Result<Arc<Self>> {
+        thread_local! {
+            static LAST: RefCell<Option<(FieldRef, Arc<Storage>)>> = const { RefCell::new(None) };
+        }
+        if column.metadata().is_empty() || options.row_shape.is_some() || options.stored.is_some() {
+            return Self::new(column, options).map(Arc::new);
+        }
+        let known = LAST.try_with(|last| {
+            last.borrow().as_ref().filter(|last| last.0 == *column).map(|last| Arc::clone(&last.1))
+        });
+        if let Ok(Some(storage)) = known {
+            return Ok(storage);
+        }
+        let storage = Arc::new(Self::new(column, options)?);
+        _ = LAST.try_with(|last| last.replace(Some((Arc::clone(column), Arc::clone(&storage)))));
+        Ok(storage)
     }
 
     /// `rank` is for tensors whose type does not declare one.
