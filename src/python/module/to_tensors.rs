@@ -122,9 +122,9 @@ pub(super) fn from_dlpack<'py>(
 /// A column of lists or tensors takes as many places as each has elements, and a struct those of its
 /// fields, which `columns` can name as "a.b". A stored pandas index is left out unless it is named.
 ///
-/// Without a `dtype`, the
-/// narrowest type that holds every column's exactly is chosen. `order` is "C" or "F". With `out`,
-/// any writable DLPack object of the right shape, that is written in its own type and order.
+/// Without a `dtype`, the narrowest type that holds every column's exactly is chosen. `order` is "C" or
+/// "F". With `out`, any writable DLPack object of the right shape, that is written in its own type and
+/// order.
 #[pyfunction(signature = (table, *, columns=None, dtype=None, fill=None, order="C", out=None))]
 pub(super) fn to_matrix<'py>(
     table: &Bound<'py, PyAny>,
