@@ -4,112 +4,21 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::Array;
-use arrow_schema::{DataType, Field, FieldRef, Fields};
+use arrow_schema::{Field, FieldRef};
 use smallvec::SmallVec;
 
 use super::fault::{Outcome, Problem, allow_stop};
 use super::level::Place;
+use super::piece::Piece;
 use super::row_type::{Conflict, RowType};
-use super::storage::Storage;
+use super::storage::{Encoding, Storage};
 use super::survey::{Goal, Survey, is_complete};
-use crate::array::types::{check_depth, stands_for};
-use crate::array::{DeviceArray, Node, Region, SharedNode};
+use crate::array::types::stands_for;
+use crate::array::{Region, SharedNode};
 use crate::device::Device;
 use crate::error::{Error, Label, Result, brief};
 use crate::layout::{Axes, checked_size};
 use crate::tensor::Options;
-
-/// One array of a column, with its own field.
-pub(crate) struct Piece {
-    field: FieldRef,
-    device: Device,
-    node: SharedNode,
-    /// How many structs of one field the node has around the array, for their nulls.
-    parents: usize,
-}
-
-impl Piece {
-    /// An array under `field`, or under its own type if that is stored differently.
-    #[inline]
-    pub(crate) fn from_array(field: &FieldRef, array: &dyn Array) -> Result<Self> {
-        check_depth(array.data_type())?;
-        let field = match stands_for(field.data_type(), array.data_type()) {
-            true => Arc::clone(field),
-            false => field.as_ref().clone().with_data_type(array.data_type().clone()).into(),
-        };
-        Ok(Self::new(Node::from_array(field.name(), array)?.into(), field, Device::Cpu))
-    }
-
-    /// `node` has the field's type.
-    #[inline]
-    pub(crate) fn new(node: SharedNode, field: FieldRef, device: Device) -> Self {
-        Self { field, device, node, parents: 0 }
-    }
-
-    /// The field of a struct in batch `number` that other batches have at `position` of `fields`. With
-    /// `has_no_others`, it may not have more fields than those.
-    pub(crate) fn into_field(
-        self,
-        fields: &Fields,
-        position: usize,
-        has_no_others: bool,
-        number: usize,
-    ) -> Result<Self> {
-        /// Keeps the structs that have nulls.
-        fn pick(node: &Node, parents: usize, index: usize) -> Node {
-            match parents {
-                0 if !node.may_have_nulls() => node.field(index),
-                0 => node.with_fields(vec![node.field(index)]),
-                _ => node.with_fields(vec![pick(&node.field(0), parents - 1, index)]),
-            }
-        }
-        let name = fields[position].name();
-        let found = match self.field.data_type() {
-            DataType::Null => return Ok(self),
-            DataType::Struct(own) if !has_no_others || own.len() == fields.len() => {
-                let usual = own.get(position).filter(|field| field.name() == name);
-                usual.map(|field| (position, field)).or_else(|| own.find(name))
-            }
-            _ => None,
-        };
-        let (index, field) = found.ok_or_else(|| Error::MalformedColumn {
-            column: self.field.name().clone(),
-            reason: format!(
-                "batch {number} has it as {}, where it has been {}; convert them to one type first",
-                brief(self.field.data_type()),
-                brief(&DataType::Struct(fields.clone())),
-            ),
-        })?;
-        let inner = (0..self.parents).fold(&*self.node, |node, _| &node.children()[0]);
-        let is_nullable = inner.may_have_nulls();
-        let (node, parents) =
-            (pick(&self.node, self.parents, index), self.parents + usize::from(is_nullable));
-        Ok(Self { field: Arc::clone(field), device: self.device, node: node.into(), parents })
-    }
-
-    /// The same rows, without a hold on the other columns of their batch.
-    pub(crate) fn detached(mut self) -> Self {
-        self.node.make_mut();
-        self
-    }
-
-    /// The same rows as a field of `parent`, where a null struct makes its fields null.
-    pub(crate) fn under(self, parent: &Node) -> Self {
-        Self {
-            node: parent.with_fields(vec![Node::clone(&self.node)]).into(),
-            parents: self.parents + 1,
-            ..self
-        }
-    }
-}
-
-impl From<DeviceArray> for Piece {
-    #[inline]
-    fn from(array: DeviceArray) -> Self {
-        let (field, device, node) = array.into_parts();
-        Self::new(node.into(), field, device)
-    }
-}
 
 /// Some rows of a column. The host can read all its buffers but perhaps those of its values.
 #[derive(Clone)]
@@ -187,7 +96,10 @@ impl Chunks {
     /// No rows yet. The same `options` go to each later call.
     pub(crate) fn new(field: &FieldRef, rows: Rows, options: &Options) -> Result<Self> {
         let storage = Storage::shared(field, options)?;
-        if rows == Rows::Ragged && storage.ragged_axes.is_none() && storage.row.has_dtype() {
+        if rows == Rows::Ragged
+            && storage.ragged_axes.is_none()
+            && storage.encoding != Encoding::Null
+        {
             let hint = "its rows are not lists or tensors; `to_tensor` serves it";
             return Err(Error::unsupported(field, hint));
         }
@@ -286,7 +198,11 @@ impl Chunks {
             return Err(conflict(Conflict::Untyped));
         }
         checked.map_err(conflict)?;
-        let is_known = |storage: &Storage| !storage.row.is_open();
+        // Arrow's null type has no lists, even under a stated shape.
+        let is_known = |storage: &Storage| {
+            !storage.row.is_open()
+                && (storage.encoding != Encoding::Null || storage.ragged_axes.is_some())
+        };
         let is_other_kind = self.rows == Rows::Ragged
             && is_known(&storage)
             && (storage.ragged_axes.is_none()
@@ -296,7 +212,7 @@ impl Chunks {
         }
         let storage = Arc::new(storage);
         if !self.is_fixed {
-            if self.model.row.is_open() && storage.dims.len() >= self.model.dims.len() {
+            if !is_known(&self.model) && storage.dims.len() >= self.model.dims.len() {
                 self.model = Arc::clone(&storage);
             }
             self.row.complete_from(&storage.row);
@@ -351,13 +267,18 @@ impl Chunks {
 
     /// Whether later chunks could tell nothing more at all.
     pub(crate) fn knows_row_type(&self) -> bool {
-        self.is_fixed || (self.knows_shape() && !self.row.is_open())
+        self.is_fixed || (self.knows_shape() && !self.row.is_open() && !self.lacks_lists())
+    }
+
+    /// Whether the rows are to be ragged, and only Arrow's null type has been seen.
+    pub(crate) fn lacks_lists(&self) -> bool {
+        self.rows == Rows::Ragged && self.model.ragged_axes.is_none()
     }
 
     /// Ends the learning, so that every result from now on has the same type.
     pub(crate) fn fix_row_type(&mut self) -> Result<()> {
-        if self.rows == Rows::Ragged && self.model.ragged_axes.is_none() {
-            let hint = "its rows are not lists or tensors; `to_tensor` serves it";
+        if self.lacks_lists() {
+            let hint = "nothing says that its rows are lists; cast it to a list type";
             return Err(Error::unsupported(&self.field, hint));
         }
         if !std::mem::replace(&mut self.is_fixed, true) {

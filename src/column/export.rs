@@ -88,7 +88,11 @@ impl Tensor {
     pub(crate) fn to_field(&self, field: FieldRef, options: &Options) -> Result<DeviceArray> {
         let (&rows, shape) =
             self.shape().split_first().ok_or(Error::WrongRank { expected: 1, found: 0 })?;
-        let storage = Storage::with_rank(&field, &Options::new(), Some(shape.len()))?;
+        let hint = "a tensor becomes only numbers, lists and tensors of them; give such a field, and cast the array";
+        let storage = match Storage::with_rank(&field, &Options::new(), Some(shape.len())) {
+            Err(Error::UnsupportedType { .. }) => return Err(Error::unsupported(&field, hint)),
+            storage => storage?,
+        };
         let is_written = storage.levels.iter().all(|level| {
             matches!(level.link, Link::Fixed(_) | Link::List(_) | Link::ListView(_))
                 && level
@@ -97,7 +101,6 @@ impl Tensor {
                     .is_none_or(|tensors| matches!(tensors.extents, Extents::List(..)))
         });
         if !is_written || !matches!(storage.encoding, Encoding::Plain(_) | Encoding::Bits) {
-            let hint = "a tensor becomes only numbers, lists and tensors of them; give such a field, and cast the array";
             return Err(Error::unsupported(&field, hint));
         }
         self.check_dtype(storage.row.dtype())?;

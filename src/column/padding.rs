@@ -102,7 +102,7 @@ impl PadOptions {
             }
             Some(found) if found != axes => {
                 format!(
-                    "{} has {axes} axes to pad, and {found} lengths were given; give one for each",
+                    "{} has {axes} axes to pad, and {found} lengths were given; give one for each, and state the `shape` if no row tells the axes",
                     crate::error::Label(column)
                 )
             }

@@ -10,8 +10,9 @@ use arrow_buffer::{Buffer, ScalarBuffer};
 use arrow_schema::{DataType, Field, FieldRef};
 use bytemuck::CheckedBitPattern;
 
-use super::chunks::{Chunk, Chunks, Piece, Rows};
+use super::chunks::{Chunk, Chunks, Rows};
 use super::metadata::element_field;
+use super::piece::Piece;
 use super::reader::Reader;
 use super::storage::LevelType;
 use crate::array::Node;

@@ -61,7 +61,10 @@ impl Assembler {
             };
             let inputs: Vec<Input> = paths.into_iter().map(input).collect::<Result<_>>()?;
             // A column of Arrow's null type gets its real type from a later chunk.
-            if inputs.iter().all(|input| input.chunks.row_type().has_dtype()) {
+            if inputs
+                .iter()
+                .all(|input| input.chunks.row_type().has_dtype() && !input.chunks.lacks_lists())
+            {
                 OutputBuilder::new(
                     &output,
                     inputs.iter().map(|input| input.chunks.clone()).collect(),

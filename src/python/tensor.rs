@@ -55,6 +55,13 @@ impl<'py> IntoPyObject<'py> for Tensor {
 }
 
 impl PyTensor {
+    fn number<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        if self.tensor.shape().is_empty() {
+            return self.tolist(py);
+        }
+        Err(PyTypeError::new_err("only a tensor of rank 0 is a number; index it, or use `tolist`"))
+    }
+
     pub(super) fn create(
         py: Python<'_>,
         tensor: Tensor,
@@ -235,6 +242,31 @@ impl PyTensor {
             .first()
             .copied()
             .ok_or_else(|| PyTypeError::new_err("a tensor of rank 0 has no length"))
+    }
+
+    // An element that indexing gives has rank 0, and behaves as its number.
+    fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        py.get_type::<pyo3::types::PyInt>().call1((self.number(py)?,))
+    }
+
+    fn __float__(&self, py: Python<'_>) -> PyResult<f64> {
+        self.number(py)?.extract()
+    }
+
+    fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
+        self.tensor.shape().first().map_or_else(|| self.number(py)?.is_truthy(), |&len| Ok(len > 0))
+    }
+
+    fn __eq__<'py>(&self, other: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = other.py();
+        match self.tensor.shape() {
+            [] => self.number(py)?.rich_compare(other, pyo3::basic::CompareOp::Eq),
+            _ => Ok(py.NotImplemented().into_bound(py)),
+        }
+    }
+
+    fn __hash__(slf: &Bound<'_, Self>) -> usize {
+        slf.as_ptr().addr() >> 4
     }
 
     /// NumPy's rows. Without this, pandas would take a tensor for one value.

@@ -192,7 +192,11 @@ impl Table {
 
     fn matrix(&self, options: &Options) -> Result<Matrix> {
         options.check_for_matrix()?;
-        let index = self.pandas.as_deref().map(pandas::index_columns).unwrap_or_default();
+        let mut index = self.pandas.as_deref().map(pandas::index_columns).unwrap_or_default();
+        // An index that is all there is has been asked for.
+        if self.fields.iter().all(|field| index.contains(field.name())) {
+            index.clear();
+        }
         let mut paths = Vec::with_capacity(self.fields.len());
         for column in (0..self.fields.len()).filter(|&it| !index.contains(self.fields[it].name())) {
             self.path(column).spread(&mut paths)?;

@@ -4,7 +4,7 @@ use arrow_schema::{FieldRef, Fields};
 
 use crate::array::names::NameIndex;
 use crate::array::types::check_nesting;
-use crate::column::{Piece, record_fields};
+use crate::column::{Piece, is_bare_tensor, record_fields};
 use crate::error::Result;
 
 /// A column of a table, or a field at any depth inside one.
@@ -57,7 +57,9 @@ impl Path {
     /// Adds this column to `all`, or for a struct each of its fields in turn.
     #[inline]
     pub(crate) fn spread(self, all: &mut Vec<Self>) -> Result<()> {
-        let Some(count) = record_fields(&self.field).map(|fields| fields.len()) else {
+        // A tensor that has lost its type would spread its shape among its values.
+        let fields = record_fields(&self.field).filter(|_| !is_bare_tensor(self.field.data_type()));
+        let Some(count) = fields.map(|fields| fields.len()) else {
             all.push(self);
             return Ok(());
         };

@@ -64,6 +64,8 @@ def test_validity_may_come_from_anywhere():
         assert pa.array(ad.to_arrow(np.arange(3), valid=valid)).to_pylist() == expected
     with pytest.raises(ValueError, match=r'"y" has 3 rows.* has 2'):
         ad.to_arrow(np.arange(3), valid=flags[:2], name="y")
+    with pytest.raises(ValueError, match="`valid` is null at row 1"):
+        ad.to_arrow(np.arange(2), valid=pa.array([True, None]))
     with pytest.raises(TypeError, match="bool"):
         ad.to_arrow(np.arange(3), valid=np.array([1, 0, 1]))
 
@@ -135,6 +137,7 @@ def test_a_stored_index_is_no_feature(index):
     assert table.num_columns > 2
     assert ad.to_matrix(table).tolist() == ad.to_matrix(frame).tolist() == [[1, 3], [2, 4]]
     assert ad.to_matrix(table, columns=table.column_names[-1:]).shape == (2, 1)
+    assert ad.to_matrix(table.select([table.num_columns - 1])).shape == (2, 1)
 
 
 @pytest.mark.parametrize("shape", [(), (4,), (2, 3), (0, 2), (2, 1, 2)])

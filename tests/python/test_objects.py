@@ -104,3 +104,12 @@ def test_a_users_program_passes_mypy(tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict", "--implicit-reexport", "-c", PROGRAM]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_an_element_behaves_as_its_number():
+    tensor = ad.from_dlpack(np.array([0, 2**62 + 1]))
+    assert (int(tensor[1]), float(tensor[0]), bool(tensor[0])) == (2**62 + 1, 0.0, False)
+    assert tensor[1] == 2**62 + 1 and tensor[0] != 1 and tensor[1] == tensor[-1]
+    assert tensor and not tensor[:0] and tensor in {tensor} and tensor != tensor[:]
+    with pytest.raises(TypeError, match="rank 0"):
+        int(tensor)

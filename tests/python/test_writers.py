@@ -354,3 +354,26 @@ def test_the_real_writers_files(digits):
     boxes = read("hf", "boxes")
     assert [row.shape for row in ad.to_ragged(boxes)] == [(2, 4), (0, 4), (3, 4), (1, 4)]
     assert ad.to_tensor(boxes.slice(1, 1)).shape == (1, 0, 4)
+
+
+@pytest.mark.parametrize("writer", ["ray variable", "daft tensor", "daft image"])
+def test_a_tensor_without_its_type_needs_its_shape(writer):
+    shape, store = WRITERS[writer]
+    rows = random_rows(np.random.default_rng(4), shape)
+    bare = table(store(rows)["x"])
+    for call in ad.to_tensor, ad.to_matrix:
+        with pytest.raises(TypeError, match=r"table.select.*`shape`"):
+            call(bare)
+    check_uniform(bare, rows, shape=SHAPE)
+    check_ragged(bare, rows, shape=(None, None, None))
+
+
+def test_stored_gives_null_rows_their_type():
+    assert ad.to_masked(pa.nulls(2), stored="int16", shape=2)[0].dtype == "int16"
+    for output in ad.Output.column, ad.Output.padded:
+        for shape in 2, None:
+            batches = (pa.record_batch({"x": [row]}) for row in (None, b"\1\1\0\0"))
+            columns = {"x": output(stored="int16", shape=shape, fill=7)}
+            found = [it["x"] for it in ad.Loader(batches, batch_size=1, columns=columns)]
+            assert [it.dtype for it in found] == ["int16"] * 2
+            assert set(found[0].tolist()[0]) <= {7} and found[1].tolist() == [[257, 0]]

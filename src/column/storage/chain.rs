@@ -188,7 +188,7 @@ impl Chain {
         field: &Field,
         storage: &'a DataType,
     ) -> Result<Option<&'a Field>> {
-        let Some(name) = field.extension_type_name() else { return self.push_vector(storage) };
+        let Some(name) = field.extension_type_name() else { return self.push_unnamed(storage) };
         let (column, json) = (column.name(), field.extension_type_metadata().unwrap_or_default());
         let stored_as = |expected: &str| {
             broken(column, format!("{name} is stored as {expected}, not as {storage}"))
@@ -223,7 +223,7 @@ impl Chain {
                     declared => declared?,
                 };
                 let Some(Declared { form, dtype }) = declared else {
-                    return self.push_vector(storage);
+                    return self.push_unnamed(storage);
                 };
                 self.dtype = dtype;
                 let (child, link, shape, tensors) = match form {
@@ -259,10 +259,20 @@ impl Chain {
         self.push(link, Some(axes), tensors).map(|()| Some(child))
     }
 
-    /// Adds the level of Spark's vector, which no metadata names.
-    fn push_vector<'a>(&mut self, storage: &'a DataType) -> Result<Option<&'a Field>> {
-        let Some((child, link, tensors)) = vector_parts(storage) else { return Ok(None) };
-        self.push_axes(link, &[None], Some(tensors)).map(|()| Some(child))
+    /// Adds the level of a struct that no metadata names: Spark's vector, or a tensor whose shape the
+    /// caller states.
+    fn push_unnamed<'a>(&mut self, storage: &'a DataType) -> Result<Option<&'a Field>> {
+        let rank = self.rank.filter(|_| self.is_stated && self.dims.is_empty());
+        let stated = || match rank? {
+            3 => tensor_parts(storage).or_else(|| image_parts(storage)).zip(rank),
+            _ => tensor_parts(storage).zip(rank),
+        };
+        let Some(((child, link, tensors), rank)) =
+            vector_parts(storage).zip(Some(1)).or_else(stated)
+        else {
+            return Ok(None);
+        };
+        self.push_axes(link, &vec![None; rank], Some(tensors)).map(|()| Some(child))
     }
 
     /// Ends the chain. Bytes that are stated to be `stored` numbers add a level of their own.
@@ -276,7 +286,7 @@ impl Chain {
         let own = encoding(column, field, data_type);
         let Some(dtype) = stored else { return own };
         let binary = match (data_type, own) {
-            (_, Ok(own @ (Encoding::Null, _))) => return Ok(own),
+            (_, Ok((Encoding::Null, _))) => return Ok((Encoding::Null, Values::Numbers(dtype))),
             (_, Ok(own)) if own.0 == Encoding::Plain(dtype) => return Ok(own),
             (DataType::FixedSizeBinary(width @ 0..), Err(_)) => {
                 Binary::Fixed(width.cast_unsigned())

@@ -46,6 +46,11 @@ pub(super) fn image_parts(storage: &DataType) -> Option<(&Field, Link, Tensors)>
     Some((child, link, Tensors { values, extents }))
 }
 
+/// Whether a struct has the fields of a variable-shape tensor or an image.
+pub(crate) fn is_bare_tensor(storage: &DataType) -> bool {
+    tensor_parts(storage).or_else(|| image_parts(storage)).is_some()
+}
+
 /// The values of Spark's struct for a vector, and where its other parts are.
 pub(super) fn vector_parts(storage: &DataType) -> Option<(&Field, Link, Tensors)> {
     let DataType::Struct(fields) = storage else { return None };
@@ -102,6 +107,9 @@ pub(super) fn encoding(
         DataType::Decimal64(_, scale) => return decimal(8, scale),
         DataType::Decimal128(_, scale) => return decimal(16, scale),
         DataType::Decimal256(_, scale) => return decimal(32, scale),
+        DataType::Struct(_) if is_bare_tensor(data_type) => {
+            "it looks like a tensor whose type was dropped; pass the field that carries that (`table.select([name])` in pyarrow), or state its `shape` to `to_tensor`, with `None` for free axes"
+        }
         DataType::Struct(_) if std::ptr::eq(data_type, column.data_type()) => {
             "a struct is several columns; name one as \"a.b\", or let `to_matrix` (in a loader, a matrix output) put them side by side"
         }
@@ -119,7 +127,7 @@ pub(super) fn encoding(
         | DataType::Binary
         | DataType::LargeBinary
         | DataType::BinaryView => {
-            "bytes are never guessed at; state what they are with `stored`, pass the field that carries their extension name, or leave them out of the `columns`"
+            "bytes are never guessed at; state what they are with `stored` in `to_tensor`, pass the field that carries their extension name, or leave them out of the `columns`"
         }
         _ if matches!(column.data_type(), DataType::Dictionary(..)) => {
             "its values are not numbers; for the categories' codes, pass its `indices` (`keys` in Rust), or leave it out of the `columns`"

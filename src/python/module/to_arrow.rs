@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use super::arguments::{self, Argument};
 use super::integers::integers;
 use crate::column::Rows;
+use crate::error::Error;
 use crate::error::Result;
 use crate::python::array::{PyArray, PyBatch};
 use crate::python::capsules::find_field;
@@ -72,9 +73,14 @@ pub(super) fn to_arrow(
 fn row_nulls(valid: &Bound<'_, PyAny>) -> PyResult<NullBuffer> {
     let (py, options) = (valid.py(), Options::new());
     let flags = match Source::find(valid)? {
-        Some(source) => {
-            run(py, || source.read()?.collect(Rows::Uniform, &options)?.into_tensor(&options))?
-        }
+        Some(source) => run(py, || {
+            match source.read()?.collect(Rows::Uniform, &options)?.into_tensor(&options) {
+                Err(Error::Null { row, .. }) => Err(Error::invalid(format!(
+                    "`valid` is null at row {row}; make that false, as `fill_null(False)` does in pyarrow"
+                ))),
+                flags => flags,
+            }
+        })?,
         None if is_tensor(valid)? => import(valid, true)?.0,
         None => {
             valid.try_iter()?.map(|flag| flag?.extract()).collect::<PyResult<Vec<bool>>>()?.into()
