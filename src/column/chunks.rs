@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow_array::Array;
 use arrow_schema::{Field, FieldRef};
 use smallvec::SmallVec;
 
