@@ -270,6 +270,16 @@ pub enum Error {
     #[non_exhaustive]
     Cuda { call: &'static str, code: u32, name: String },
 
+    /// The `error` came from the file or other fragment of a loader's source that is called `name`.
+    /// Its row, if it has one, is counted from the start of that.
+    #[error("in {name:?}: {error}")]
+    #[non_exhaustive]
+    Fragment {
+        name: String,
+        #[source]
+        error: Box<Error>,
+    },
+
     /// An error from Arrow.
     #[error(transparent)]
     Arrow(#[from] ArrowError),
@@ -301,6 +311,22 @@ impl Error {
         Self::OutOfBounds { what, index: index as i128, len }
     }
 
+    #[cold]
+    pub(crate) fn in_fragment(self, name: &str) -> Self {
+        Self::Fragment { name: name.into(), error: Box::new(self) }
+    }
+
+    /// The row that the error is about.
+    pub(crate) fn row_mut(&mut self) -> Option<&mut usize> {
+        match self {
+            Self::Null { row, .. }
+            | Self::Cast { row, .. }
+            | Self::TooLong { row, .. }
+            | Self::Ragged { row, .. } => Some(row),
+            _ => None,
+        }
+    }
+
     /// Pairs this error with the input that it refuses.
     #[cold]
     pub(crate) fn reject<T>(self, input: T) -> Rejected<T> {
@@ -327,6 +353,23 @@ impl fmt::Display for Label<'_> {
         match self.0 {
             "" => f.write_str("the column"),
             name => write!(f, "column {name:?}"),
+        }
+    }
+}
+
+/// Where some rows came from, in a message about their type.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    Batch(usize),
+    /// The file or fragment that [`Error::Fragment`] names.
+    Fragment,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Batch(number) => write!(f, "batch {number}"),
+            Self::Fragment => f.write_str("this one"),
         }
     }
 }

@@ -7,7 +7,7 @@ Inputs are anything with the Arrow PyCapsule or DLPack protocol, and outputs off
 from . import _extension_types, _native
 from ._allocator import use_allocator
 from ._extension_types import register_pyarrow_types
-from ._loader import Loader, Output
+from ._loader import Loader
 from ._native import (
     Array,
     Batch,
@@ -29,6 +29,7 @@ from ._native import (
     unpad,
     validity,
 )
+from ._output import Output
 
 __version__: str = _native.__version__
 

@@ -1,16 +1,16 @@
 """From Arrow data to a training loop."""
 
-import atexit
 import secrets
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any
 
-from . import _native
+from . import _native, _sources
+from ._count import Count, Start, torch_data, worker_info
+from ._output import Output, columns_read, named_outputs
+from ._reading import Reading
 
 if TYPE_CHECKING:
     # At run time a loader is registered as one, so that PyTorch need not be installed.
@@ -20,167 +20,39 @@ if TYPE_CHECKING:
 else:
     _Dataset = object
 
-_Shape = int | Iterable[int | None] | None
-
-
-@dataclass(frozen=True, init=False)
-class Output:
-    """One named tensor of a loader's batches. Make it with `column`, `padded` or `matrix`."""
-
-    # The attributes are a stored format, and a new one needs a default.
-    _source: str | tuple[str, ...] | None = None
-    _dtype: object = None
-    _fill: float | None = None
-    _padding: tuple[int | tuple[int | None, ...] | None, str, object] | None = None
-    _max_length: int | None = None
-    _multiple_of: int | None = None
-    _mask: str | bool = True
-    _stored: object = None
-    _shape: tuple[int | None, ...] | None = None
-
-    def __init__(self) -> None:
-        raise TypeError("make an Output with Output.column, Output.padded or Output.matrix")
-
-    @classmethod
-    def _new(cls, **attributes: object) -> Self:
-        output = object.__new__(cls)
-        vars(output).update(attributes)
-        return output
-
-    @classmethod
-    def column(
-        cls,
-        name: str | None = None,
-        *,
-        dtype: object = None,
-        fill: float | None = None,
-        shape: _Shape = None,
-        stored: object = None,
-    ) -> Self:
-        """A column as `to_tensor` gives it, by default the one with the output's name."""
-        return cls._new(
-            _source=_name(name), _dtype=dtype, _fill=fill, _shape=_lengths(shape), _stored=stored
-        )
-
-    @classmethod
-    def padded(
-        cls,
-        name: str | None = None,
-        *,
-        length: _Shape = None,
-        max_length: int | None = None,
-        multiple_of: int | None = None,
-        mask: str | bool = True,
-        fill: float = 0,
-        dtype: object = None,
-        shape: _Shape = None,
-        stored: object = None,
-        side: Literal["left", "right"] = "right",
-        truncate: Literal["left", "right"] | bool | None = None,
-    ) -> Self:
-        """A ragged column as `pad` gives it.
-
-        `mask` is the mask's name, or False to leave it out. By default it is the output's name,
-        and `_mask`.
-        """
-        padding = (tuple(length) if isinstance(length, Iterable) else length, side, truncate)
-        return cls._new(
-            _source=_name(name),
-            _dtype=dtype,
-            _fill=fill,
-            _shape=_lengths(shape),
-            _stored=stored,
-            _padding=padding,
-            _max_length=max_length,
-            _multiple_of=multiple_of,
-            _mask=mask,
-        )
-
-    @classmethod
-    def matrix(
-        cls, names: Iterable[str], *, dtype: object = None, fill: float | None = None
-    ) -> Self:
-        """Several columns as `to_matrix` gives them."""
-        if isinstance(names, str):
-            raise TypeError("`names` has to be a list of names, not one string")
-        return cls._new(_source=tuple(names), _dtype=dtype, _fill=fill)
-
-
-def _lengths(shape: _Shape) -> tuple[int | None, ...] | None:
-    if shape is None:
-        return None
-    return tuple(shape) if isinstance(shape, Iterable) else (shape,)
-
-
-def _name(name: object) -> str | None:
-    if name is None or isinstance(name, str):
-        return name
-    raise TypeError(f"a column's name has to be a string, not {name!r}; for several, use `matrix`")
-
-
-_epochs: "weakref.WeakSet[_native.Epoch]" = weakref.WeakSet()
-
-
-@atexit.register
-def _stop_epochs() -> None:
-    # A thread that enters Python code while the interpreter ends would be killed in mid-call.
-    for epoch in list(_epochs):
-        with suppress(RuntimeError):  # another thread is inside it
-            epoch.close()
-    _native.wait_for_loaders()
-
-
-def _outputs(columns: Sequence[str] | Mapping[str, Output | str] | None) -> dict[str, Output]:
-    if columns is None:
-        return {}
-    if isinstance(columns, str) or not len(columns):
-        raise TypeError("`columns` has to be a list of names or a dict, with at least one entry")
-    if not isinstance(columns, Mapping):
-        if not all(isinstance(name, str) for name in columns):
-            raise TypeError("`columns` has to hold names; to give an Output, make it a dict")
-        return {name: Output.column() for name in columns}
-    for name, output in columns.items():
-        if not isinstance(output, Output | str):
-            raise TypeError(f"columns[{name!r}] has to be a column's name or an Output")
-    return {name: Output.column(it) if isinstance(it, str) else it for name, it in columns.items()}
-
-
-def _is_in_memory(source: object) -> bool:
-    # Record batches, and the tables of pyarrow, Polars and pandas.
-    marks = ("__arrow_c_array__", "__arrow_c_device_array__", "num_rows", "height", "iloc")
-    return any(hasattr(type(source), mark) for mark in marks)
-
-
-def _is_stream(source: object) -> bool:
-    return hasattr(source, "__arrow_c_stream__") or hasattr(source, "__arrow_c_device_stream__")
-
-
-def _torch_data() -> Any:
-    return sys.modules.get("torch.utils.data")
-
 
 class Loader(_Dataset):
     """Batches of named tensors with a fixed number of rows. Each iteration is one epoch.
 
     Args:
-        source: a table, any Arrow stream, an iterator of pyarrow's record batches, or a function
-            that opens either for each epoch.
+        source: Parquet or Arrow files (a path, a folder, a glob or a list); a table or a list of
+            them; a `pyarrow.dataset`, a `ParquetFile`, a Hugging Face `Dataset` or a Polars
+            `LazyFrame`; an Arrow stream, an iterator of batches, or a function that opens either.
         batch_size: the rows in each batch but perhaps the last.
-        shuffle: shuffle all of a table's rows, or a stream's within each window.
+        shuffle: shuffle all of a table's rows, or others' within each window.
         seed: makes the shuffle repeatable. It still differs by epoch.
         device: "cpu" or "cuda:N".
         columns: the columns to yield, or a dict from output names to a column's name or an
             `Output`. By default each column is its own tensor.
         drop_last: drop the last batch if it is short.
-        window: how many of a stream's rows are held and shuffled together.
-        rank, world_size: yield only this worker's share of the rows.
+        window: how many rows are held and shuffled together, for each of `splits`.
+        rank, world_size: yield only this process's share of the rows.
+        even: give every rank the same number of batches, as DDP needs.
+        splits: cut the rows into this many runs, and not into one for each rank. With the same
+            `splits` and `batch_size * world_size`, a step holds the same rows at any world size.
+        writable: never share memory with the source, so that batches can be changed in place.
         prefetch: how many batches a background thread makes ahead, or 0 for no thread.
-        rows: how many rows a stream has, so that `len` works.
+        rows: how many rows a stream has, so that `len` and `even` work.
         convert: applied to each tensor, such as `torch.from_dlpack`.
 
     Made after PyTorch is imported, it is an `IterableDataset` for a `DataLoader` with
-    `batch_size=None`, whose workers share the rows among them.
+    `batch_size=None`, which then yields the same batches with any number of workers.
     """
+
+    # The attributes that `__getstate__` keeps are a stored format, and a new one needs a default.
+    _files: list[str] | None = None
+    _step = 0
+    _is_finished = False
 
     def __init__(
         self,
@@ -195,48 +67,65 @@ class Loader(_Dataset):
         window: int = 65_536,
         rank: int = 0,
         world_size: int = 1,
+        even: bool = False,
+        splits: int | None = None,
+        writable: bool = False,
         prefetch: int = 2,
         rows: int | None = None,
         convert: Callable[[_native.Tensor], Any] | None = None,
     ) -> None:
-        if seed is None:
-            seed = secrets.randbits(64) if world_size == 1 else 0
         self._settings = SimpleNamespace(
             batch_size=batch_size,
             shuffle=shuffle,
-            seed=int(seed) % 2**64,
+            seed=_any_seed(world_size) if seed is None else int(seed) % 2**64,
+            seed_was_given=seed is not None,
             device=str(device),
-            columns=_outputs(columns),
+            columns=named_outputs(columns),
             drop_last=drop_last,
             window=window,
             rank=rank,
             world_size=world_size,
+            even=even,
+            splits=splits,
+            writable=writable,
             prefetch=prefetch,
             rows=rows,
         )
-        self._opens = not _is_stream(source) and callable(source)
-        known = self._opens or _is_in_memory(source) or _is_stream(source)
-        if not (known or isinstance(source, Iterator)):
-            raise TypeError(
-                f"`source` is a {type(source).__name__}; give a table, an Arrow stream such as a "
-                "pyarrow.RecordBatchReader, or a function that returns one"
-            )
-        self._source = source
+        self._source = list(source) if isinstance(source, list) else source
+        # Found once, so that every copy of the loader has the same.
+        self._files = _sources.find_files(source)
         self._convert = convert
-        self._epoch = 0
-        self._epoch_was_set = False
-        self._started = False
-        self._build()
+        self._build(Count(Start(self._settings.seed, 0)), was_opened=False)
+        fewest, most = self._native.extremes() or (0, 0)
+        if fewest != most:
+            warnings.warn(
+                f"some ranks have {fewest} batches and others {most}, which hangs collective "
+                "operations such as DDP's; pass `even=True`",
+                stacklevel=2,
+            )
 
-    def _build(self) -> None:
-        table = self._source if _is_in_memory(self._source) else None
-        self._native = _native.Loader(table, self._settings)
-        if data := _torch_data():
+    def _build(self, count: Count, *, was_opened: bool) -> None:
+        if self._files is None:
+            source = _sources.recognise(self._source, columns_read(self._settings.columns))
+        else:
+            source = _sources.Source("files", self._files)
+        self._native = _native.Loader(source.kind, source.data, self._settings)
+        promised = self._settings.rows if self._settings.even else None
+        self._reading = Reading(self._native, source, count, promised, was_opened)
+        if data := torch_data():
             data.IterableDataset.register(Loader)
 
     def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        # The attributes are a stored format. A change to them needs a new version and a migration.
-        return 1, {name: value for name, value in vars(self).items() if name != "_native"}
+        state = {name: it for name, it in vars(self).items() if name not in ("_native", "_reading")}
+        seed, epoch, step, is_finished = self._reading.count.upcoming()
+        state["_settings"] = SimpleNamespace(**vars(self._settings) | {"seed": seed})
+        state |= {"_epoch": epoch, "_step": step, "_is_finished": is_finished}
+        state["_started"] = self._reading.was_opened
+        # A process that is being spawned may be a worker, and then shares the count.
+        context = sys.modules.get("multiprocessing.context")
+        if context and context.get_spawning_popen():
+            state["_count"] = self._reading.count
+        return 1, state
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
         if state[0] != 1:
@@ -244,11 +133,46 @@ class Loader(_Dataset):
                 f"this pickle holds a loader of format {state[0]}; upgrade arrow_device to read it"
             )
         vars(self).update(state[1])
-        self._build()
+        defaults = {"seed_was_given": False, "even": False, "splits": None, "writable": False}
+        self._settings = SimpleNamespace(**defaults | vars(self._settings))
+        start = Start(self._settings.seed, vars(self).pop("_epoch"), self._step, self._is_finished)
+        count = vars(self).pop("_count", None) or Count(start)
+        self._build(count, was_opened=vars(self).pop("_started"))
+
+    @property
+    def batch_size(self) -> int:
+        """The rows in each full batch."""
+        return int(self._settings.batch_size)
+
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch that the next iteration yields."""
+        return self._reading.count.upcoming().resolved().epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's shuffle. Otherwise epochs count up from 0."""
-        self._epoch, self._epoch_was_set = epoch % 2**64, True
+        """Choose the next iteration's shuffle. Otherwise epochs count up from 0.
+
+        A loaded state that is in this epoch keeps its place.
+        """
+        self._reading.set_epoch(int(epoch) % 2**64)
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the latest iteration has come, as a dict of JSON's types for a checkpoint.
+
+        It counts the batches that were taken, and not those that were prefetched. It is the same on
+        ranks that have taken the same steps, and opens in every later release.
+        """
+        return self._reading.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next iteration go on from a `state_dict`, or start the next epoch after its end.
+
+        Raises `ValueError` for a state of other data or options. A loader that was given no seed
+        adopts the state's.
+        """
+        if not isinstance(state, Mapping):
+            raise TypeError(f"`state` is a {type(state).__name__}; give what `state_dict` returned")
+        self._reading.load(dict(state))
 
     def __len__(self) -> int:
         batches = self._native.batches()
@@ -259,37 +183,36 @@ class Loader(_Dataset):
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        number, worker = self._epoch, (0, 1)
-        if (data := _torch_data()) and (info := data.get_worker_info()):
-            worker = (info.id, info.num_workers)
-            if not self._epoch_was_set and self._settings.world_size == 1:
-                # A worker has a fresh copy of the count. Its seed tells the epochs apart.
-                number = (number + info.seed - info.id) % 2**64
-        stream, rest = self._open(), None
-        if isinstance(stream, Iterator) and not _is_stream(stream):
-            stream, rest = next(stream, None), stream
-            if stream is None:
-                return iter(())
-        epoch = self._native.epoch(stream, rest, number, worker)
-        _epochs.add(epoch)
-        self._epoch = (self._epoch + 1) % 2**64
-        if (convert := self._convert) is None:
-            return epoch
-        return ({name: convert(tensor) for name, tensor in batch.items()} for batch in epoch)
+    def __repr__(self) -> str:
+        settings, source = vars(self._settings), type(self._source).__name__
+        if self._files is not None:
+            more = len(self._files) - 1
+            source = repr(self._files[0]) + (f" and {more} more" if more else "")
+        shown = ["batch_size", "shuffle", "drop_last", "even", "splits", "writable"]
+        shown += ["seed"] * (settings["seed_was_given"] and bool(settings["shuffle"]))
+        parts = [f"{name}={settings[name]}" for name in shown if _is_set(settings[name])]
+        if settings["world_size"] > 1:
+            parts += [f"rank={settings['rank']}", f"world_size={settings['world_size']}"]
+        if settings["device"] != "cpu":
+            parts.append(f"device={settings['device']!r}")
+        if settings["columns"]:
+            parts.append(f"columns={list(settings['columns'])}")
+        if (batches := self._native.batches()) is not None:
+            parts.append(f"{batches} batches")
+        return f"Loader({source}, {', '.join(parts)})"
 
-    def _open(self) -> object:
-        source: Any = self._source
-        if _is_in_memory(source):
-            return None
-        if self._opens:
-            stream = source()
-            if stream is None:
-                raise TypeError("the function given as `source` has to return an Arrow stream")
-            return stream
-        if self._started and (hasattr(source, "__next__") or hasattr(source, "read_next_batch")):
-            raise ValueError(
-                "the stream has been read; give a function that opens one for each epoch"
-            )
-        self._started = True
-        return source
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self._reading.iterate(self._convert)
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and value is not False
+
+
+def _any_seed(world_size: int) -> int:
+    """Ranks have to agree, and so have workers that each make their own loader."""
+    if world_size != 1:
+        return 0
+    info = worker_info()
+    # Any reader of JSON keeps 53 bits.
+    return int(info.seed - info.id) % 2**53 if info else secrets.randbits(53)

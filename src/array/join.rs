@@ -8,7 +8,6 @@ use std::collections::HashMap;
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, make_array, new_empty_array};
 use arrow_buffer::Buffer;
-use arrow_data::ArrayData;
 use arrow_schema::{DataType, FieldRef};
 use arrow_select::take::{TakeOptions, take};
 
@@ -40,13 +39,6 @@ impl DeviceArray {
     }
 }
 
-/// Python code may have changed offsets and keys, which Arrow's kernels trust.
-fn validated(node: &Node, data_type: &DataType) -> Result<ArrayData> {
-    let data = node.trimmed(data_type)?.to_data(data_type)?;
-    data.validate_full()?;
-    Ok(data)
-}
-
 fn concat(data_type: &DataType, nodes: &[Node]) -> Result<ArrayRef> {
     /// What a copy takes. A view type's data is shared and not copied.
     fn size(node: &Node, data_type: &DataType) -> usize {
@@ -59,7 +51,7 @@ fn concat(data_type: &DataType, nodes: &[Node]) -> Result<ArrayRef> {
     // Arrow aborts where it cannot allocate, so the room is tried first.
     let bytes = nodes.iter().map(|node| size(node, data_type)).fold(0, usize::saturating_add);
     std::hint::black_box(vec_with_capacity::<u8>(bytes)?);
-    let arrays = nodes.iter().map(|node| validated(node, data_type).map(make_array));
+    let arrays = nodes.iter().map(|node| node.validated(data_type).map(make_array));
     let arrays = arrays.collect::<Result<Vec<_>>>()?;
     match &arrays.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>()[..] {
         [] => Ok(new_empty_array(data_type)),
@@ -167,7 +159,7 @@ fn share_values(
     for (node, which) in nodes.iter_mut().zip(which) {
         node.children.clear();
         let new_keys = merged.keys().slice(starts[which], starts[which + 1] - starts[which]);
-        let old_keys = make_array(validated(node, key_type)?);
+        let old_keys = make_array(node.validated(key_type)?);
         let keys = take(&new_keys, &old_keys, Some(TakeOptions { check_bounds: true }))?;
         **node = Node::from_array("", &keys)?;
     }

@@ -3,6 +3,7 @@
 mod arrow;
 mod export;
 pub mod ffi;
+pub(crate) mod gather;
 mod import;
 #[cfg(feature = "extension-module")]
 mod join;

@@ -134,7 +134,7 @@ impl Node {
     }
 
     /// A struct's fields as [`field`](Self::field) gives them, and the struct without any.
-    #[cfg(feature = "python")]
+    #[cfg(any(feature = "python", feature = "files"))]
     pub(crate) fn into_fields(mut self) -> (Arc<[Self]>, Self) {
         let rows = if self.len == 0 { 0..0 } else { self.offset..self.offset + self.len };
         let mut fields = std::mem::take(&mut self.children);

@@ -49,6 +49,27 @@ impl DeviceArray {
         let device = node.move_buffers(&|_| true, self.device, device, options)?;
         Ok(Self::new(self.field.clone(), device, node))
     }
+
+    /// This host array in one block of the options' allocator. A dictionary's values and a view type's
+    /// data stay where they are, since other arrays share them.
+    #[cfg(feature = "files")]
+    pub(crate) fn repacked(self, options: &Options) -> Result<Self> {
+        use arrow_schema::DataType;
+        fn list_own(node: &Node, data_type: &DataType, own: &mut Vec<*const Region>) {
+            let count = arrow_data::layout(data_type).buffers.len();
+            own.extend(node.buffers.iter().take(count).map(std::ptr::from_ref));
+            if !matches!(data_type, DataType::Dictionary(..)) {
+                let children = node.children.iter().zip(super::types::child_types(data_type));
+                children.for_each(|(child, data_type)| list_own(child, data_type, own));
+            }
+        }
+        let (mut node, mut own) = (self.node, Vec::new());
+        list_own(&node, self.field.data_type(), &mut own);
+        own.sort_unstable();
+        let is_own = |region: &Region| own.binary_search(&std::ptr::from_ref(region)).is_ok();
+        node.move_buffers(&is_own, Device::Cpu, Device::Cpu, options)?;
+        Ok(Self::new(self.field, Device::Cpu, node))
+    }
 }
 
 impl Node {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use arrow_buffer::Buffer;
 use arrow_buffer::bit_chunk_iterator::BitChunks;
-use arrow_data::{BufferSpec, layout};
+use arrow_data::{ArrayData, BufferSpec, layout};
 use arrow_schema::DataType;
 
 use super::arrow::zero_offset;
@@ -16,6 +16,13 @@ use crate::error::{Error, Result};
 use crate::memory::vec_with_capacity;
 
 impl Node {
+    /// The rows for Arrow's kernels, which trust offsets and keys that Python code may have changed.
+    pub(crate) fn validated(&self, data_type: &DataType) -> Result<ArrayData> {
+        let data = self.trimmed(data_type)?.to_data(data_type)?;
+        data.validate_full()?;
+        Ok(data)
+    }
+
     /// The same rows of a readable array, with known null counts and buffers that start at the first
     /// row. A dictionary's values, a view type's data and a dense union's children stay whole.
     pub(super) fn trimmed(&self, data_type: &DataType) -> Result<Self> {

@@ -43,7 +43,7 @@ pub(crate) fn child_fields(data_type: &DataType) -> SmallVec<[&FieldRef; 2]> {
 }
 
 /// The types of a node's children, among which a dictionary's values count.
-pub(super) fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
+pub(crate) fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
     match data_type {
         DataType::Dictionary(_, values) => [&**values].into_iter().collect(),
         _ => child_fields(data_type).into_iter().map(|field| field.data_type()).collect(),
@@ -51,7 +51,7 @@ pub(super) fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
 }
 
 /// The type of the offsets, for a type that has one more of them than rows.
-pub(super) fn offset_type(data_type: &DataType) -> Option<DType> {
+pub(crate) fn offset_type(data_type: &DataType) -> Option<DType> {
     match data_type {
         DataType::Utf8 | DataType::Binary | DataType::List(_) | DataType::Map(..) => {
             Some(DType::I32)
@@ -62,7 +62,7 @@ pub(super) fn offset_type(data_type: &DataType) -> Option<DType> {
 }
 
 /// How many child slots each row takes, for a type whose offset applies to its children.
-pub(super) fn slots_per_row(data_type: &DataType) -> Option<usize> {
+pub(crate) fn slots_per_row(data_type: &DataType) -> Option<usize> {
     match data_type {
         DataType::Struct(_) | DataType::Union(_, UnionMode::Sparse) => Some(1),
         DataType::FixedSizeList(_, size) => Some(*size as usize),
@@ -162,7 +162,7 @@ pub(crate) fn stands_for(expected: &DataType, found: &DataType) -> bool {
 }
 
 /// Whether both fields name an extension type, and not the same one with the same metadata.
-pub(super) fn contradict(a: &Field, b: &Field) -> bool {
+pub(crate) fn contradict(a: &Field, b: &Field) -> bool {
     let Some(names) = a.extension_type_name().zip(b.extension_type_name()) else { return false };
     let [a, b] = [a, b].map(|field| field.extension_type_metadata().unwrap_or_default());
     // Writers differ in spacing, in the order of keys, and in whether they write an absent one.

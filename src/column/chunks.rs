@@ -15,8 +15,8 @@ use super::survey::{Goal, Survey, is_complete};
 use crate::array::types::stands_for;
 use crate::array::{Region, SharedNode};
 use crate::device::Device;
-use crate::error::{Error, Label, Result, brief};
-use crate::layout::{Axes, checked_size};
+use crate::error::{Error, Label, Origin, Result, brief};
+use crate::layout::{Axes, checked_size, overlaps};
 use crate::tensor::Options;
 
 /// Some rows of a column. The host can read all its buffers but perhaps those of its values.
@@ -86,9 +86,8 @@ pub(crate) struct Chunks {
     list: SmallVec<[Chunk; 1]>,
     /// The first row of each chunk, and then the number of rows.
     starts: Axes<usize>,
-    /// The number that errors give to row 0, and the number of the next chunk.
+    /// The number that errors give to row 0.
     first_row: usize,
-    pushed: usize,
 }
 
 impl Chunks {
@@ -113,7 +112,6 @@ impl Chunks {
             list: SmallVec::new(),
             starts: Axes::from_slice(&[0]),
             first_row: 0,
-            pushed: 0,
         })
     }
 
@@ -128,18 +126,19 @@ impl Chunks {
         let pieces = pieces.into_iter();
         chunks.list.reserve(pieces.size_hint().0);
         chunks.starts.reserve(pieces.size_hint().0);
-        { pieces }.try_for_each(|piece| chunks.push(piece?, options))?;
+        for (number, piece) in pieces.enumerate() {
+            chunks.push(piece?, Origin::Batch(number), options)?;
+        }
         Ok(chunks)
     }
 
     /// Appends a chunk if its row type agrees, and learns from its rows what is still unknown.
-    pub(crate) fn push(&mut self, piece: Piece, options: &Options) -> Result<()> {
+    pub(crate) fn push(&mut self, piece: Piece, origin: Origin, options: &Options) -> Result<()> {
         let Piece { field, device, mut node, parents } = piece;
         if field != self.latest.0 {
             let storage = Storage::new(&field, options);
-            self.admit(field, storage, options, self.pushed)?;
+            self.admit(field, storage, options, origin)?;
         }
-        self.pushed += 1;
         self.device = if self.device == Device::Cpu { device.or_cpu() } else { self.device };
         if node.len() == 0 {
             return Ok(());
@@ -163,7 +162,7 @@ impl Chunks {
                 Arc::clone(&field),
                 Storage::with_rank(&field, options, Some(rank)),
                 options,
-                self.pushed - 1,
+                origin,
             )?;
             storage = under_parents(&self.latest.1);
         }
@@ -178,18 +177,18 @@ impl Chunks {
         Ok(())
     }
 
-    /// Checks what the field of chunk `number` says, where that differs from the last chunk's.
+    /// Checks what the field of a chunk says, where that differs from the last chunk's.
     fn admit(
         &mut self,
         field: FieldRef,
         storage: Result<Storage>,
         options: &Options,
-        number: usize,
+        origin: Origin,
     ) -> Result<()> {
         let storage = storage
-            .map_err(|_| mismatch(&self.field, &self.row, &field, None, number, Conflict::Shape))?;
+            .map_err(|_| mismatch(&self.field, &self.row, &field, None, origin, Conflict::Shape))?;
         let conflict = |conflict| {
-            mismatch(&self.field, &self.row, &field, Some(&storage.row), number, conflict)
+            mismatch(&self.field, &self.row, &field, Some(&storage.row), origin, conflict)
         };
         let checked = self.row.check(&storage.row, options.dtype.is_some());
         let was_untyped = self.is_fixed && !self.row.has_dtype() && storage.row.has_dtype();
@@ -309,15 +308,14 @@ impl Chunks {
         Self { field, latest, model, row, list, starts, first_row, ..*self }
     }
 
-    /// Drops the chunks that end by `row`, and returns how many rows they had.
-    pub(crate) fn drop_before(&mut self, row: usize) -> usize {
+    /// Drops the chunks that end by `row`.
+    pub(crate) fn drop_before(&mut self, row: usize) {
         let count = self.starts[1..].partition_point(|&end| end <= row);
         let rows = self.starts[count];
         self.list.drain(..count);
         self.starts.drain(..count);
         self.starts.iter_mut().for_each(|start| *start -= rows);
         self.first_row += rows;
-        rows
     }
 
     /// The same rows with their values on the host.
@@ -375,11 +373,7 @@ impl Chunks {
     /// The index of each chunk that has some of `rows`, and those rows counted from its start.
     #[inline]
     pub(super) fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
-        (self.chunk_of(rows.start)..self.list.len()).map_while(move |index| {
-            let (start, end) = (self.starts[index], self.starts[index + 1].min(rows.end));
-            (rows.start.max(start) < end)
-                .then(|| (index, rows.start.saturating_sub(start)..end - start))
-        })
+        overlaps(&self.starts, rows)
     }
 
     /// Turns a fault that counts rows from `start` into an error that names the column.
@@ -400,20 +394,20 @@ fn first_rank(rows: Place<'_>) -> Outcome<Option<usize>> {
     Ok(rank)
 }
 
-/// Checks that batch `number`, which has a column under `later`, can follow one that has it under
+/// Checks that `origin`, which has a column under `later`, can follow one that has it under
 /// `first`. What only an option could settle is left to the call that reads the column.
-pub(crate) fn check_fields(first: &FieldRef, later: &FieldRef, number: usize) -> Result<()> {
+pub(crate) fn check_fields(first: &FieldRef, later: &FieldRef, origin: Origin) -> Result<()> {
     if first == later {
         return Ok(());
     }
     match (RowType::of(first), RowType::of(later)) {
         (Ok(row), Ok(other)) => row
             .check(&other, true)
-            .map_err(|conflict| mismatch(first, &row, later, Some(&other), number, conflict)),
+            .map_err(|conflict| mismatch(first, &row, later, Some(&other), origin, conflict)),
         (Ok(row), Err(_))
             if row.has_dtype() && !stands_for(first.data_type(), later.data_type()) =>
         {
-            Err(mismatch(first, &row, later, None, number, Conflict::Shape))
+            Err(mismatch(first, &row, later, None, origin, Conflict::Shape))
         }
         _ => Ok(()),
     }
@@ -425,7 +419,7 @@ fn mismatch(
     row: &RowType,
     later: &Field,
     other: Option<&RowType>,
-    number: usize,
+    origin: Origin,
     conflict: Conflict,
 ) -> Error {
     let advice = match conflict {
@@ -436,7 +430,7 @@ fn mismatch(
     };
     let rows = other.map_or(String::new(), |other| format!(" with rows of {other:?}"));
     let reason = format!(
-        "batch {number} has it as {}{rows}, where it has been {} with rows of {row:?}; {advice}",
+        "{origin} has it as {}{rows}, where it has been {} with rows of {row:?}; {advice}",
         brief(later.data_type()),
         brief(first.data_type()),
     );

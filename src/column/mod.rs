@@ -56,7 +56,7 @@ pub(crate) use self::storage::{is_bare_tensor, record_fields};
 use crate::array::DeviceArray;
 use crate::device::Device;
 use crate::dtype::DType;
-use crate::error::{Error, Rejected, Result, or_reject};
+use crate::error::{Error, Origin, Rejected, Result, or_reject};
 use crate::tensor::{Options, Tensor};
 
 /// A field and its values, in any number of chunks.
@@ -103,7 +103,7 @@ impl Column {
             let (field, chunk) = find::find(batch, name)?;
             fields.push(field);
             chunks.push(chunk);
-            check_fields(&fields[0], &fields[number], number)?;
+            check_fields(&fields[0], &fields[number], Origin::Batch(number))?;
         }
         let field = fields.first().cloned().ok_or_else(|| {
             Error::invalid("there are no batches to tell the column's type; pass an empty one")

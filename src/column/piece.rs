@@ -1,14 +1,16 @@
 //! One array of a column, as it arrives.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use arrow_array::Array;
+use arrow_array::{Array, ArrayRef, make_array};
+use arrow_buffer::NullBuffer;
 use arrow_schema::{DataType, FieldRef, Fields};
 
 use crate::array::types::{check_depth, stands_for};
 use crate::array::{DeviceArray, Node, SharedNode};
 use crate::device::Device;
-use crate::error::{Error, Result, brief};
+use crate::error::{Error, Origin, Result, brief};
 
 /// One array of a column, with its own field.
 pub(crate) struct Piece {
@@ -37,14 +39,14 @@ impl Piece {
         Self { field, device, node, parents: 0 }
     }
 
-    /// The field of a struct in batch `number` that other batches have at `position` of `fields`. With
+    /// The field of a struct in `origin` that other batches have at `position` of `fields`. With
     /// `has_no_others`, it may not have more fields than those.
     pub(crate) fn into_field(
         self,
         fields: &Fields,
         position: usize,
         has_no_others: bool,
-        number: usize,
+        origin: Origin,
     ) -> Result<Self> {
         /// Keeps the structs that have nulls.
         fn pick(node: &Node, parents: usize, index: usize) -> Node {
@@ -66,7 +68,7 @@ impl Piece {
         let (index, field) = found.ok_or_else(|| Error::MalformedColumn {
             column: self.field.name().clone(),
             reason: format!(
-                "batch {number} has it as {}, where it has been {}; convert them to one type first",
+                "{origin} has it as {}, where it has been {}; convert them to one type first",
                 brief(self.field.data_type()),
                 brief(&DataType::Struct(fields.clone())),
             ),
@@ -76,6 +78,34 @@ impl Piece {
         let (node, parents) =
             (pick(&self.node, self.parents, index), self.parents + usize::from(is_nullable));
         Ok(Self { field: Arc::clone(field), device: self.device, node: node.into(), parents })
+    }
+
+    /// Some of the rows.
+    pub(crate) fn slice(self, rows: Range<usize>) -> Self {
+        if rows == (0..self.node.len()) {
+            return self;
+        }
+        Self { node: self.node.slice(rows).into(), ..self }
+    }
+
+    pub(crate) fn field(&self) -> &FieldRef {
+        &self.field
+    }
+
+    /// The rows as a validated array of Arrow's own, which is null wherever a struct around it is.
+    pub(crate) fn to_arrow(&self) -> Result<ArrayRef> {
+        let (mut node, mut nulls) = (Node::clone(&self.node), None);
+        node.make_readable()?;
+        for _ in 0..self.parents {
+            nulls = NullBuffer::union(nulls.as_ref(), node.to_nulls()?.as_ref());
+            node = node.field(0);
+        }
+        let data = node.validated(self.field.data_type())?;
+        if nulls.is_none() || data.data_type().is_null() {
+            return Ok(make_array(data));
+        }
+        let nulls = NullBuffer::union(nulls.as_ref(), data.nulls());
+        Ok(make_array(data.into_builder().nulls(nulls).build()?))
     }
 
     /// The same rows, without a hold on the other columns of their batch.

@@ -16,7 +16,8 @@ const TASK_BYTES: usize = 1 << 19;
 /// 0 means no limit.
 static MAX_THREADS: AtomicUsize = AtomicUsize::new(0);
 
-/// Limits how many threads work on one copy, the caller's included, in the whole process.
+/// Limits how many threads work on one copy, the caller's included, in the whole process. It also
+/// limits those that decode a loader's files.
 ///
 /// 1 keeps all work on the caller's thread, and 0 restores the default: one for each core, or
 /// `RAYON_NUM_THREADS` if that is set. Copies below 2 MiB never use another thread, and nor do
@@ -45,12 +46,18 @@ fn workers() -> Option<&'static ThreadPool> {
     latest.pool.as_ref()
 }
 
+fn cores() -> usize {
+    let stated = std::env::var("RAYON_NUM_THREADS").ok().and_then(|text| text.parse().ok());
+    stated.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZero::get)
+}
+
+/// How many threads may work on one job.
+pub(crate) fn max_threads() -> usize {
+    NonZero::new(MAX_THREADS.load(Ordering::Relaxed)).map_or(usize::MAX, NonZero::get).min(cores())
+}
+
 fn start_pool() -> Option<ThreadPool> {
-    let threads = std::env::var("RAYON_NUM_THREADS")
-        .ok()
-        .and_then(|text| text.parse::<NonZero<usize>>().ok());
-    let threads = threads.or_else(|| std::thread::available_parallelism().ok())?;
-    let helpers = NonZero::new(threads.get() - 1)?;
+    let helpers = NonZero::new(cores() - 1)?;
     let builder = ThreadPoolBuilder::new().thread_name(|index| format!("arrow-device-{index}"));
     builder.num_threads(helpers.get()).build().ok()
 }

@@ -1,231 +1,202 @@
-//! Making one batch's tensors from rows of columns.
+//! Collecting the rows that arrive, for each of a loader's outputs.
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow_schema::Fields;
 
-use super::options::{Form, LoaderOptions, Output};
+use super::carry::Carried;
+use super::opened::{Opened, OutputBuilder, Places};
+use super::options::LoaderOptions;
+use super::output::{Form, Output};
 use crate::array::names::NameIndex;
-use crate::column::{ArrowOptions, Chunks, ColumnKind, Padder, Piece, Reader, Rows, Selection};
-use crate::error::{Error, Result};
-use crate::memory::scope;
-use crate::table::Order;
-use crate::table::matrix::Matrix;
+use crate::column::{Chunks, Piece, Rows};
+use crate::error::{Error, Origin, Result};
+use crate::layout::checked_size;
+use crate::memory::Allocator;
+use crate::table::batch::Batch;
 use crate::table::path::Path;
-use crate::tensor::{Options, Tensor};
 
-/// A loader's outputs, and the rows that have arrived of the columns that they read.
+/// A loader's outputs, and the rows that have arrived of the columns that they read. Rows are
+/// numbered in the order of their arrival.
+#[derive(Clone)]
 pub(super) struct Assembler {
-    outputs: Vec<(Output, Vec<Input>)>,
-    /// One for each tensor of a batch.
+    fields: Fields,
+    /// Whether each column is an output, so that a batch may have no others.
+    reads_all: bool,
+    outputs: Vec<(Output, Inputs)>,
+    /// One for each value of a batch.
     names: Vec<String>,
+    /// Of the chunks that are still held.
+    places: Places,
 }
 
-/// One column of an output.
-struct Input {
-    /// Among the source's fields.
-    path: Path,
-    chunks: Chunks,
+/// The columns of an output, each with its place among the source's fields.
+#[derive(Clone)]
+enum Inputs {
+    Tensors(Vec<(Path, Chunks)>),
+    Arrow(Path, Carried),
 }
 
 impl Assembler {
     /// Reports whatever the types alone show to be unsuitable.
     pub(super) fn new(fields: &Fields, options: &LoaderOptions) -> Result<Self> {
-        let mut chosen = options.outputs.clone();
-        if chosen.is_empty() {
+        let (mut chosen, reads_all) = (options.outputs.clone(), options.outputs.is_empty());
+        if reads_all {
             chosen.extend(fields.iter().map(|field| Output::column(field.name())));
         }
         let (index, mut names, mut outputs) = (NameIndex::default(), Vec::new(), Vec::new());
         for output in chosen {
             names.push(output.name.clone());
-            let (columns, rows) = match &output.form {
-                Form::Column(column) => (std::slice::from_ref(column), Rows::Uniform),
-                Form::Matrix(columns) => {
-                    output.options.check_for_matrix().map(|()| (&columns[..], Rows::Uniform))?
-                }
-                Form::Padded(column, _) => {
-                    names.extend(output.mask_name());
-                    (std::slice::from_ref(column), Rows::Ragged)
-                }
-            };
-            let mut paths = Vec::with_capacity(columns.len());
-            for column in columns {
-                match (Path::find(fields, &index, column)?, &output.form) {
-                    (path, Form::Matrix(_)) => path.spread(&mut paths)?,
-                    (path, _) => paths.push(path),
-                }
-            }
-            let input = |path: Path| {
-                Ok(Input { chunks: Chunks::new(&path.field, rows, &output.options)?, path })
-            };
-            let inputs: Vec<Input> = paths.into_iter().map(input).collect::<Result<_>>()?;
-            // A column of Arrow's null type gets its real type from a later chunk.
-            if inputs
-                .iter()
-                .all(|input| input.chunks.row_type().has_dtype() && !input.chunks.lacks_lists())
-            {
-                OutputBuilder::new(
-                    &output,
-                    inputs.iter().map(|input| input.chunks.clone()).collect(),
-                )?;
-            }
+            names.extend(output.mask_name());
+            let inputs = Inputs::new(&output, |name| Path::find(fields, &index, name))?;
             outputs.push((output, inputs));
         }
         let mut seen = HashSet::new();
         if let Some(name) = names.iter().find(|&name| !seen.insert(name)) {
             return Err(Error::invalid(format!("two outputs are called {name:?}; rename one")));
         }
-        Ok(Self { outputs, names })
+        Ok(Self { fields: fields.clone(), reads_all, outputs, names, places: Places::default() })
     }
 
     pub(super) fn names(&self) -> &[String] {
         &self.names
     }
 
-    /// Appends batch `number`, whose column at each position `piece` gives. Its lists are checked now, and
-    /// never again. After an error, only the rows before it may be opened.
+    /// The number of rows that have arrived.
+    pub(super) fn len(&self) -> usize {
+        self.places.end()
+    }
+
+    pub(super) fn places(&self) -> &Places {
+        &self.places
+    }
+
+    /// [`push`](Self::push) for some `rows` of a batch.
+    pub(super) fn push_batch(
+        &mut self,
+        batch: &Batch,
+        rows: Range<usize>,
+        source_row: usize,
+        origin: Origin,
+    ) -> Result<()> {
+        let fields = self.fields.clone();
+        if self.reads_all {
+            batch.check_names(&fields, origin)?;
+        }
+        self.push(rows.len(), source_row, origin, |position| {
+            Ok(batch.column(fields[position].name(), position, origin)?.slice(rows.clone()))
+        })
+    }
+
+    /// Appends `len` rows that start at `source_row` of the source, and whose column at each position
+    /// `piece` gives. Their lists are checked now, and never again. After an error, only the rows before
+    /// them may be opened.
     pub(super) fn push(
         &mut self,
-        number: usize,
+        len: usize,
+        source_row: usize,
+        origin: Origin,
         piece: impl Fn(usize) -> Result<Piece>,
     ) -> Result<()> {
+        let end = checked_size(self.len().checked_add(len))?;
+        let follow = |path: &Path| Ok::<_, Error>(path.follow(piece(path.column)?, origin)?.detached());
         for (output, inputs) in &mut self.outputs {
-            for Input { path, chunks } in inputs {
-                let before = chunks.len();
-                chunks
-                    .push(path.follow(piece(path.column)?, number)?.detached(), &output.options)?;
-                chunks.check_lengths_from(before)?;
+            match inputs {
+                Inputs::Arrow(path, carried) => carried.push(&follow(path)?, origin)?,
+                Inputs::Tensors(columns) => {
+                    for (path, chunks) in columns {
+                        let before = chunks.len();
+                        chunks.push(follow(path)?, origin, &output.options)?;
+                        chunks.check_lengths_from(before)?;
+                    }
+                }
+            }
+        }
+        self.places.push(end, source_row);
+        Ok(())
+    }
+
+    /// Whether later rows could tell nothing more about the outputs' types.
+    pub(super) fn knows_row_types(&self) -> bool {
+        self.outputs.iter().all(|(_, inputs)| match inputs {
+            Inputs::Tensors(columns) => columns.iter().all(|(_, chunks)| chunks.knows_row_type()),
+            Inputs::Arrow(_, carried) => carried.knows_type(),
+        })
+    }
+
+    /// For a source that goes on, and has not told the shape that a fill has to have.
+    pub(super) fn check_shapes(&self) -> Result<()> {
+        for (output, inputs) in &self.outputs {
+            if let Inputs::Tensors(columns) = inputs
+                && (output.options.fill.is_some() || matches!(output.form, Form::Padded(..)))
+                && let Some((_, chunks)) = columns.iter().find(|(_, chunks)| !chunks.knows_shape())
+            {
+                return Err(chunks.unknown_shape());
             }
         }
         Ok(())
     }
 
-    fn inputs(&self) -> impl Iterator<Item = (&Output, &Chunks)> {
-        self.outputs
-            .iter()
-            .flat_map(|(output, inputs)| inputs.iter().map(move |input| (output, &input.chunks)))
-    }
-
-    /// Whether later rows could tell nothing more about the outputs' types.
-    pub(super) fn knows_row_types(&self) -> bool {
-        self.inputs().all(|(_, chunks)| chunks.knows_row_type())
-    }
-
-    /// For a stream that goes on, and has not told the shape that a fill has to have.
-    pub(super) fn check_shapes(&self) -> Result<()> {
-        let fills = |output: &Output| {
-            output.options.fill.is_some() || matches!(output.form, Form::Padded(..))
-        };
-        let unknown = self.inputs().find(|(output, chunks)| fills(output) && !chunks.knows_shape());
-        unknown.map_or(Ok(()), |(_, chunks)| Err(chunks.unknown_shape()))
-    }
-
-    /// Lets go of the chunks that end by `row`, and returns how many rows they had.
-    pub(super) fn drop_before(&mut self, row: usize) -> usize {
-        let inputs = self.outputs.iter_mut().flat_map(|(_, inputs)| inputs);
-        inputs.fold(row, |_, input| input.chunks.drop_before(row))
-    }
-
-    /// Prepares `rows` to be read, which fixes the outputs' types. With `scattered`, they will be
-    /// asked for in a random order.
-    pub(super) fn open(&mut self, rows: Range<usize>, scattered: bool) -> Result<Opened> {
-        let (mut builders, mut starts) = (Vec::new(), None);
-        for (output, inputs) in &mut self.outputs {
-            let slice = |input: &mut Input| {
-                input.chunks.fix_row_type().map(|()| input.chunks.slice(rows.clone()))
-            };
-            let columns: Vec<Chunks> = inputs.iter_mut().map(slice).collect::<Result<_>>()?;
-            starts = starts.or_else(|| Some(columns.first()?.starts().to_vec()));
-            builders.push(OutputBuilder::new(output, columns)?);
-        }
-        let starts = starts.unwrap_or(vec![0, rows.len()]);
-        if scattered {
-            builders.iter_mut().for_each(|builder| builder.join_columns(&starts));
-        }
-        Ok(Opened { builders, starts })
-    }
-}
-
-/// Some rows, from which batches can be made.
-pub(super) struct Opened {
-    builders: Vec<OutputBuilder>,
-    starts: Vec<usize>,
-}
-
-impl Opened {
-    /// The first row of each chunk, and then the number of rows.
-    pub(super) fn starts(&self) -> &[usize] {
-        &self.starts
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.starts[self.starts.len() - 1]
-    }
-
-    /// One tensor for each of the assembler's names.
-    pub(super) fn make(&self, rows: &Selection<'_>, options: &Options) -> Result<Vec<Tensor>> {
-        let mut tensors = Vec::with_capacity(self.builders.len());
-        for builder in &self.builders {
-            match builder {
-                OutputBuilder::Column(column) => {
-                    tensors.push(column.to_tensor(rows.clone(), options)?)
+    /// Lets go of the chunks that end by `row`.
+    pub(super) fn drop_before(&mut self, row: usize) {
+        let first = self.places.start();
+        let count @ 1.. = self.places.drop_before(row) else { return };
+        for (_, inputs) in &mut self.outputs {
+            match inputs {
+                Inputs::Tensors(columns) => {
+                    columns.iter_mut().for_each(|(_, chunks)| chunks.drop_before(row - first))
                 }
-                OutputBuilder::Padded(padder, masked) => {
-                    let (values, mask) = padder.pad(rows.clone(), *masked, options)?;
-                    tensors.extend([values].into_iter().chain(mask));
-                }
-                OutputBuilder::Matrix(matrix) => {
-                    tensors.push(matrix.to_tensor(rows.clone(), Order::RowMajor, options)?)
-                }
+                Inputs::Arrow(_, carried) => carried.drop_chunks(count),
             }
         }
-        Ok(tensors)
-    }
-}
-
-/// One output, ready to be read.
-enum OutputBuilder {
-    Column(Box<Reader>),
-    /// And whether it has a mask.
-    Padded(Box<Padder>, bool),
-    Matrix(Matrix),
-}
-
-/// The largest matrix that is made whole to be shuffled.
-const MOST_JOINED: usize = 1 << 30;
-
-impl OutputBuilder {
-    fn new(output: &Output, mut columns: Vec<Chunks>) -> Result<Self> {
-        let options = &output.options;
-        Ok(match output.form {
-            Form::Column(_) => Self::Column(Reader::new(columns.remove(0), options)?.into()),
-            Form::Padded(_, padding) => Self::Padded(
-                Padder::new(columns.remove(0), padding, options)?.into(),
-                output.mask_name().is_some(),
-            ),
-            Form::Matrix(_) => Self::Matrix(Matrix::new(columns, options)?),
-        })
     }
 
-    /// A scattered row of many columns costs a cache miss for each. Making the whole matrix first
-    /// is many times cheaper, where there is room. If that fails, the batches report why in turn.
-    fn join_columns(&mut self, starts: &[usize]) {
-        let (Self::Matrix(matrix), rows) = (&*self, starts[starts.len() - 1]) else { return };
-        if matrix.num_columns() < 4 || matrix.row_bytes().saturating_mul(rows) > MOST_JOINED {
-            return;
-        }
-        let join = || {
-            let options = &Options::new();
-            let whole = matrix.to_tensor(Selection::Range(0..rows), Order::RowMajor, options)?;
-            let lists = ArrowOptions::new().kind(ColumnKind::FixedSizeList).bool8(true);
-            let array = whole.to_device_array("", &lists)?;
-            // The same chunks as the other outputs', so that the same picks serve.
-            let pieces = starts.windows(2).map(|chunk| Ok(array.slice(chunk[0]..chunk[1])?.into()));
-            Reader::new(Chunks::collect(array.field(), pieces, Rows::Uniform, options)?, options)
+    /// Prepares `rows` to be read, which fixes the outputs' types. If they will be asked for in a random
+    /// order, `scratch` is the memory for whatever makes that faster.
+    pub(super) fn open(
+        &mut self,
+        rows: Range<usize>,
+        scratch: Option<&Arc<dyn Allocator>>,
+    ) -> Result<Opened> {
+        let parts: Vec<_> = self.places.parts(rows.clone()).collect();
+        let held = rows.start - self.places.start()..rows.end - self.places.start();
+        let builder = |(output, inputs): &mut (Output, Inputs)| match inputs {
+            Inputs::Arrow(_, carried) => Ok(OutputBuilder::Arrow(carried.open(&parts))),
+            Inputs::Tensors(columns) => {
+                let slice = |(_, chunks): &mut (Path, Chunks)| {
+                    chunks.fix_row_type().map(|()| chunks.slice(held.clone()))
+                };
+                OutputBuilder::new(output, columns.iter_mut().map(slice).collect::<Result<_>>()?)
+            }
         };
-        if let Ok(column) = scope::with_allocator(None, join) {
-            *self = Self::Column(column.into());
+        let builders = self.outputs.iter_mut().map(builder).collect::<Result<_>>()?;
+        Ok(Opened::new(builders, self.places.select(&parts), scratch))
+    }
+}
+
+impl Inputs {
+    fn new(output: &Output, find: impl Fn(&str) -> Result<Path>) -> Result<Self> {
+        output.check()?;
+        let mut paths = Vec::with_capacity(output.columns().len());
+        for column in output.columns() {
+            match (find(column)?, &output.form) {
+                (path, Form::Arrow(_)) => {
+                    let carried = Carried::new(&output.name, &path.field)?;
+                    return Ok(Self::Arrow(path, carried));
+                }
+                (path, Form::Matrix(_)) => path.spread(&mut paths)?,
+                (path, _) => paths.push(path),
+            }
         }
+        let rows = if matches!(output.form, Form::Padded(..)) { Rows::Ragged } else { Rows::Uniform };
+        let columns = paths.iter().map(|path| Chunks::new(&path.field, rows, &output.options));
+        let columns = columns.collect::<Result<Vec<_>>>()?;
+        // A column of Arrow's null type gets its real type from a later chunk.
+        if columns.iter().all(|chunks| chunks.row_type().has_dtype() && !chunks.lacks_lists()) {
+            OutputBuilder::new(output, columns.clone())?;
+        }
+        Ok(Self::Tensors(paths.into_iter().zip(columns).collect()))
     }
 }

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::assemble::Opened;
+use super::opened::{Opened, Value};
 use crate::column::Selection;
 use crate::cuda::{self, Held, Stream};
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::Allocator;
 use crate::memory::cuda::pinned_pool;
-use crate::tensor::{Options, Tensor};
+use crate::tensor::{CopyPolicy, Options, Tensor};
 
 pub(super) struct Destination {
     device: Device,
@@ -24,9 +24,9 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    pub(super) fn new(device: Device, allocator: Arc<dyn Allocator>) -> Result<Self> {
+    pub(super) fn new(device: Device, allocator: Arc<dyn Allocator>, copy: CopyPolicy) -> Result<Self> {
         let mut result = Options::new().allocator(allocator);
-        let mut assembly = result.clone();
+        let mut assembly = result.clone().copy(copy);
         if let Device::Cuda(ordinal) = device {
             result.stream = Some(cuda::new_stream(ordinal)?);
             assembly = assembly.allocator(pinned_pool(ordinal));
@@ -35,16 +35,22 @@ impl Destination {
         Ok(Self { device, result, assembly, uploading: Vec::new(), _stream })
     }
 
-    pub(super) fn make(&mut self, opened: &Opened, rows: &Selection<'_>) -> Result<Vec<Tensor>> {
-        let tensors = opened.make(rows, &self.assembly)?;
+    /// Arrow arrays stay on the host.
+    pub(super) fn make(&mut self, opened: &Opened, rows: &Selection<'_>) -> Result<Vec<Value>> {
+        let mut values = opened.make(rows, &self.assembly)?;
         if self.device == Device::Cpu {
-            return Ok(tensors);
+            return Ok(values);
         }
-        let moved =
-            tensors.iter().map(|tensor| tensor.to_device_with(self.device, &self.result)).collect();
+        let mut sources = Vec::with_capacity(values.len());
+        for value in &mut values {
+            if let Value::Tensor(tensor) = value {
+                let moved = tensor.to_device_with(self.device, &self.result)?;
+                sources.push(std::mem::replace(tensor, moved));
+            }
+        }
         if !self.device.is_host_accessible() {
-            self.uploading = tensors;
+            self.uploading = sources;
         }
-        moved
+        Ok(values)
     }
 }

@@ -3,13 +3,18 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::schedule::Schedule;
+use arrow_array::{RecordBatch, RecordBatchOptions};
+use arrow_schema::Schema;
+
+use super::opened::Value;
+use super::schedule::{Made, Schedule};
+use super::state::Position;
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
 
@@ -21,12 +26,48 @@ pub struct Epoch {
     pub(crate) names: Vec<String>,
     state: State,
     remaining: Option<usize>,
+    has_nothing_more: bool,
+    pub(crate) progress: Arc<Progress>,
     stop: Arc<AtomicBool>,
+}
+
+/// How far the consumer of an epoch has come. Prefetched batches do not count.
+pub(crate) struct Progress {
+    start: Position,
+    step: AtomicUsize,
+    /// Whether anything has been taken, and whether that was the epoch's end.
+    has_begun: AtomicBool,
+    has_ended: AtomicBool,
+}
+
+impl Progress {
+    pub(super) fn new(start: Position) -> Arc<Self> {
+        let (has_begun, has_ended) = Default::default();
+        Arc::new(Self { start, step: start.step.into(), has_begun, has_ended })
+    }
+
+    /// Where it starts, unless it has begun.
+    pub(super) fn unused_start(&self) -> Option<Position> {
+        (!self.has_begun.load(Ordering::Relaxed)).then_some(self.start)
+    }
+
+    /// The next step of this epoch, which may be past its last.
+    pub(crate) fn in_epoch(&self) -> Position {
+        Position { step: self.step.load(Ordering::Relaxed), ..self.start }
+    }
+
+    /// The same, or once the epoch has ended the start of the next.
+    pub(crate) fn position(&self) -> Position {
+        match self.has_ended.load(Ordering::Relaxed) {
+            true => Position { epoch: self.start.epoch.wrapping_add(1), step: 0, ..self.start },
+            false => self.in_epoch(),
+        }
+    }
 }
 
 enum State {
     Inline(Box<Schedule>),
-    Prefetching(Receiver<Result<Vec<Tensor>>>, JoinHandle<()>),
+    Prefetching(Receiver<Result<Made>>, JoinHandle<()>),
     Ended,
 }
 
@@ -36,6 +77,7 @@ impl Epoch {
         names: Vec<String>,
         prefetch: usize,
         remaining: Option<usize>,
+        progress: Arc<Progress>,
         stop: Arc<AtomicBool>,
     ) -> Result<Self> {
         let state = match prefetch.checked_sub(1) {
@@ -49,13 +91,14 @@ impl Epoch {
                 State::Prefetching(receiver, thread.map_err(|error| Error::External(error.into()))?)
             }
         };
-        Ok(Self { names, state, remaining, stop })
+        Ok(Self { names, state, remaining, has_nothing_more: false, progress, stop })
     }
 
-    /// The next batch's tensors in the order of `names`, unless `patience` runs out first.
-    pub(crate) fn poll(&mut self, patience: Duration) -> Poll<Option<Result<Vec<Tensor>>>> {
+    /// The next batch's values in the order of `names`, unless `patience` runs out first.
+    pub(crate) fn poll(&mut self, patience: Duration) -> Poll<Option<Result<Vec<Value>>>> {
         let next = match &mut self.state {
-            State::Ended => None,
+            _ if self.has_nothing_more => return Poll::Ready(None),
+            State::Ended => return Poll::Ready(None),
             State::Inline(schedule) => schedule.next(),
             State::Prefetching(receiver, _) => match receiver.recv_timeout(patience) {
                 Ok(batch) => Some(batch),
@@ -66,10 +109,75 @@ impl Epoch {
                 }
             },
         };
-        self.remaining = self
-            .remaining
-            .map(|remaining| if matches!(next, Some(Ok(_))) { remaining - 1 } else { 0 });
-        Poll::Ready(next)
+        self.progress.has_begun.store(true, Ordering::Relaxed);
+        match &next {
+            Some(Ok((_, step))) => {
+                self.remaining = self.remaining.map(|remaining| remaining - 1);
+                step.inspect(|&step| self.progress.step.store(step, Ordering::Relaxed));
+            }
+            // An error is not the epoch's end: its rows are still to come after a resumption.
+            _ => {
+                self.progress.has_ended.store(next.is_none(), Ordering::Relaxed);
+                self.remaining = self.remaining.map(|_| 0);
+                self.has_nothing_more = true;
+            }
+        }
+        Poll::Ready(next.map(|made| made.map(|(values, _)| values)))
+    }
+
+    /// The next batch's values, each with its name.
+    fn next_named(&mut self) -> Option<Result<impl Iterator<Item = (String, Value)>>> {
+        loop {
+            if let Poll::Ready(next) = self.poll(Duration::MAX) {
+                return Some(next?.map(|values| self.names.iter().cloned().zip(values)));
+            }
+        }
+    }
+
+    /// Yields each batch's tensors, and beside them its [`Output::arrow`](super::Output::arrow)
+    /// columns, which the epoch itself leaves out.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{ArrayRef, Float32Array, RecordBatch, StringArray, cast::AsArray};
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
+    ///
+    /// let batch = RecordBatch::try_from_iter([
+    ///     ("x", Arc::new(Float32Array::from(vec![0.5, 1.5])) as ArrayRef),
+    ///     ("id", Arc::new(StringArray::from(vec!["a", "b"]))),
+    /// ])?;
+    /// let options = LoaderOptions::new(2).output(Output::column("x")).output(Output::arrow("id"));
+    /// for batch in Loader::from_table(batch.into(), options)?.epoch(0)?.with_arrow() {
+    ///     let (tensors, columns) = batch?;
+    ///     assert_eq!(tensors["x"].as_slice::<f32>()?, [0.5, 1.5]);
+    ///     assert_eq!(columns["id"].as_string::<i32>().value(1), "b");
+    /// }
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn with_arrow(
+        mut self,
+    ) -> impl Iterator<Item = Result<(HashMap<String, Tensor>, RecordBatch)>> + Send {
+        fn sort(
+            values: impl Iterator<Item = (String, Value)>,
+        ) -> Result<(HashMap<String, Tensor>, RecordBatch)> {
+            let (mut tensors, mut columns, mut rows) = (HashMap::new(), (vec![], vec![]), 0);
+            for (name, value) in values {
+                match value {
+                    Value::Tensor(tensor) => {
+                        rows = tensor.shape()[0];
+                        tensors.insert(name, tensor);
+                    }
+                    Value::Arrow(field, array) => {
+                        rows = array.len();
+                        columns.extend([(field, array)]);
+                    }
+                }
+            }
+            let (schema, options) = (Schema::new(columns.0), RecordBatchOptions::new());
+            let options = options.with_row_count(Some(rows));
+            Ok((tensors, RecordBatch::try_new_with_options(schema.into(), columns.1, &options)?))
+        }
+        std::iter::from_fn(move || Some(self.next_named()?.and_then(sort)))
     }
 
     /// Ends the epoch, and returns its thread, which may still be in a read.
@@ -86,16 +194,14 @@ impl Iterator for Epoch {
     type Item = Result<HashMap<String, Tensor>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            if let Poll::Ready(next) = self.poll(Duration::MAX) {
-                return Some(
-                    next?.map(|tensors| self.names.iter().cloned().zip(tensors).collect()),
-                );
-            }
-        }
+        let tensor = |(name, value)| match value {
+            Value::Tensor(tensor) => Some((name, tensor)),
+            Value::Arrow(..) => None,
+        };
+        Some(self.next_named()?.map(|values| values.filter_map(tensor).collect()))
     }
 
-    /// For a table, the upper bound is exact unless there is an error.
+    /// For a table or files, the upper bound is exact unless there is an error.
     fn size_hint(&self) -> (usize, Option<usize>) {
         (0, self.remaining)
     }

@@ -1,4 +1,4 @@
-//! From record batches to a training loop.
+//! From files and record batches to a training loop.
 //!
 //! ```
 //! use arrow_device::arrow_array::RecordBatch;
@@ -17,49 +17,140 @@
 #![forbid(unsafe_code)]
 
 mod assemble;
+mod carry;
 mod destination;
-mod epoch;
+pub(crate) mod epoch;
+#[cfg(feature = "files")]
+pub(crate) mod files;
+pub(crate) mod opened;
 mod options;
-pub(crate) mod schedule;
+mod order;
+mod output;
+pub(crate) mod prepared;
+mod schedule;
+pub(crate) mod source;
+pub(crate) mod state;
 
 use std::fmt;
 use std::sync::Arc;
 
 use arrow_array::RecordBatchReader;
 
-use self::assemble::{Assembler, Opened};
+use self::assemble::Assembler;
 use self::destination::Destination;
 pub use self::epoch::Epoch;
-pub use self::options::{LoaderOptions, Output};
-use self::schedule::{Reading, Rows, Schedule, Stream};
-use crate::error::{Error, Rejected, Result, or_reject};
-use crate::memory::{Allocator, scope};
+use self::epoch::Progress;
+use self::opened::Opened;
+pub use self::options::LoaderOptions;
+use self::order::{Deal, Steps};
+pub use self::output::Output;
+use self::prepared::{Prepared, Rows};
+use self::source::fragments::Catalog;
+pub use self::source::fragments::Fragments;
+use self::source::{Counted, Stream};
+use self::state::{Identity, Kind, Position};
+use crate::device::Device;
+use crate::error::{Error, Origin, Rejected, Result, or_reject};
+use crate::memory::{Allocator, VecAllocator, scope};
 use crate::table::Table;
+use crate::tensor::CopyPolicy;
 
 /// Yields batches of named tensors with a fixed number of rows, whatever the source's chunks.
 ///
-/// A batch that lies in one chunk is a view, unless something asks for a copy. Other batches come
-/// from a pool, and memory returns to that only when its tensor is dropped.
+/// A batch that lies in one chunk of a table or a stream is a view, unless something asks for a copy.
+/// Other batches come from a pool, and memory returns to that only when its tensor is dropped.
 pub struct Loader {
     source: Source,
     options: LoaderOptions,
+    identity: Identity,
+    /// For batches, and for windows on the host.
     pool: Arc<dyn Allocator>,
+    scratch: Arc<dyn Allocator>,
+    /// Of the latest epoch, or of the state that has been loaded since.
+    progress: Arc<Progress>,
 }
 
 enum Source {
-    Table(Arc<Opened>, Vec<String>),
-    Stream(Box<dyn FnMut() -> Result<Stream> + Send>),
+    Table(Arc<Opened>, Vec<String>, Steps),
+    Fragments(Arc<Counted>, Steps),
+    Stream(Box<dyn FnMut() -> Result<Stream> + Send>, Deal),
 }
 
 impl Loader {
     /// Over rows in memory, for any number of epochs.
     pub fn from_table(table: Table, options: LoaderOptions) -> Result<Self> {
-        table.check_host()?;
+        options.check().and_then(|()| table.check_host())?;
         let mut assembler = Assembler::new(table.fields(), &options)?;
-        (0..table.num_batches())
-            .try_for_each(|batch| assembler.push(batch, |index| table.piece(batch, index)))?;
-        let opened = assembler.open(0..table.num_rows(), options.shuffle)?;
-        Self::new(Source::Table(opened.into(), assembler.names().to_vec()), options)
+        for (batch, len) in table.batch_lengths().enumerate() {
+            let piece = |index| table.piece(batch, index);
+            assembler.push(len, assembler.len(), Origin::Batch(batch), piece)?;
+        }
+        Self::from_assembled(assembler, options)
+    }
+
+    /// Over all of a stream as a table, whose other columns need not agree.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn from_collected(stream: Stream, options: LoaderOptions) -> Result<Self> {
+        options.check()?;
+        let mut assembler = Assembler::new(&stream.fields, &options)?;
+        for (number, batch) in stream.batches.enumerate() {
+            let batch = batch?;
+            assembler.push_batch(&batch, 0..batch.len(), assembler.len(), Origin::Batch(number))?;
+        }
+        Self::from_assembled(assembler, options)
+    }
+
+    fn from_assembled(mut assembler: Assembler, options: LoaderOptions) -> Result<Self> {
+        let (rows, heap) = (assembler.len(), Arc::new(VecAllocator) as Arc<dyn Allocator>);
+        let opened = assembler.open(0..rows, options.shuffle.then_some(&heap))?;
+        let (names, steps) = (assembler.names().to_vec(), Steps::new(rows, &options)?);
+        Self::new(Source::Table(opened.into(), names, steps), options)
+    }
+
+    /// Over Parquet and Arrow IPC files, for any number of epochs. Only the outputs' columns are read.
+    ///
+    /// Each path is a file, a folder or a glob. A folder is searched in depth for its data files, in the
+    /// order of their names, passing over those that start with `_` or `.`.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    /// # use arrow_device::arrow_array::RecordBatch;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let (_, labels) = arrow_device::Tensor::from(vec![0_i64; 100]).into_arrow("label")?;
+    /// # let batch = RecordBatch::try_from_iter([("label", labels)])?;
+    /// # let file = std::fs::File::create(folder.path().join("part-0.parquet"))?;
+    /// # let mut writer = parquet::arrow::ArrowWriter::try_new(file, batch.schema(), None)?;
+    /// # writer.write(&batch).and_then(|()| writer.close())?;
+    ///
+    /// let mut loader = Loader::from_files([&folder], LoaderOptions::new(25).shuffle(true))?;
+    /// for batch in loader.epoch(0)? {
+    ///     assert_eq!(batch?["label"].shape(), [25]);
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Fragment`] names a path that has no data files, or a file that cannot be read or whose
+    /// columns disagree with the first one's.
+    #[cfg(feature = "files")]
+    pub fn from_files(
+        paths: impl IntoIterator<Item = impl AsRef<std::path::Path>>,
+        options: LoaderOptions,
+    ) -> Result<Self> {
+        Self::from_catalog(files::catalog(files::find(paths)?, options.columns())?, options)
+    }
+
+    /// Over your own [`Fragments`], for any number of epochs.
+    pub fn from_fragments(source: impl Fragments + 'static, options: LoaderOptions) -> Result<Self> {
+        Self::from_catalog(Catalog::new(source), options)
+    }
+
+    pub(crate) fn from_catalog(catalog: Catalog, options: LoaderOptions) -> Result<Self> {
+        options.check()?;
+        let counted = Counted::new(catalog, &options)?;
+        let steps = Steps::new(counted.rows(), &options)?;
+        Self::new(Source::Fragments(counted.into(), steps), options.writable(true))
     }
 
     /// Over a stream, for one epoch.
@@ -73,14 +164,12 @@ impl Loader {
                 "the stream has been read; give a function that opens one for each epoch",
             ))
         };
-        let loader = or_reject!(Self::from_streams(spent, options), reader);
-        let mut reader = Some(reader);
-        Ok(Self {
-            source: Source::Stream(Box::new(move || {
-                reader.take().map(stream).map_or_else(spent, Ok)
-            })),
-            ..loader
-        })
+        let mut loader = or_reject!(Self::from_streams(spent, options), reader);
+        if let Source::Stream(open, _) = &mut loader.source {
+            let mut reader = Some(reader);
+            *open = Box::new(move || reader.take().map(Stream::new).map_or_else(spent, Ok));
+        }
+        Ok(loader)
     }
 
     /// Over the stream that `open` gives at the start of each epoch.
@@ -93,7 +182,7 @@ impl Loader {
         E: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
         Self::from_streams(
-            move || open().map(stream).map_err(|error| Error::External(error.into())),
+            move || open().map(Stream::new).map_err(|error| Error::External(error.into())),
             options,
         )
     }
@@ -102,117 +191,139 @@ impl Loader {
         open: impl FnMut() -> Result<Stream> + Send + 'static,
         options: LoaderOptions,
     ) -> Result<Self> {
-        Self::new(Source::Stream(Box::new(open)), options)
+        options.check()?;
+        Self::new(Source::Stream(Box::new(open), Deal::new(&options)?), options)
     }
 
-    fn new(source: Source, mut options: LoaderOptions) -> Result<Self> {
-        check(&options)?;
-        options
-            .seed
-            .get_or_insert_with(|| if options.world_size > 1 { 0 } else { fastrand::u64(..) });
-        Ok(Self { pool: Arc::new(scope::result_pool(options.device)?), source, options })
+    fn new(source: Source, options: LoaderOptions) -> Result<Self> {
+        let (kind, rows) = match &source {
+            Source::Table(opened, ..) => (Kind::Table, Some(opened.places().end())),
+            Source::Fragments(counted, _) => {
+                (Kind::Fragments(&counted.catalog().fragments), Some(counted.rows()))
+            }
+            Source::Stream(..) => (Kind::Stream, options.rows),
+        };
+        // A random seed has 53 bits, which any reader of JSON keeps.
+        let unchosen = || if options.world_size > 1 { 0 } else { fastrand::u64(..1 << 53) };
+        let start = Position { seed: options.seed.unwrap_or_else(unchosen), ..Position::default() };
+        Ok(Self {
+            identity: Identity::new(kind, rows, &options),
+            pool: Arc::new(scope::result_pool(options.device)?),
+            scratch: Arc::new(scope::result_pool(Device::Cpu)?),
+            progress: Progress::new(start),
+            source,
+            options,
+        })
     }
 
-    /// The number of batches in this worker's epoch, for a table or a stream whose
+    /// The number of batches in this rank's whole epoch. A stream has one only if its
     /// [`rows`](LoaderOptions::rows) were given.
     pub fn num_batches(&self) -> Option<usize> {
+        let LoaderOptions { rank, rows, .. } = self.options;
         match &self.source {
-            Source::Table(opened, _) => Some(self.options.batches(opened.len(), true)),
-            Source::Stream(_) => self.options.rows.map(|rows| self.options.batches(rows, false)),
+            Source::Table(.., steps) | Source::Fragments(_, steps) => Some(steps.of_rank(rank)),
+            Source::Stream(_, deal) => rows.map(|rows| deal.of_rank(rank, rows)),
         }
     }
 
-    /// Starts the epoch with this number, which chooses its shuffle. A column whose type does not
-    /// suit its output is reported here at the latest.
+    /// The fewest and the most batches that any rank has.
+    pub(crate) fn extremes(&self) -> Option<[usize; 2]> {
+        match &self.source {
+            Source::Table(.., steps) | Source::Fragments(_, steps) => Some(steps.extremes()),
+            Source::Stream(_, deal) => self.options.rows.map(|rows| deal.extremes(rows)),
+        }
+    }
+
+    /// Starts the epoch with this number, which chooses its shuffle. If a [loaded](Self::load_state)
+    /// state is in that epoch, it goes on from there. A column whose type does not suit its output is
+    /// reported here at the latest.
     pub fn epoch(&mut self, number: u64) -> Result<Epoch> {
-        let (stream, known) = match &mut self.source {
-            Source::Table(..) => (None, self.num_batches()),
-            Source::Stream(open) => (Some(open()?), None),
+        let stream = match &mut self.source {
+            Source::Stream(open, _) => Some(open()?),
+            _ => None,
         };
-        self.start(stream, number, self.options.clone(), known)
+        let loaded = self.progress.unused_start().filter(|start| start.epoch == number);
+        let start = loaded.unwrap_or(Position { epoch: number, step: 0, ..self.progress.position() });
+        let epoch = self.prepare(stream)?.start(start, 1)?;
+        self.progress = Arc::clone(&epoch.progress);
+        Ok(epoch)
     }
 
-    /// Takes batches from this pool, and not from one of the loader's own.
+    /// JSON that tells how many batches have been taken from the latest epoch, for a checkpoint. It is
+    /// the same on ranks that have taken the same steps, and opens in every later release.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::RecordBatch;
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    /// use arrow_device::Tensor;
+    ///
+    /// let batch = RecordBatch::try_from_iter([("x", Tensor::from(vec![0_u8; 10]).into_arrow("x")?.1)])?;
+    /// let open = || Loader::from_table(batch.clone().into(), LoaderOptions::new(2).shuffle(true));
+    /// let mut loader = open()?;
+    /// assert_eq!(loader.epoch(7)?.take(3).count(), 3);
+    /// let state = loader.state();
+    ///
+    /// let mut resumed = open()?;
+    /// let epoch = resumed.load_state(&state)?;
+    /// assert_eq!((epoch, resumed.epoch(epoch)?.count()), (7, 2));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn state(&self) -> String {
+        self.write_state(self.progress.position())
+    }
+
+    /// Takes up a [`state`](Self::state), and returns the number to pass to [`epoch`](Self::epoch): the
+    /// state's own, or the next if that has no steps left. Without a seed, the loader adopts the state's.
+    ///
+    /// # Errors
+    ///
+    /// If the state was taken from other data, or under options that order the rows differently. The
+    /// loader is then unchanged.
+    pub fn load_state(&mut self, state: &str) -> Result<u64> {
+        let (position, is_finished) = self.read_state(state)?;
+        self.progress = Progress::new(position);
+        Ok(position.epoch.wrapping_add(is_finished.into()))
+    }
+
+    pub(crate) fn write_state(&self, position: Position) -> String {
+        self.identity.write(position)
+    }
+
+    /// A state's position, and whether no rank has a step left in its epoch.
+    pub(crate) fn read_state(&self, state: &str) -> Result<(Position, bool)> {
+        let position = self.identity.read(state, self.options.seed.filter(|_| self.options.shuffle))?;
+        Ok((position, self.extremes().is_some_and(|[_, most]| position.step >= most.max(1))))
+    }
+
+    /// Takes memory from these pools, and not from the loader's own.
     #[cfg(feature = "extension-module")]
-    pub(crate) fn with_pool(
-        self,
-        pool: impl FnOnce(crate::Device) -> Result<Arc<dyn Allocator>>,
-    ) -> Result<Self> {
-        Ok(Self { pool: pool(self.options.device)?, ..self })
+    pub(crate) fn with_pools(self, pool: impl Fn(Device) -> Result<Arc<dyn Allocator>>) -> Result<Self> {
+        Ok(Self { pool: pool(self.options.device)?, scratch: pool(Device::Cpu)?, ..self })
     }
 
-    /// For a caller that opens the source itself, and may be one of `workers` that share the shard.
-    #[cfg(feature = "extension-module")]
-    pub(crate) fn epoch_of(
-        &self,
-        stream: Option<Stream>,
-        number: u64,
-        (worker, workers): (usize, usize),
-    ) -> Result<Epoch> {
-        let LoaderOptions { rank, world_size, .. } = self.options;
-        let options = self.options.clone().shard(
-            rank.saturating_mul(workers).saturating_add(worker),
-            world_size.saturating_mul(workers),
-        );
-        check(&options)?;
-        self.start(stream, number, options, None)
-    }
-
-    fn start(
-        &self,
-        stream: Option<Stream>,
-        number: u64,
-        options: LoaderOptions,
-        batches: Option<usize>,
-    ) -> Result<Epoch> {
-        let (names, rows) = match (stream, &self.source) {
+    /// An epoch whose start is still open. A stream's loader has no rows without a `stream`.
+    pub(crate) fn prepare(&self, stream: Option<Stream>) -> Result<Prepared> {
+        let options = self.options.clone();
+        let rows = match (stream, &self.source) {
             (Some(stream), _) => {
                 let assembler = Assembler::new(&stream.fields, &options)?;
-                (assembler.names().to_vec(), Rows::Stream(Reading::new(stream, assembler).into()))
+                Rows::Stream(Box::new((stream, assembler)))
             }
-            (None, Source::Table(opened, names)) => {
-                (names.clone(), Rows::Table(Arc::clone(opened)))
+            (None, Source::Table(opened, names, steps)) => {
+                Rows::Table(Arc::clone(opened), names.clone(), *steps)
             }
-            (None, Source::Stream(_)) => return Err(Error::invalid("there is no stream to read")),
+            (None, Source::Fragments(counted, steps)) => Rows::Fragments(Arc::clone(counted), *steps),
+            (None, Source::Stream(..)) => Rows::None,
         };
         // The scope is the caller's thread's, so it is looked up here.
         let allocator = options
             .allocator
             .clone()
-            .or_else(|| scope::allocator().filter(|_| options.device.is_host_accessible()));
-        let destination =
-            Destination::new(options.device, allocator.unwrap_or_else(|| self.pool.clone()))?;
-        let (prefetch, stop) = (options.prefetch, Arc::default());
-        Epoch::start(
-            Schedule::new(rows, options, destination, number, Arc::clone(&stop)),
-            names,
-            prefetch,
-            batches,
-            stop,
-        )
-    }
-}
-
-fn check(options: &LoaderOptions) -> Result<()> {
-    const MOST_PREFETCHED: usize = 1024;
-    match *options {
-        LoaderOptions { batch_size: 0, .. } => {
-            Err(Error::invalid("the `batch_size` has to be at least 1"))
-        }
-        LoaderOptions { rank, world_size, .. } if rank >= world_size => Err(Error::invalid(
-            format!("the `rank` {rank} has to be below the `world_size` {world_size}"),
-        )),
-        LoaderOptions { prefetch, .. } if prefetch > MOST_PREFETCHED => {
-            Err(Error::Limit { what: "`prefetch`", limit: MOST_PREFETCHED, found: prefetch })
-        }
-        _ => Ok(()),
-    }
-}
-
-fn stream(reader: impl RecordBatchReader + Send + 'static) -> Stream {
-    Stream {
-        fields: reader.schema().fields().clone(),
-        batches: Box::new(reader.map(|batch| Ok(batch?.into()))),
+            .or_else(|| scope::allocator().filter(|_| options.device.is_host_accessible()))
+            .unwrap_or_else(|| self.pool.clone());
+        let copy = if options.writable { CopyPolicy::Always } else { CopyPolicy::IfNeeded };
+        let destination = Destination::new(options.device, allocator, copy)?;
+        Ok(Prepared { rows, options, destination, scratch: self.scratch.clone() })
     }
 }
 

@@ -1,129 +1,14 @@
-//! What a loader yields, and how.
+//! How a loader orders its rows, and where its batches go.
 
 use std::sync::Arc;
 
-use crate::column::PadOptions;
+use super::output::Output;
 use crate::device::Device;
-use crate::dtype::{DType, Scalar};
+use crate::error::{Error, Result};
 use crate::memory::Allocator;
-use crate::tensor::Options;
 
-/// One named tensor of each batch.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Output {
-    pub(super) name: String,
-    pub(super) form: Form,
-    pub(crate) options: Options,
-    /// A padded output's mask: its own name, or none at all. By default it follows the output's.
-    mask: Option<Option<String>>,
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Form {
-    Column(String),
-    Padded(String, PadOptions),
-    Matrix(Vec<String>),
-}
-
-impl Output {
-    /// A column under its own name, as [`Column::to_tensor`](crate::Column::to_tensor) gives it.
-    pub fn column(name: impl Into<String>) -> Self {
-        let name = name.into();
-        Self { form: Form::Column(name.clone()), name, options: Options::new(), mask: None }
-    }
-
-    /// A ragged column, as [`Column::pad`](crate::Column::pad) gives it. The mask comes under the
-    /// output's name followed by `_mask`. Without a length, each batch has its longest row's.
-    pub fn padded(name: impl Into<String>, padding: PadOptions) -> Self {
-        let name = name.into();
-        Self {
-            form: Form::Padded(name.clone(), padding),
-            name,
-            options: Options::new(),
-            mask: None,
-        }
-    }
-
-    /// Several columns as one row-major matrix, as [`Table::to_matrix`](crate::Table::to_matrix)
-    /// gives it. To shuffle four or more columns quickly, the loader keeps a copy of the table's or
-    /// window's whole matrix, if that is at most 1 GiB.
-    pub fn matrix(
-        name: impl Into<String>,
-        columns: impl IntoIterator<Item = impl Into<String>>,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            form: Form::Matrix(columns.into_iter().map(Into::into).collect()),
-            options: Options::new(),
-            mask: None,
-        }
-    }
-
-    /// Yields it under another name.
-    pub fn named(self, name: impl Into<String>) -> Self {
-        Self { name: name.into(), ..self }
-    }
-
-    /// Yields a padded output's mask under this name, or with `None` leaves it out.
-    ///
-    /// ```
-    /// use arrow_device::PadOptions;
-    /// use arrow_device::loader::Output;
-    ///
-    /// let tokens = Output::padded("input_ids", PadOptions::new()).mask(Some("attention_mask"));
-    /// let labels = Output::padded("labels", PadOptions::new()).fill(-100).mask(None);
-    /// ```
-    pub fn mask(self, name: Option<&str>) -> Self {
-        Self { mask: Some(name.map(String::from)), ..self }
-    }
-
-    pub(super) fn mask_name(&self) -> Option<String> {
-        self.mask.clone().unwrap_or_else(|| Some(format!("{}_mask", self.name)))
-    }
-
-    /// The names of the columns that it reads.
-    #[cfg(feature = "extension-module")]
-    pub(crate) fn columns(&self) -> &[String] {
-        match &self.form {
-            Form::Column(column) | Form::Padded(column, _) => std::slice::from_ref(column),
-            Form::Matrix(columns) => columns,
-        }
-    }
-
-    /// See [`Options::stored`].
-    ///
-    /// ```
-    /// use arrow_device::DType;
-    /// use arrow_device::loader::Output;
-    ///
-    /// let pixels = Output::column("bytes").stored(DType::U8).row_shape(&[32, 32, 3]);
-    /// ```
-    pub fn stored(self, dtype: DType) -> Self {
-        Self { options: self.options.stored(dtype), ..self }
-    }
-
-    /// See [`Options::dtype`].
-    pub fn dtype(self, dtype: DType) -> Self {
-        Self { options: self.options.dtype(dtype), ..self }
-    }
-
-    /// See [`Options::fill`].
-    pub fn fill(self, fill: impl Into<Scalar>) -> Self {
-        Self { options: self.options.fill(fill), ..self }
-    }
-
-    /// See [`Options::row_shape`]. A stream needs it if a whole window of rows does not tell it.
-    ///
-    /// ```
-    /// use arrow_device::loader::Output;
-    ///
-    /// let embedding = Output::column("embedding").row_shape(&[384]).fill(0);
-    /// ```
-    pub fn row_shape<L: Copy + Into<Option<usize>>>(self, shape: &[L]) -> Self {
-        Self { options: self.options.row_shape(shape), ..self }
-    }
-}
+const MOST_PREFETCHED: usize = 1024;
+const MOST_RUNS_OF_A_RANK: usize = 1 << 16;
 
 /// Options for a [`Loader`](super::Loader).
 #[derive(Clone, Debug)]
@@ -137,6 +22,9 @@ pub struct LoaderOptions {
     pub(super) window: usize,
     pub(super) rank: usize,
     pub(super) world_size: usize,
+    pub(super) splits: Option<usize>,
+    pub(super) even: bool,
+    pub(super) writable: bool,
     pub(super) prefetch: usize,
     pub(super) rows: Option<usize>,
     pub(super) device: Device,
@@ -155,6 +43,9 @@ impl LoaderOptions {
             window: 1 << 16,
             rank: 0,
             world_size: 1,
+            splits: None,
+            even: false,
+            writable: false,
             prefetch: 2,
             rows: None,
             device: Device::Cpu,
@@ -173,30 +64,89 @@ impl LoaderOptions {
         Self { drop_last, ..self }
     }
 
-    /// Shuffles the rows, differently in each epoch: all of a table's, and a stream's within each
-    /// [`window`](Self::window).
+    /// Shuffles the rows, differently in each epoch: all of a table's, and those of files or a stream
+    /// within each [`window`](Self::window). Files' row groups are shuffled first.
     pub fn shuffle(self, shuffle: bool) -> Self {
         Self { shuffle, ..self }
     }
 
-    /// Makes the shuffle repeatable. Without one it is random, or 0 if there are several workers,
-    /// who have to agree.
+    /// Makes the shuffle repeatable. Without one it is random, or 0 if there are several ranks,
+    /// which have to agree, and a loaded state brings its own.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
 
-    /// How many of a stream's rows are held and shuffled together: 65,536 by default, and rounded
-    /// up to whole batches for every worker.
+    /// How many rows are held and shuffled together: 65,536 by default, and rounded up to whole steps.
+    /// A stream has one window for all ranks, and files have one for each of their
+    /// [`splits`](Self::splits).
     pub fn window(self, rows: usize) -> Self {
         Self { window: rows, ..self }
     }
 
-    /// Yields only this worker's share, so that each row goes to exactly one of `world_size`.
+    /// Yields only this rank's share, so that each row goes to exactly one of `world_size`.
     ///
-    /// A table is cut into parts that differ by at most one row, after any shuffle. A stream is
-    /// dealt out a batch at a time, before it. Either way, workers may differ by one batch.
+    /// A table or files are cut into runs that differ by at most one row, and a rank reads only its
+    /// own. A stream is dealt out a batch at a time. Without [`even`](Self::even), ranks may differ by
+    /// one batch.
     pub fn shard(self, rank: usize, world_size: usize) -> Self {
         Self { rank, world_size, ..self }
+    }
+
+    /// Gives every rank the same number of batches, as collective operations need.
+    ///
+    /// No batch is empty and no row is repeated: the last two steps share out the remainder, or
+    /// [`drop_last`](Self::drop_last) drops the incomplete step. A stream needs its
+    /// [`rows`](Self::rows).
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::RecordBatch;
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    /// use arrow_device::Tensor;
+    ///
+    /// let batch = RecordBatch::try_from_iter([("x", Tensor::from(vec![0_u8; 9]).into_arrow("x")?.1)])?;
+    /// for rank in 0..2 {
+    ///     let options = LoaderOptions::new(4).shard(rank, 2).even(true);
+    ///     assert_eq!(Loader::from_table(batch.clone().into(), options)?.num_batches(), Some(2));
+    /// }
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn even(self, even: bool) -> Self {
+        Self { even, ..self }
+    }
+
+    /// Cuts a table or files into this many runs, and not into one for each rank.
+    ///
+    /// Each step takes equally many rows from every run. So with the same `splits` and the same
+    /// `batch_size * world_size`, a step holds the same rows at any world size, and a state resumes on
+    /// more or fewer machines. It has to be a multiple of `world_size`, and to divide that product.
+    ///
+    /// ```
+    /// use arrow_device::loader::LoaderOptions;
+    ///
+    /// // 256 rows in a step, on 1, 2, 4 or 8 machines.
+    /// let options = |rank, world| LoaderOptions::new(256 / world).shard(rank, world).splits(8);
+    /// # let _ = options(0, 1);
+    /// ```
+    pub fn splits(self, splits: usize) -> Self {
+        Self { splits: Some(splits), ..self }
+    }
+
+    /// Never shares memory with the source, so that every tensor can be changed in place. Batches
+    /// from files and fragments are always so.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::RecordBatch;
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    /// use arrow_device::Tensor;
+    ///
+    /// let batch = RecordBatch::try_from_iter([("x", Tensor::from(vec![1_u8; 4]).into_arrow("x")?.1)])?;
+    /// let mut loader = Loader::from_table(batch.into(), LoaderOptions::new(2).writable(true))?;
+    /// let mut first = loader.epoch(0)?.next().unwrap()?;
+    /// first.get_mut("x").unwrap().as_mut_slice::<u8>()?.fill(0);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn writable(self, writable: bool) -> Self {
+        Self { writable, ..self }
     }
 
     /// How many finished batches may wait, 2 by default. With 0 there is no background thread.
@@ -204,7 +154,8 @@ impl LoaderOptions {
         Self { prefetch: batches, ..self }
     }
 
-    /// Says how many rows a stream has, so that the loader knows its length. Nothing else uses it.
+    /// Says how many rows a stream has, so that the loader knows its length. Only
+    /// [`even`](Self::even) holds the stream to it.
     pub fn rows(self, rows: usize) -> Self {
         Self { rows: Some(rows), ..self }
     }
@@ -218,5 +169,49 @@ impl LoaderOptions {
     /// Takes the yielded tensors' memory from this allocator, and not from the loader's own pool.
     pub fn allocator(self, allocator: Arc<dyn Allocator>) -> Self {
         Self { allocator: Some(allocator), ..self }
+    }
+
+    pub(super) fn runs(&self) -> usize {
+        self.splits.unwrap_or(self.world_size)
+    }
+
+    /// The rows that a full step takes from each run.
+    pub(super) fn rows_per_run(&self) -> usize {
+        self.batch_size / (self.runs() / self.world_size)
+    }
+
+    /// The steps in a window, if each takes this many of its rows.
+    pub(super) fn steps_per_window(&self, rows_per_step: usize) -> usize {
+        self.window.max(1).div_ceil(rows_per_step)
+    }
+
+    /// The names of the columns that the outputs read, unless that is all of them.
+    pub(crate) fn columns(&self) -> Option<Vec<String>> {
+        let all = self.outputs.iter().flat_map(Output::columns).cloned();
+        (!self.outputs.is_empty()).then(|| all.collect())
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { batch_size, rank, world_size, prefetch, .. } = *self;
+        if batch_size == 0 {
+            return Err(Error::invalid("the `batch_size` has to be at least 1"));
+        }
+        if rank >= world_size {
+            let reason = format!("the `rank` {rank} has to be below the `world_size` {world_size}");
+            return Err(Error::invalid(reason));
+        }
+        let (runs, own) = (self.runs(), self.runs() / world_size);
+        if !runs.is_multiple_of(world_size) || !batch_size.is_multiple_of(own) {
+            return Err(Error::invalid(format!(
+                "`splits` is {runs}, and has to be a multiple of the `world_size` {world_size} that divides `batch_size * world_size`, which is {}",
+                batch_size as u128 * world_size as u128,
+            )));
+        }
+        let limits = [
+            ("`prefetch`", MOST_PREFETCHED, prefetch),
+            ("`splits` for each rank", MOST_RUNS_OF_A_RANK, own),
+        ];
+        let passed = limits.into_iter().find(|&(_, limit, found)| found > limit);
+        passed.map_or(Ok(()), |(what, limit, found)| Err(Error::Limit { what, limit, found }))
     }
 }

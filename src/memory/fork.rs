@@ -36,10 +36,10 @@ static GATE: RwLock<()> = RwLock::new(());
 
 /// A mutex that is never held across a fork. Its closures must not take another.
 #[derive(Debug, Default)]
-pub(super) struct Lock<T>(Mutex<T>);
+pub(crate) struct Lock<T>(Mutex<T>);
 
 impl<T> Lock<T> {
-    pub(super) fn with<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
+    pub(crate) fn with<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
         install_handlers::<Gate>();
         let _gate = GATE.read().unwrap_or_else(PoisonError::into_inner);
         body(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))

@@ -7,7 +7,7 @@ mod block;
 mod buffer;
 mod copy;
 pub(crate) mod cuda;
-mod fork;
+pub(crate) mod fork;
 mod heap;
 mod host;
 mod owner;

@@ -3,14 +3,14 @@
 //! A C stream carries one schema, and `pyarrow.RecordBatchReader.from_batches` never checks that its
 //! batches have it. So each item is imported by itself, with its own schema.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 
 use super::capsules::Offer;
-use super::type_name;
+use super::{lock, type_name};
 use crate::array::{DeviceArray, DeviceStream};
 use crate::error::{Error, Result};
 
@@ -29,10 +29,6 @@ pub(super) struct FeedState {
     interrupt: Mutex<Option<PyErr>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Feed {
     pub(super) fn new(iterator: Bound<'_, PyIterator>, wanted: Option<&[String]>) -> Self {
         let (iterator, interrupt) = (Mutex::new(Some(iterator.unbind())), Mutex::new(None));
@@ -47,7 +43,7 @@ impl Feed {
     pub(super) fn import(item: &Bound<'_, PyAny>, wanted: Option<&[String]>) -> PyResult<Offer> {
         Offer::find(item, wanted)?.ok_or_else(|| {
             let found = type_name(item);
-            PyTypeError::new_err(format!("`source` yields {found}; yield record batches or tables"))
+            PyTypeError::new_err(format!("`source` yields {found}; yield record batches, tables or frames, or for files give a list of paths"))
         })
     }
 
@@ -58,17 +54,21 @@ impl Feed {
             .map(|item| Self::import(&item?, self.wanted.as_deref()))
             .transpose()
     }
+}
 
-    /// An ordinary exception becomes the cause of a `ValueError`, and Ctrl-C stays what it is.
-    fn failure(&self, py: Python<'_>, cause: PyErr) -> Error {
+/// Runs a source's Python code from any thread. An ordinary exception becomes the cause of a
+/// `ValueError`, and Ctrl-C stays what it is.
+pub(super) fn attached<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
+    let failure = |py: Python<'_>, cause: PyErr| {
         if !cause.is_instance_of::<PyException>(py) {
-            *lock(&self.state.interrupt) = Some(cause.clone_ref(py));
             return Error::External(cause.into());
         }
         let error = PyValueError::new_err(format!("the source failed with {cause}"));
         error.set_cause(py, Some(cause));
         Error::External(error.into())
-    }
+    };
+    Python::try_attach(|py| body(py).map_err(|cause| failure(py, cause)))
+        .unwrap_or_else(|| Err(Error::invalid("the interpreter ended before the source did")))
 }
 
 impl Iterator for Feed {
@@ -79,10 +79,14 @@ impl Iterator for Feed {
             if let Some(array) = self.current.as_mut().and_then(Iterator::next) {
                 return Some(array);
             }
-            let item =
-                Python::try_attach(|py| self.next_item(py).map_err(|it| self.failure(py, it)));
-            let ending = || Err(Error::invalid("the interpreter ended before the source did"));
-            match item.unwrap_or_else(ending).transpose()? {
+            let item = attached(|py| {
+                self.next_item(py).inspect_err(|error| {
+                    if !error.is_instance_of::<PyException>(py) {
+                        *lock(&self.state.interrupt) = Some(error.clone_ref(py));
+                    }
+                })
+            });
+            match item.transpose()? {
                 Ok(Offer::Array(array)) => return Some(Ok(array)),
                 Ok(Offer::Stream(stream)) => self.current = Some(stream),
                 Err(error) => return Some(Err(error)),

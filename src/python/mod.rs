@@ -22,7 +22,7 @@ mod pickle;
 mod source;
 mod tensor;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -53,6 +53,10 @@ fn run<T: Send>(
 /// Drops what may wait for a device or a thread, which in turn may be waiting for the GIL.
 fn drop_detached(value: impl Send) {
     Python::try_attach(|py| py.detach(|| drop(value)));
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Python's `copy` argument.

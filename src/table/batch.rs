@@ -10,7 +10,7 @@ use crate::array::names::NameIndex;
 use crate::array::{Node, SharedNode};
 use crate::column::Piece;
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Origin, Result};
 
 /// A record batch or a struct array, on any device. A null struct is a null in each column.
 #[derive(Clone)]
@@ -45,7 +45,7 @@ impl Batch {
         Self { fields, names: NameIndex::default(), device: Device::Cpu, rows, columns, arrays }
     }
 
-    #[cfg(feature = "python")]
+    #[cfg(any(feature = "python", feature = "files"))]
     pub(crate) fn from_device_array(array: crate::array::DeviceArray) -> Result<Self> {
         let (field, device, node) = array.into_parts();
         let (fields, names) = (columns(&field)?.clone(), NameIndex::default());
@@ -92,11 +92,11 @@ impl Batch {
         }
     }
 
-    /// The column called `name` of batch `number`, which other batches have at `usual`.
+    /// The column called `name` of `origin`, which other batches have at `usual`.
     #[inline]
-    pub(crate) fn column(&self, name: &str, usual: usize, number: usize) -> Result<Piece> {
+    pub(crate) fn column(&self, name: &str, usual: usize, origin: Origin) -> Result<Piece> {
         let index = self.position(name, usual).map_err(|error| {
-            Error::invalid(format!("in batch {number}, {error}, or give the batches one schema"))
+            Error::invalid(format!("in {origin}, {error}, or give them all one schema"))
         })?;
         let field = &self.fields[index];
         let piece = match self.arrays.get(index) {
@@ -108,8 +108,8 @@ impl Batch {
         Ok(if self.rows.may_have_nulls() { piece.under(&self.rows) } else { piece })
     }
 
-    /// Checks that batch `number` has the columns of `first`, in any order, and no others.
-    pub(crate) fn check_names(&self, first: &Fields, number: usize) -> Result<()> {
+    /// Checks that `origin` has the columns of `first`, in any order, and no others.
+    pub(crate) fn check_names(&self, first: &Fields, origin: Origin) -> Result<()> {
         let has = |(usual, field): (usize, &FieldRef)| self.position(field.name(), usual).is_ok();
         if self.fields.len() == first.len() && first.iter().enumerate().all(has) {
             return Ok(());
@@ -118,7 +118,7 @@ impl Batch {
             format!("{:?}", fields.iter().map(|field| field.name()).collect::<Vec<_>>())
         };
         Err(Error::invalid(format!(
-            "batch {number} has the columns {} where the first has {}; give them one schema",
+            "{origin} has the columns {} where the first has {}; give them one schema",
             names(&self.fields),
             names(first),
         )))
@@ -139,7 +139,7 @@ impl From<RecordBatch> for Batch {
 }
 
 /// The columns of a record batch or a plain struct.
-#[cfg(feature = "python")]
+#[cfg(any(feature = "python", feature = "files"))]
 pub(crate) fn columns(field: &FieldRef) -> Result<&Fields> {
     match field.data_type() {
         arrow_schema::DataType::Struct(fields) if field.extension_type_name().is_none() => {

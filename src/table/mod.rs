@@ -22,7 +22,7 @@ use self::path::Path;
 use crate::array::names::NameIndex;
 use crate::array::types::stands_for;
 use crate::column::{Chunks, Column, Piece, Rows, Selection, check_fields, record_fields};
-use crate::error::{Error, Result};
+use crate::error::{Error, Origin, Result};
 use crate::tensor::{Options, Tensor};
 
 /// Columns of equal length, in any number of batches. Making one copies no values.
@@ -112,12 +112,12 @@ impl Table {
         for (number, batch) in batches.iter().enumerate() {
             rows = rows.checked_add(batch.len()).ok_or(Error::Overflow)?;
             if !std::ptr::eq(&fields[..], &batch.fields()[..]) {
-                batch.check_names(&fields, number)?;
+                batch.check_names(&fields, Origin::Batch(number))?;
                 for (usual, field) in fields.iter().enumerate() {
                     check_fields(
                         field,
                         &batch.fields()[batch.position(field.name(), usual)?],
-                        number,
+                        Origin::Batch(number),
                     )?;
                 }
             }
@@ -167,8 +167,7 @@ impl Table {
     /// A column of lists or tensors takes as many places as each has elements, and a struct those of
     /// its fields. An index that pandas has stored is left out, unless it is [chosen](Self::select).
     ///
-    /// Without
-    /// [`Options::dtype`], the type is the narrowest that holds every column's type exactly, so
+    /// Without [`Options::dtype`], the type is the narrowest that holds every column's type exactly, so
     /// `i32` beside `f32` gives `f64`, and `i64` beside a float or a `u64` is an error.
     pub fn to_matrix(&self, order: Order, options: &Options) -> Result<Tensor> {
         self.matrix(options)?.to_tensor(Selection::Range(0..self.rows), order, options)
@@ -219,7 +218,8 @@ impl Table {
     #[inline]
     fn follow(&self, batch: usize, path: &Path) -> Result<Piece> {
         let name = self.schema[path.column].name();
-        path.follow(self.batches[batch].column(name, path.column, batch)?, batch)
+        let origin = Origin::Batch(batch);
+        path.follow(self.batches[batch].column(name, path.column, origin)?, origin)
     }
 
     /// One batch's part of the column at `index`.
@@ -227,8 +227,9 @@ impl Table {
         self.follow(batch, &self.path(index))
     }
 
-    pub(crate) fn num_batches(&self) -> usize {
-        self.batches.len()
+    /// The number of rows in each batch.
+    pub(crate) fn batch_lengths(&self) -> impl Iterator<Item = usize> {
+        self.batches.iter().map(Batch::len)
     }
 
     pub(crate) fn check_host(&self) -> Result<()> {

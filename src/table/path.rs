@@ -5,7 +5,7 @@ use arrow_schema::{FieldRef, Fields};
 use crate::array::names::NameIndex;
 use crate::array::types::check_nesting;
 use crate::column::{Piece, is_bare_tensor, record_fields};
-use crate::error::Result;
+use crate::error::{Origin, Result};
 
 /// A column of a table, or a field at any depth inside one.
 #[derive(Clone)]
@@ -67,11 +67,11 @@ impl Path {
         (0..count).try_for_each(|position| self.clone().step(position, true).spread(all))
     }
 
-    /// This field's part of `column`, which is the outermost one in batch `number`.
+    /// This field's part of `column`, which is the outermost one in `origin`.
     #[inline]
-    pub(crate) fn follow(&self, column: Piece, number: usize) -> Result<Piece> {
+    pub(crate) fn follow(&self, column: Piece, origin: Origin) -> Result<Piece> {
         self.inner.iter().try_fold(column, |piece, Step { fields, position, reads_all }| {
-            piece.into_field(fields, *position, *reads_all, number)
+            piece.into_field(fields, *position, *reads_all, origin)
         })
     }
 }

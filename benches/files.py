@@ -1,0 +1,125 @@
+"""Shuffled epochs from Parquet files to PyTorch tensors, in milliseconds.
+
+python benches/files.py [--rows-per-group N] [--folder FOLDER]
+
+The files have pyarrow's defaults, and are in the page cache. The pyarrow loop converts and permutes
+each batch of `iter_batches`. The Polars loop reads the whole file first. Each epoch is first
+checked against ours.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import arrow_device as ad
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from epochs import BATCH, in_order
+from race import pad_with_numpy, rng, token_lists
+
+
+def embeddings():
+    values = rng.random(190_000 * 400, "float32")
+
+    def from_arrow(batch):
+        return {"x": batch["x"].flatten().to_numpy().reshape(-1, 400)}
+
+    def from_polars(frame):
+        return {"x": frame["x"].to_numpy()}
+
+    columns = {"x": pa.FixedSizeListArray.from_arrays(values, 400)}
+    return columns, {"x": "x"}, from_arrow, from_polars
+
+
+def tokens():
+    def from_arrow(batch):
+        return dict(zip(["x", "x_mask"], pad_with_numpy(batch["x"], 256), strict=True))
+
+    def from_polars(frame):
+        return from_arrow({"x": frame["x"].rechunk().to_arrow()})
+
+    columns = {"x": token_lists(210_000, 256)}
+    return columns, {"x": ad.Output.padded(length=256)}, from_arrow, from_polars
+
+
+def tabular():
+    columns = {f"c{i}": rng.random(1_100_000, "float32") for i in range(30)}
+
+    def from_arrow(batch):
+        return {"x": batch.drop_columns("id").to_tensor(row_major=True).to_numpy()}
+
+    def from_polars(frame):
+        return {"x": frame.drop("id").to_numpy(order="c")}
+
+    return columns, {"x": ad.Output.matrix(list(columns))}, from_arrow, from_polars
+
+
+def contestants(path, outputs, from_arrow, from_polars):
+    def ours(**options):
+        columns, convert = outputs | {"id": "id"}, torch.from_dlpack
+        return ad.Loader(
+            path, batch_size=BATCH, shuffle=True, columns=columns, convert=convert, **options
+        )
+
+    def shuffled(arrays):
+        order = rng.permutation(len(arrays["id"]))
+        for start in range(0, len(order), BATCH):
+            rows = order[start : start + BATCH]
+            yield {name: torch.from_numpy(it.take(rows, 0)) for name, it in arrays.items()}
+
+    def with_pyarrow():
+        for batch in pq.ParquetFile(path).iter_batches():
+            yield from shuffled(from_arrow(batch) | {"id": batch["id"].to_numpy()})
+
+    def with_polars():
+        frame = pl.read_parquet(path)
+        yield from shuffled(from_polars(frame) | {"id": frame["id"].to_numpy()})
+
+    def one_rank(rank):
+        return lambda: ours(rank=rank, world_size=8, even=True)
+
+    return [ours, with_pyarrow, with_polars], [one_rank(rank) for rank in range(8)]
+
+
+def milliseconds(open_epoch):
+    start = time.perf_counter()
+    for _ in open_epoch():
+        pass
+    return (time.perf_counter() - start) * 1000
+
+
+def run(folder, rows_per_group):
+    print("| Data | Ours | pyarrow loop | Polars loop | Best loop / ours | Slowest rank of 8 |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for data in [embeddings, tokens, tabular]:
+        (columns, *ways), path = data(), Path(folder) / f"{data.__name__}.parquet"
+        table = pa.table(columns)
+        table = table.append_column("id", pa.array(np.arange(len(table))))
+        pq.write_table(table, path, row_group_size=rows_per_group)
+        del table, columns
+        epochs, ranks = contestants(path, *ways)
+        expected = in_order(epochs[0]())
+        for open_epoch in epochs[1:]:
+            torch.testing.assert_close(in_order(open_epoch()), expected, rtol=0, atol=0)
+        del expected
+        rounds = [[milliseconds(epoch) for epoch in epochs + ranks] for _ in range(7)]
+        ours, arrow, polars, *parts = map(statistics.median, zip(*rounds, strict=True))
+        print(
+            f"| {data.__name__} | {ours:.0f} | {arrow:.0f} | {polars:.0f} "
+            f"| {min(arrow, polars) / ours:.1f}x | {max(parts) / ours:.2f} of ours |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows-per-group", type=int, help="by default pyarrow's 1,048,576")
+    parser.add_argument("--folder", help="where to leave the files")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        run(arguments.folder or temporary, arguments.rows_per_group)

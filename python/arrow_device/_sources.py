@@ -1,0 +1,205 @@
+"""What a loader can read. Other libraries are recognised, and never imported."""
+
+import os
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from . import _native
+
+# How many rows another library is asked for at a time.
+_BATCH_ROWS = 2048
+
+
+class MissingFileError(FileNotFoundError, ValueError):
+    """A path has no data. It is a `ValueError` like every other failure of a source."""
+
+
+@dataclass
+class Fragments:
+    """Parts with known row counts, for the native loader."""
+
+    schema: object
+    # The name and the number of rows of each.
+    counts: list[tuple[str, int]]
+    # Given a fragment, a first row, an end and the columns, it yields those rows.
+    read: Callable[[int, int, int, list[str]], Iterable[object]]
+
+
+@dataclass
+class Source:
+    """A source as the native loader takes it."""
+
+    kind: Literal["table", "tables", "files", "fragments", "stream"]
+    # For a stream, the function that opens it.
+    data: Any
+    # Whether DataLoader workers can each read a part of it.
+    is_shared: bool = True
+    is_one_shot: bool = False
+    # The library behind it, if that hangs in a forked process.
+    hangs_after_fork: str | None = None
+
+
+def is_stream(source: object) -> bool:
+    return hasattr(source, "__arrow_c_stream__") or hasattr(source, "__arrow_c_device_stream__")
+
+
+def _is_a(source: object, module: str, name: str) -> bool:
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
+
+
+def find_files(source: object) -> list[str] | None:
+    """The data files that `source` names, or None if it is no path and no list of them."""
+    paths: Any = source if isinstance(source, list | tuple) else [source]
+    if not any(isinstance(path, str | os.PathLike) for path in paths):
+        return None
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise TypeError("a list given as `source` has to hold only paths, or only Arrow data")
+    return _native.find_files([os.path.expanduser(os.fsdecode(path)) for path in paths])
+
+
+def recognise(source: Any, wanted: list[str]) -> Source:
+    """Anything but paths. `wanted` are the columns that are read, or empty for all of them."""
+    if _is_a(source, "datasets", "Dataset"):
+        return Source("fragments", _hugging_face(source))
+    if _is_a(source, "datasets", "DatasetDict"):
+        raise TypeError(f"`source` has several splits; give one of {list(source)}")
+    if _is_a(source, "pyarrow.dataset", "Dataset"):
+        return _dataset(source, wanted)
+    if _is_a(source, "pyarrow.parquet", "ParquetFile"):
+        # Forked workers would share its position in a Python file.
+        return Source("fragments", _parquet_file(source), is_shared=False)
+    if _is_a(source, "polars", "LazyFrame"):
+        query = source.select(_outermost(source.collect_schema().names(), wanted))
+        return _stream(lambda: iter(query.collect_batches()), hangs_after_fork="Polars")
+    if isinstance(source, list | tuple):
+        if not source:
+            raise ValueError("`source` is an empty list; give at least one file, table or batch")
+        return Source("tables", source)
+    # Record batches, and the tables of pyarrow, Polars and pandas.
+    marks = ("__arrow_c_array__", "__arrow_c_device_array__", "num_rows", "height", "iloc")
+    if any(hasattr(type(source), mark) for mark in marks):
+        return Source("table", source)
+    if callable(source) and not is_stream(source):
+        return _stream(source)
+    if is_stream(source) or isinstance(source, Iterator):
+        return _stream(
+            lambda: source,
+            is_one_shot=hasattr(source, "__next__") or hasattr(source, "read_next_batch"),
+            hangs_after_fork="DuckDB" if _is_a(source, "duckdb", "DuckDBPyRelation") else None,
+        )
+    raise TypeError(
+        f"`source` is a {type(source).__name__}; give a path, a table, a dataset, an Arrow stream "
+        "such as a pyarrow.RecordBatchReader, or a function that returns a stream"
+    )
+
+
+def _stream(open_stream: Callable[[], object], **traits: Any) -> Source:
+    return Source("stream", open_stream, is_shared=False, **traits)
+
+
+def _outermost(known: list[str], wanted: list[str]) -> Any:
+    """The columns that are wanted, or hold what is as `a.b`."""
+    kept = set(wanted)
+    for name in kept.difference(known):
+        kept.update(name[:end] for end, letter in enumerate(name) if letter == ".")
+    return [name for name in known if name in kept] or known
+
+
+def _rows(batches: Iterable[Any], start: int, end: int, count: int) -> Iterator[object]:
+    """The rows from `start` to `end` of a fragment that should have `count`."""
+    first = 0
+    for batch in batches:
+        # Rows past the count are passed on, so that the loader reports them.
+        stop = len(batch) if end == count else end - first
+        if first + len(batch) > start:
+            yield batch[max(start - first, 0) : stop]
+        first += len(batch)
+        if count > end <= first:
+            return
+
+
+def _dataset(dataset: Any, wanted: list[str]) -> Source:
+    try:
+        files = list(dataset.get_fragments())
+    except ValueError as error:
+        if type(error) is not ValueError:
+            raise
+        # It has a filter, so nothing tells how many rows a fragment has.
+        columns = _outermost(dataset.schema.names, wanted)
+        return _stream(lambda: dataset.scanner(columns=columns).to_reader())
+
+    def count(file: Any) -> list[tuple[Any, int | None, int]]:
+        try:
+            if hasattr(file, "row_groups"):
+                return [(file, group.id, group.num_rows) for group in file.row_groups]
+            return [(file, None, file.count_rows())]
+        except Exception as error:
+            raise ValueError(f"in {name(file)!r}: the source failed with {error}") from error
+
+    def name(file: Any) -> str:
+        return str(getattr(file, "path", "the dataset"))
+
+    # In an object store, the time goes to waiting for each footer.
+    with ThreadPoolExecutor(16) as pool:
+        parts = [part for parts in pool.map(count, files) for part in parts]
+
+    def read(index: int, start: int, end: int, columns: list[str]) -> Iterator[object]:
+        file, group, rows = parts[index]
+        fragment = file if group is None else file.subset(row_group_ids=[group])
+        batches = fragment.to_batches(
+            dataset.schema, columns=columns, batch_size=_BATCH_ROWS, batch_readahead=1
+        )
+        return _rows(batches, start, end, rows)
+
+    counts = [(name(file), rows) for file, _, rows in parts]
+    return Source("fragments", Fragments(dataset.schema, counts, read))
+
+
+def _parquet_file(file: Any) -> Fragments:
+    groups = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
+    # Its readers share one object, which is not meant for several threads.
+    lock = threading.Lock()
+
+    def batches(index: int, columns: list[str]) -> Iterator[object]:
+        reader = file.iter_batches(_BATCH_ROWS, row_groups=[index], columns=columns)
+        while True:
+            with lock:
+                batch = next(reader, None)
+            if batch is None:
+                return
+            yield batch
+
+    def read(index: int, start: int, end: int, columns: list[str]) -> Iterator[object]:
+        return _rows(batches(index, columns), start, end, groups[index])
+
+    return Fragments(file.schema_arrow, [("the ParquetFile", rows) for rows in groups], read)
+
+
+def _hugging_face(dataset: Any) -> Fragments:
+    if dataset.format["type"] == "custom":
+        raise TypeError(
+            "`source` has a transform, which a loader would not apply; apply it with `map`, or "
+            "drop it with `with_format(None)`"
+        )
+    shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+    rows, size = len(dataset), _BATCH_ROWS // 2
+    views: dict[tuple[str, ...], Any] = {}
+
+    def read(index: int, start: int, end: int, columns: list[str]) -> list[object]:
+        if (key := tuple(columns)) not in views:
+            views[key] = dataset.select_columns(columns).with_format("arrow")
+        # A selection comes as one chunk for each row.
+        return [views[key][index * size + start : index * size + end].combine_chunks()]
+
+    # Two selections of equal size get other names, so that one's state is refused by the other.
+    checksum = 0
+    if (indices := getattr(dataset, "_indices", None)) is not None:
+        checksum = zlib.crc32(indices.column(0).to_numpy().tobytes())
+    name = f"the Dataset's selection {checksum:08x}" if checksum else "the Dataset"
+    counts = [(name, min(size, rows - start)) for start in range(0, rows, size)]
+    return Fragments(dataset.with_format("arrow", columns=shown)[:0].schema, counts, read)

@@ -1,0 +1,176 @@
+//! The record batches of an Arrow IPC file or stream, which `arrow-ipc` decodes and validates.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_buffer::Buffer;
+use arrow_ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
+use arrow_ipc::{MessageHeader, root_as_footer, root_as_message};
+use arrow_schema::{DataType, Field, Fields, SchemaRef};
+
+use super::handle::{Handle, damaged};
+use super::ipc_body::{Message, has_slices, to_size};
+use crate::array::types::child_fields;
+use crate::error::Result;
+use crate::loader::source::fragments::{Wanted, outermost};
+use crate::memory::fork::Lock;
+
+/// A record batch that is not compressed is read about this many bytes at a time.
+const SLICE_BYTES: usize = 512 << 10;
+
+type Dictionaries = Arc<HashMap<i64, ArrayRef>>;
+
+pub(super) struct IpcFile {
+    schema: SchemaRef,
+    batches: Vec<BatchBlock>,
+    dictionaries: Vec<DictionaryBlock>,
+    /// What the first so many of `dictionaries` came to.
+    decoded: Lock<Option<(usize, Dictionaries)>>,
+}
+
+struct BatchBlock {
+    start: u64,
+    rows: usize,
+    /// How many of the file's dictionaries apply.
+    dictionaries: usize,
+}
+
+struct DictionaryBlock {
+    start: u64,
+    len: usize,
+    id: i64,
+    is_delta: bool,
+}
+
+impl IpcFile {
+    fn new(schema: Option<arrow_ipc::Schema<'_>>) -> Result<Self> {
+        let schema = schema.ok_or_else(|| damaged("it has no schema"))?;
+        if !schema.endianness().equals_to_target_endianness() {
+            return Err(damaged("it has another machine's byte order"));
+        }
+        let schema = Arc::new(arrow_ipc::convert::try_fb_to_schema(schema).map_err(damaged)?);
+        Ok(Self { schema, batches: Vec::new(), dictionaries: Vec::new(), decoded: Lock::default() })
+    }
+
+    pub(super) fn read_file(file: &Handle) -> Result<Self> {
+        let end = file.len().saturating_sub(10);
+        let tail = file.read(end, 10)?.try_into().expect("it has ten bytes");
+        let len = read_footer_length(tail).map_err(damaged)?;
+        let footer = file.read(end.wrapping_sub(len as u64), len)?;
+        let footer = root_as_footer(&footer).map_err(damaged)?;
+        let mut index = Self::new(footer.schema())?;
+        for block in [footer.dictionaries(), footer.recordBatches()].into_iter().flatten().flatten() {
+            let message = Message::read(file, block.offset() as u64)?;
+            index.add(&message.ok_or_else(|| damaged("a block is empty"))?)?;
+        }
+        Ok(index)
+    }
+
+    pub(super) fn read_stream(file: &Handle) -> Result<Self> {
+        let first = Message::read(file, 0).map_err(|_| damaged("it starts like neither"))?;
+        let first = first.ok_or_else(|| damaged("it has no schema"))?;
+        let (mut index, mut next) = (Self::new(first.header().header_as_schema())?, first.body.end);
+        // The format lets a stream end without its marker.
+        while next < file.len()
+            && let Some(message) = Message::read(file, next)?
+        {
+            index.add(&message)?;
+            next = message.body.end;
+        }
+        Ok(index)
+    }
+
+    fn add(&mut self, message: &Message) -> Result<()> {
+        let (header, start) = (message.header(), message.start);
+        if let Some(batch) = header.header_as_record_batch() {
+            let (rows, dictionaries) = (to_size(batch.length())?, self.dictionaries.len());
+            self.batches.push(BatchBlock { start, rows, dictionaries });
+        } else if let Some(values) = header.header_as_dictionary_batch() {
+            let (len, id, is_delta) = (to_size(header.bodyLength())?, values.id(), values.isDelta());
+            self.dictionaries.push(DictionaryBlock { start, len, id, is_delta });
+        } else if header.header_type() != MessageHeader::NONE {
+            return Err(damaged(format!("it has a {:?} among its batches", header.header_type())));
+        }
+        Ok(())
+    }
+
+    pub(super) fn fields(&self) -> &Fields {
+        self.schema.fields()
+    }
+
+    pub(super) fn row_counts(&self) -> Vec<usize> {
+        self.batches.iter().map(|batch| batch.rows).collect()
+    }
+
+    pub(super) fn memory_size(&self) -> usize {
+        let dictionaries = self.dictionaries.iter().map(|block| block.len);
+        dictionaries.fold(size_of_val(&self.batches[..]), usize::saturating_add)
+    }
+
+    /// The values of the `columns`' dictionaries after the file's first `count` blocks of them.
+    fn dictionaries(&self, file: &Handle, count: usize, columns: &[usize]) -> Result<Dictionaries> {
+        /// Also tells whether one dictionary lies inside another.
+        fn list_ids(field: &Field, ids: &mut HashSet<i64>, is_inside: bool) -> bool {
+            #[allow(deprecated, reason = "arrow-ipc finds a dictionary by it")]
+            ids.extend(field.dict_id());
+            let (data_type, is_one) = match field.data_type() {
+                DataType::Dictionary(_, values) => (&**values, true),
+                other => (other, false),
+            };
+            let children = child_fields(data_type).into_iter();
+            children.fold(is_one && is_inside, |any, it| list_ids(it, ids, is_one || is_inside) | any)
+        }
+        if let Some((_, known)) = self.decoded.with(|it| it.clone()).filter(|it| it.0 == count) {
+            return Ok(known);
+        }
+        let (mut ids, mut blocks, mut values) = (HashSet::new(), Vec::new(), HashMap::new());
+        let is_nested =
+            columns.iter().fold(false, |any, &it| list_ids(&self.fields()[it], &mut ids, false) | any);
+        // What a later block replaces is not read, unless an outer dictionary may refer to it.
+        for block in self.dictionaries[..count].iter().rev() {
+            blocks.extend(ids.contains(&block.id).then_some(block));
+            if !block.is_delta && !is_nested {
+                ids.remove(&block.id);
+            }
+        }
+        for block in blocks.into_iter().rev() {
+            let message = Message::read_again(file, block.start)?;
+            let (header, body) = (message.header(), file.read(message.body.start, block.len)?);
+            let batch = header.header_as_dictionary_batch().ok_or_else(|| damaged("it has changed"))?;
+            read_dictionary(&Buffer::from_vec(body), batch, &self.schema, &mut values, &header.version())
+                .map_err(damaged)?;
+        }
+        let values = Arc::new(values);
+        self.decoded.with(|decoded| decoded.replace((count, Arc::clone(&values))));
+        Ok(values)
+    }
+
+    pub(super) fn record_batch(
+        &self,
+        file: Arc<Handle>,
+        index: usize,
+        Wanted { rows, paths, .. }: &Wanted<'_>,
+    ) -> Result<Box<dyn Iterator<Item = Result<RecordBatch>> + Send>> {
+        let (block, schema) = (&self.batches[index], Arc::clone(&self.schema));
+        let columns = outermost(self.fields(), paths)?;
+        let dictionaries = self.dictionaries(&file, block.dictionaries, &columns)?;
+        let message = Message::read_again(&file, block.start)?;
+        let is_sliced = !message.is_compressed()
+            && columns.iter().all(|&column| has_slices(self.fields()[column].data_type()));
+        let bytes = message.size_of(&file, self.fields(), &columns)?;
+        let decode = move |rows: Option<Range<usize>>| {
+            let (header, body) = message.select(&file, schema.fields(), &columns, rows)?;
+            let header = root_as_message(&header).map_err(damaged)?;
+            let batch = header.header_as_record_batch().ok_or_else(|| damaged("it has changed"))?;
+            let (schema, version) = (Arc::clone(&schema), header.version());
+            read_record_batch(&body, batch, schema, &dictionaries, Some(&columns), &version).map_err(damaged)
+        };
+        if !is_sliced {
+            return Ok(Box::new([Ok(decode(None)?.slice(rows.start, rows.len()))].into_iter()));
+        }
+        let (step, end) = (block.rows.div_ceil(bytes.div_ceil(SLICE_BYTES).max(1)), rows.end);
+        Ok(Box::new(rows.clone().step_by(step).map(move |it| decode(Some(it..end.min(it + step))))))
+    }
+}

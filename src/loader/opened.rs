@@ -1,0 +1,218 @@
+//! Making one batch from rows that are in memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::ArrayRef;
+use arrow_schema::FieldRef;
+
+use super::carry::Carried;
+use super::output::{Form, Output};
+use crate::array::gather::Span;
+use crate::column::{ArrowOptions, Chunks, ColumnKind, Padder, Pick, Reader, Rows, Selection};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::layout::overlaps;
+use crate::memory::{Allocator, Request, scope};
+use crate::table::Order;
+use crate::table::matrix::Matrix;
+use crate::tensor::{CopyPolicy, Options, Tensor};
+
+/// One entry of a batch.
+pub(crate) enum Value {
+    Tensor(Tensor),
+    Arrow(FieldRef, ArrayRef),
+}
+
+/// Where some chunks lie. None is empty.
+#[derive(Clone)]
+pub(super) struct Places {
+    /// The first row of each chunk, and then the end of the last.
+    starts: Vec<usize>,
+    /// The first row of each chunk in the source.
+    source_rows: Vec<usize>,
+}
+
+impl Default for Places {
+    fn default() -> Self {
+        Self { starts: vec![0], source_rows: Vec::new() }
+    }
+}
+
+impl Places {
+    pub(super) fn start(&self) -> usize {
+        self.starts[0]
+    }
+
+    pub(super) fn end(&self) -> usize {
+        self.starts[self.source_rows.len()]
+    }
+
+    /// Adds a chunk that goes up to `end`, unless it is empty.
+    pub(super) fn push(&mut self, end: usize, source_row: usize) {
+        if end > self.end() {
+            self.starts.push(end);
+            self.source_rows.push(source_row);
+        }
+    }
+
+    /// Forgets the chunks that end by `row`, and returns their number.
+    pub(super) fn drop_before(&mut self, row: usize) -> usize {
+        let count = self.starts[1..].partition_point(|&end| end <= row);
+        self.starts.drain(..count);
+        self.source_rows.drain(..count);
+        count
+    }
+
+    pub(super) fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = Span> {
+        overlaps(&self.starts, rows)
+    }
+
+    /// The `parts` alone, counted from 0.
+    pub(super) fn select(&self, parts: &[Span]) -> Self {
+        let mut places = Self::default();
+        for (chunk, rows) in parts {
+            places.push(places.end() + rows.len(), self.source_rows[*chunk] + rows.start);
+        }
+        places
+    }
+
+    /// Appends a pick for each of `rows`.
+    pub(super) fn pick(&self, rows: Range<usize>, picks: &mut Vec<Pick>) {
+        for (chunk, rows) in self.parts(rows) {
+            picks.extend(rows.map(|row| Pick { chunk, row }));
+        }
+    }
+
+    /// Where the source has `row`, if it is among these.
+    pub(super) fn source_row(&self, row: usize) -> Option<usize> {
+        let (chunk, rows) = self.parts(row..row + 1).next().filter(|_| row >= self.start())?;
+        Some(self.source_rows[chunk] + rows.start)
+    }
+}
+
+/// Some rows, from which batches can be made.
+pub(super) struct Opened {
+    builders: Vec<OutputBuilder>,
+    places: Places,
+}
+
+impl Opened {
+    /// With `scratch`, the rows are prepared to be read in a random order.
+    pub(super) fn new(
+        mut builders: Vec<OutputBuilder>,
+        places: Places,
+        scratch: Option<&Arc<dyn Allocator>>,
+    ) -> Self {
+        if let Some(scratch) = scratch {
+            builders.iter_mut().for_each(|builder| builder.join_columns(&places.starts, scratch));
+        }
+        Self { builders, places }
+    }
+
+    pub(super) fn places(&self) -> &Places {
+        &self.places
+    }
+
+    /// One value for each of the assembler's names.
+    pub(super) fn make(&self, rows: &Selection<'_>, options: &Options) -> Result<Vec<Value>> {
+        let mut values = Vec::with_capacity(self.builders.len());
+        for builder in &self.builders {
+            match builder {
+                OutputBuilder::Column(column) => {
+                    values.push(Value::Tensor(column.to_tensor(rows.clone(), options)?))
+                }
+                OutputBuilder::Padded(padder, masked) => {
+                    let (padded, mask) = padder.pad(rows.clone(), *masked, options)?;
+                    values.extend([padded].into_iter().chain(mask).map(Value::Tensor));
+                }
+                OutputBuilder::Matrix(matrix) => {
+                    let matrix = matrix.to_tensor(rows.clone(), Order::RowMajor, options)?;
+                    values.push(Value::Tensor(matrix))
+                }
+                OutputBuilder::Arrow(carried) => {
+                    let shared = options.copy != CopyPolicy::Always;
+                    let (field, array) = carried.take(&self.spans(rows), shared)?;
+                    values.push(Value::Arrow(field, array))
+                }
+                OutputBuilder::RowIndex(dtype) => {
+                    values.push(Value::Tensor(self.source_rows(rows, *dtype, options)?))
+                }
+            }
+        }
+        Ok(values)
+    }
+
+    fn spans(&self, rows: &Selection<'_>) -> Vec<Span> {
+        match rows {
+            Selection::Range(rows) => self.places.parts(rows.clone()).collect(),
+            Selection::Picks(picks) => {
+                picks.iter().map(|&Pick { chunk, row }| (chunk, row..row + 1)).collect()
+            }
+        }
+    }
+
+    fn source_rows(&self, rows: &Selection<'_>, dtype: DType, options: &Options) -> Result<Tensor> {
+        let (shape, firsts) = ([rows.len()], &self.places.source_rows);
+        let request = Request::new(&shape, DType::I64, Device::Cpu)?;
+        let indices = scope::allocate(&request, options.allocator.as_ref(), None)?.fill(|out| {
+            for (chunk, rows) in self.spans(rows) {
+                out.extend(rows.map(|row| ((firsts[chunk] + row) as i64).to_ne_bytes()));
+            }
+            Ok::<_, Error>(())
+        })?;
+        let cast = options.clone().dtype(dtype).copy(CopyPolicy::IfNeeded);
+        Tensor::row_major(indices, DType::I64, &shape)?.contiguous_with(&cast)
+    }
+}
+
+/// One output, ready to be read.
+pub(super) enum OutputBuilder {
+    Column(Box<Reader>),
+    /// And whether it has a mask.
+    Padded(Box<Padder>, bool),
+    Matrix(Matrix),
+    Arrow(Carried),
+    RowIndex(DType),
+}
+
+/// The largest matrix that is made whole to be shuffled.
+const MOST_JOINED: usize = 1 << 30;
+
+impl OutputBuilder {
+    /// For an output that is a tensor.
+    pub(super) fn new(output: &Output, mut columns: Vec<Chunks>) -> Result<Self> {
+        let options = &output.options;
+        Ok(match output.form {
+            Form::Padded(_, padding) => Self::Padded(
+                Padder::new(columns.remove(0), padding, options)?.into(),
+                output.mask_name().is_some(),
+            ),
+            Form::Matrix(_) => Self::Matrix(Matrix::new(columns, options)?),
+            Form::RowIndex => Self::RowIndex(options.dtype.unwrap_or(DType::I64)),
+            _ => Self::Column(Reader::new(columns.remove(0), options)?.into()),
+        })
+    }
+
+    /// A scattered row of many columns costs a cache miss for each. Making the whole matrix first
+    /// is many times cheaper, where there is room. If that fails, the batches report why in turn.
+    fn join_columns(&mut self, starts: &[usize], scratch: &Arc<dyn Allocator>) {
+        let (Self::Matrix(matrix), rows) = (&*self, starts[starts.len() - 1]) else { return };
+        if matrix.num_columns() < 4 || matrix.row_bytes().saturating_mul(rows) > MOST_JOINED {
+            return;
+        }
+        let join = || {
+            let options = &Options::new().allocator(Arc::clone(scratch));
+            let whole = matrix.to_tensor(Selection::Range(0..rows), Order::RowMajor, options)?;
+            let lists = ArrowOptions::new().kind(ColumnKind::FixedSizeList).bool8(true);
+            let array = whole.to_device_array("", &lists)?;
+            // The same chunks as the other outputs', so that the same picks serve.
+            let pieces = starts.windows(2).map(|chunk| Ok(array.slice(chunk[0]..chunk[1])?.into()));
+            Reader::new(Chunks::collect(array.field(), pieces, Rows::Uniform, options)?, options)
+        };
+        if let Ok(column) = scope::with_allocator(None, join) {
+            *self = Self::Column(column.into());
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! What each batch holds.
+
+use crate::column::PadOptions;
+use crate::dtype::{DType, Scalar};
+use crate::error::{Error, Result};
+use crate::tensor::Options;
+
+/// One named tensor or Arrow array of each batch.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Output {
+    pub(super) name: String,
+    pub(super) form: Form,
+    pub(crate) options: Options,
+    /// A padded output's mask: its own name, or none at all. By default it follows the output's.
+    mask: Option<Option<String>>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Form {
+    Column(String),
+    Padded(String, PadOptions),
+    Matrix(Vec<String>),
+    Arrow(String),
+    RowIndex,
+}
+
+impl Output {
+    fn new(name: String, form: Form) -> Self {
+        Self { name, form, options: Options::new(), mask: None }
+    }
+
+    /// A column under its own name, as [`Column::to_tensor`](crate::Column::to_tensor) gives it.
+    pub fn column(name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self::new(name.clone(), Form::Column(name))
+    }
+
+    /// A ragged column, as [`Column::pad`](crate::Column::pad) gives it. The mask comes under the
+    /// output's name followed by `_mask`. Without a length, each batch has its longest row's.
+    pub fn padded(name: impl Into<String>, padding: PadOptions) -> Self {
+        let name = name.into();
+        Self::new(name.clone(), Form::Padded(name, padding))
+    }
+
+    /// Several columns as one row-major matrix, as [`Table::to_matrix`](crate::Table::to_matrix)
+    /// gives it. To shuffle four or more columns quickly, the loader keeps a copy of the table's or
+    /// window's whole matrix, if that is at most 1 GiB.
+    pub fn matrix(
+        name: impl Into<String>,
+        columns: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        Self::new(name.into(), Form::Matrix(columns.into_iter().map(Into::into).collect()))
+    }
+
+    /// A column of any type as an Arrow array on the host, for
+    /// [`Epoch::with_arrow`](super::Epoch::with_arrow). It has the first batch's or file's type, to
+    /// which other kinds of string, binary and list are converted. It takes no `dtype`, `fill` or shape.
+    ///
+    /// ```
+    /// use arrow_device::loader::{LoaderOptions, Output};
+    ///
+    /// let options = LoaderOptions::new(32).output(Output::column("x")).output(Output::arrow("url"));
+    /// ```
+    pub fn arrow(name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self::new(name.clone(), Form::Arrow(name))
+    }
+
+    /// Each row's place in the source as an `i64`, counted through all its files or batches.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::RecordBatch;
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
+    /// use arrow_device::Tensor;
+    ///
+    /// let batch = RecordBatch::try_from_iter([("x", Tensor::from(vec![0_u8; 4]).into_arrow("x")?.1)])?;
+    /// let options = LoaderOptions::new(2).shard(1, 2).output(Output::row_index("row"));
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["row"].as_slice::<i64>()?, [2, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn row_index(name: impl Into<String>) -> Self {
+        Self::new(name.into(), Form::RowIndex)
+    }
+
+    /// Yields it under another name.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Yields a padded output's mask under this name, or with `None` leaves it out.
+    ///
+    /// ```
+    /// use arrow_device::PadOptions;
+    /// use arrow_device::loader::Output;
+    ///
+    /// let tokens = Output::padded("input_ids", PadOptions::new()).mask(Some("attention_mask"));
+    /// let labels = Output::padded("labels", PadOptions::new()).fill(-100).mask(None);
+    /// ```
+    pub fn mask(self, name: Option<&str>) -> Self {
+        Self { mask: Some(name.map(String::from)), ..self }
+    }
+
+    pub(super) fn mask_name(&self) -> Option<String> {
+        let name = self.mask.clone().unwrap_or_else(|| Some(format!("{}_mask", self.name)));
+        name.filter(|_| matches!(self.form, Form::Padded(..)))
+    }
+
+    /// Refuses the options that its form has no use for.
+    pub(super) fn check(&self) -> Result<()> {
+        let Options { dtype, fill, row_shape, stored, .. } = &self.options;
+        let reads_values = fill.is_some() || row_shape.is_some() || stored.is_some();
+        let refused = match self.form {
+            Form::Matrix(_) => return self.options.check_for_matrix(),
+            Form::Arrow(_) if reads_values || dtype.is_some() => "stays as it is stored",
+            Form::RowIndex if reads_values => "reads no column",
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(format!(
+            "the output {:?} {refused}; leave out its options for a column's values",
+            self.name
+        )))
+    }
+
+    /// The names of the columns that it reads.
+    pub(crate) fn columns(&self) -> &[String] {
+        match &self.form {
+            Form::Column(column) | Form::Padded(column, _) | Form::Arrow(column) => {
+                std::slice::from_ref(column)
+            }
+            Form::Matrix(columns) => columns,
+            Form::RowIndex => &[],
+        }
+    }
+
+    /// See [`Options::stored`].
+    ///
+    /// ```
+    /// use arrow_device::DType;
+    /// use arrow_device::loader::Output;
+    ///
+    /// let pixels = Output::column("bytes").stored(DType::U8).row_shape(&[32, 32, 3]);
+    /// ```
+    pub fn stored(self, dtype: DType) -> Self {
+        Self { options: self.options.stored(dtype), ..self }
+    }
+
+    /// See [`Options::dtype`].
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { options: self.options.dtype(dtype), ..self }
+    }
+
+    /// See [`Options::fill`].
+    pub fn fill(self, fill: impl Into<Scalar>) -> Self {
+        Self { options: self.options.fill(fill), ..self }
+    }
+
+    /// See [`Options::row_shape`]. A stream needs it if a whole window of rows does not tell it.
+    ///
+    /// ```
+    /// use arrow_device::loader::Output;
+    ///
+    /// let embedding = Output::column("embedding").row_shape(&[384]).fill(0);
+    /// ```
+    pub fn row_shape<L: Copy + Into<Option<usize>>>(self, shape: &[L]) -> Self {
+        Self { options: self.options.row_shape(shape), ..self }
+    }
+}

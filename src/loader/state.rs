@@ -1,0 +1,130 @@
+//! A position in a run of epochs, as JSON. This is a stored format.
+
+use serde_json::{Map, Value, json};
+
+use super::options::LoaderOptions;
+use super::source::fragments::Fragment;
+use crate::error::{Error, Result};
+
+const FORMAT: u64 = 1;
+
+/// The next step to take.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Position {
+    pub(crate) seed: u64,
+    pub(crate) epoch: u64,
+    pub(crate) step: usize,
+}
+
+/// The kinds of source, which order their rows differently.
+pub(super) enum Kind<'a> {
+    Table,
+    Fragments(&'a [Fragment]),
+    Stream,
+}
+
+/// Whatever else the order depends on, in the order in which a difference is reported. A null stands
+/// for something that is unknown or has no effect.
+pub(super) struct Identity(Vec<(&'static str, Value)>);
+
+impl Identity {
+    pub(super) fn new(kind: Kind<'_>, rows: Option<usize>, options: &LoaderOptions) -> Self {
+        let (source, fragments) = match kind {
+            Kind::Table => ("table", None),
+            Kind::Fragments(all) => ("fragments", Some(all)),
+            Kind::Stream => ("stream", None),
+        };
+        let fragments = fragments.map(|all| all.iter().filter(|it| it.rows > 0).collect::<Vec<_>>());
+        let counts = |all: &Vec<&Fragment>| hash(all.iter().flat_map(|it| (it.rows as u64).to_le_bytes()));
+        let is_windowed = options.shuffle && !matches!(kind, Kind::Table);
+        Self(vec![
+            ("source", source.into()),
+            ("rows", rows.into()),
+            ("fragments", fragments.as_ref().map(Vec::len).into()),
+            ("row_counts", fragments.as_ref().map(counts).into()),
+            ("names", fragments.as_deref().map(hash_names).into()),
+            ("shuffle", options.shuffle.into()),
+            ("splits", options.runs().into()),
+            ("rows_per_step", options.batch_size.saturating_mul(options.world_size).into()),
+            ("window", is_windowed.then_some(options.window).into()),
+            ("even", options.even.into()),
+            ("drop_last", options.drop_last.into()),
+        ])
+    }
+
+    pub(super) fn write(&self, Position { seed, epoch, step }: Position) -> String {
+        let mut state = json!({ "format": FORMAT, "seed": seed, "epoch": epoch, "step": step });
+        self.0.iter().for_each(|(key, value)| state[key] = value.clone());
+        state.to_string()
+    }
+
+    /// The position in `state`, if it was taken from the same order. That includes the `seed`, if one
+    /// was chosen and has an effect.
+    pub(super) fn read(&self, state: &str, seed: Option<u64>) -> Result<Position> {
+        let malformed = |reason: String| {
+            Error::invalid(format!("this is not a loader's state: {reason}; load one as it was saved"))
+        };
+        let state: Map<String, Value> =
+            serde_json::from_str(state).map_err(|error| malformed(error.to_string()))?;
+        let entry = |key| state.get(key).ok_or_else(|| malformed(format!("it has no {key:?}")));
+        let number = |key| {
+            entry(key)?.as_u64().ok_or_else(|| malformed(format!("its {key:?} is not a count")))
+        };
+        match number("format")? {
+            FORMAT => {}
+            format => {
+                return Err(Error::invalid(format!(
+                    "this state has the format {format}; upgrade arrow-device to read it"
+                )));
+            }
+        }
+        for (key, own) in self.0.iter().chain(&[("seed", seed.into())]) {
+            let stored = entry(key)?;
+            let may_be_null = matches!(*key, "rows" | "names" | "seed");
+            if stored != own && !(may_be_null && (stored.is_null() || own.is_null())) {
+                return Err(difference(key, stored, own));
+            }
+        }
+        let step = usize::try_from(number("step")?).map_err(|error| malformed(error.to_string()))?;
+        Ok(Position { seed: number("seed")?, epoch: number("epoch")?, step })
+    }
+}
+
+fn difference(key: &str, stored: &Value, own: &Value) -> Error {
+    const DATA: &str = "resume on the data that it was taken from, or start a new epoch without it";
+    let values = format!("{stored}, and this loader has {own}");
+    Error::invalid(match key {
+        "source" => format!("the state's source is a {values}; {DATA}"),
+        "rows" | "fragments" => format!("the state's number of {key} is {values}; {DATA}"),
+        "row_counts" => format!("the state's files or fragments have other row counts; {DATA}"),
+        "names" => format!(
+            "the state's files or fragments have other names, or another order; {DATA}. If they were only renamed, set its \"names\" to null"
+        ),
+        "splits" => format!(
+            "the state's `splits`, which is the `world_size` unless given, is {values}; give `splits` as {stored}, or for a stream that `world_size`"
+        ),
+        "rows_per_step" => {
+            format!("the state's `batch_size * world_size` is {values}; choose a `batch_size` to match")
+        }
+        _ => format!("the state's `{key}` is {values}; give the loader the same"),
+    })
+}
+
+/// Leaves out the folders that all names start with, so that data can be moved.
+fn hash_names(fragments: &[&Fragment]) -> String {
+    let is_separator = |byte: &u8| matches!(byte, b'/' | b'\\');
+    let mut names: Vec<&[u8]> = fragments.iter().map(|fragment| fragment.name.as_bytes()).collect();
+    names.dedup();
+    let common = names.iter().copied().reduce(|common, name| {
+        &common[..common.iter().zip(name).take_while(|(a, b)| a == b).count()]
+    });
+    let skipped = common.unwrap_or_default().iter().rposition(is_separator).map_or(0, |at| at + 1);
+    let bytes = names.iter().flat_map(|name| name[skipped..].iter().chain(&[0]));
+    hash(bytes.map(|byte| if is_separator(byte) { b'/' } else { *byte }))
+}
+
+/// FNV-1a, as text because some readers of JSON round large numbers.
+fn hash(bytes: impl Iterator<Item = u8>) -> String {
+    let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", bytes.fold(0xcbf2_9ce4_8422_2325, mix))
+}

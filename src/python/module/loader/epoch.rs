@@ -1,0 +1,179 @@
+//! One epoch, as a Python iterator.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::errors::explain;
+use crate::array::DeviceArray;
+use crate::loader::Epoch;
+use crate::loader::epoch::Progress;
+use crate::loader::opened::Value;
+use crate::loader::prepared::Prepared;
+use crate::loader::state::Position;
+use crate::python::array::PyArray;
+use crate::python::feed::FeedState;
+use crate::python::{lock, run};
+
+#[pyclass(name = "Epoch", module = "arrow_device._native", weakref)]
+pub(in crate::python::module) struct PyEpoch {
+    /// Reached only through `&mut`. The mutex is there to be `Sync`.
+    stage: Mutex<Stage>,
+    feed: Option<Arc<FeedState>>,
+    process: u32,
+}
+
+enum Stage {
+    Prepared(Box<Prepared>),
+    Started(Epoch),
+    Closed,
+}
+
+/// How far an epoch has been taken, without a hold on its thread.
+#[pyclass(name = "Progress", module = "arrow_device._native", frozen)]
+pub(in crate::python::module) struct PyProgress(Arc<Progress>);
+
+#[pymethods]
+impl PyProgress {
+    /// The seed, the epoch and the next step. With `rolls_over`, the end of one epoch is the start of
+    /// the next.
+    fn position(&self, rolls_over: bool) -> (u64, u64, usize) {
+        let Position { seed, epoch, step } =
+            if rolls_over { self.0.position() } else { self.0.in_epoch() };
+        (seed, epoch, step)
+    }
+}
+
+/// Threads that were told to stop and may still be inside Python code, each with its process.
+static STOPPING: Mutex<Vec<(u32, JoinHandle<()>)>> = Mutex::new(Vec::new());
+
+impl PyEpoch {
+    pub(super) fn new(prepared: Prepared, feed: Option<Arc<FeedState>>) -> Self {
+        Self { stage: Mutex::new(Stage::Prepared(prepared.into())), feed, process: std::process::id() }
+    }
+
+    fn stage(&mut self) -> &mut Stage {
+        self.stage.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn next<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        if self.process != std::process::id() {
+            return Err(PyRuntimeError::new_err(
+                "this epoch was started before a fork; iterate over the loader again",
+            ));
+        }
+        while let Stage::Started(epoch) = self.stage.get_mut().unwrap_or_else(PoisonError::into_inner) {
+            let next = run(py, || Ok(epoch.poll(Duration::from_millis(50))))?;
+            if let Some(interrupt) = self.feed.as_ref().and_then(|feed| feed.take_interrupt()) {
+                self.close();
+                return Err(interrupt);
+            }
+            match next {
+                Poll::Ready(None) => break,
+                Poll::Ready(Some(values)) => {
+                    let values = values.map_err(|error| explain(py, error))?;
+                    return to_dict(py, &epoch.names, values).map(Some);
+                }
+                Poll::Pending => py.check_signals().inspect_err(|_| self.close())?,
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn to_dict<'py>(py: Python<'py>, names: &[String], values: Vec<Value>) -> PyResult<Bound<'py, PyDict>> {
+    let batch = PyDict::new(py);
+    for (name, value) in names.iter().zip(values) {
+        match value {
+            Value::Tensor(tensor) => batch.set_item(name, tensor)?,
+            Value::Arrow(field, array) => {
+                batch.set_item(name, PyArray(DeviceArray::from_arrow(field, array)?))?
+            }
+        }
+    }
+    Ok(batch)
+}
+
+#[pymethods]
+impl PyEpoch {
+    /// Takes `step`, and every `stride`th after it.
+    fn start(&mut self, seed: u64, epoch: u64, step: usize, stride: std::num::NonZero<usize>) -> PyResult<PyProgress> {
+        let prepared = match std::mem::replace(self.stage(), Stage::Closed) {
+            Stage::Prepared(prepared) => prepared,
+            other => {
+                *self.stage() = other;
+                return Err(PyValueError::new_err(
+                    "the stream has been read; give a function that opens one for each epoch",
+                ));
+            }
+        };
+        let epoch = prepared.start(Position { seed, epoch, step }, stride.get())?;
+        let progress = PyProgress(Arc::clone(&epoch.progress));
+        (*self.stage(), self.process) = (Stage::Started(epoch), std::process::id());
+        Ok(progress)
+    }
+
+    fn __iter__(slf: Bound<'_, Self>) -> Bound<'_, Self> {
+        slf
+    }
+
+    fn __next__<'py>(slf: &Bound<'py, Self>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let busy = |_| {
+            PyRuntimeError::new_err(
+                "another thread is reading this epoch; take turns under a lock, or give each thread a loader with its own `rank`",
+            )
+        };
+        slf.try_borrow_mut().map_err(busy)?.next(slf.py())
+    }
+
+    /// A source often refers to the object that holds its epoch.
+    fn __traverse__(&self, visit: pyo3::PyVisit<'_>) -> Result<(), pyo3::PyTraverseError> {
+        self.feed.as_ref().map_or(Ok(()), |feed| feed.traverse(&visit))
+    }
+
+    fn __clear__(&mut self) {
+        self.close();
+    }
+
+    /// Stops the background thread without waiting for it.
+    fn close(&mut self) {
+        let (process, stage) = (self.process, std::mem::replace(self.stage(), Stage::Closed));
+        if process != std::process::id() {
+            // Its thread and its channel's locks are the parent's.
+            return std::mem::forget(stage);
+        }
+        // This may release the source, whose threads may need the GIL.
+        let stop = || if let Stage::Started(mut epoch) = { stage } { epoch.stop() } else { None };
+        let thread = Python::try_attach(|py| py.detach(stop)).flatten();
+        Python::try_attach(|py| self.feed.take().map(|feed| feed.clear(py)));
+        let mut stopping = lock(&STOPPING);
+        stopping.extract_if(.., |(owner, _)| *owner != process).for_each(std::mem::forget);
+        stopping.retain(|(_, thread)| !thread.is_finished());
+        stopping.extend(thread.map(|thread| (process, thread)));
+    }
+}
+
+impl Drop for PyEpoch {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// Gives stopped threads up to two seconds to leave Python code, before the interpreter ends.
+#[pyfunction]
+pub(in crate::python::module) fn wait_for_loaders(py: Python<'_>) {
+    let deadline = Instant::now() + Duration::from_secs(2);
+    let running = || {
+        lock(&STOPPING)
+            .iter()
+            .any(|(process, thread)| *process == std::process::id() && !thread.is_finished())
+    };
+    while running() && Instant::now() < deadline {
+        py.detach(|| std::thread::sleep(Duration::from_millis(2)));
+    }
+}

@@ -1,0 +1,113 @@
+//! The native half of the Python `Loader`.
+
+mod epoch;
+mod errors;
+mod settings;
+mod sources;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use pyo3::types::PyIterator;
+
+pub(super) use self::epoch::{PyEpoch, PyProgress, wait_for_loaders};
+use self::errors::explain;
+use crate::loader::state::Position;
+use crate::loader::{Loader, files};
+use crate::memory::{Allocator, Pool, scope};
+use crate::python::source::Source;
+use crate::python::{POOL, lock, run};
+use crate::{Device, Error};
+
+/// All loaders for a device share its pool, so that one cap holds and `release_memory` reaches it.
+static DEVICE_POOLS: Mutex<Vec<(Device, Arc<Pool>)>> = Mutex::new(Vec::new());
+
+fn pool(device: Device) -> Result<Arc<dyn Allocator>, Error> {
+    if device == Device::Cpu {
+        return Ok(POOL.clone());
+    }
+    let (new, mut pools) = (Arc::new(scope::result_pool(device)?), lock(&DEVICE_POOLS));
+    if let Some((_, pool)) = pools.iter().find(|(own, _)| *own == device) {
+        return Ok(pool.clone());
+    }
+    pools.push((device, new.clone()));
+    Ok(new)
+}
+
+pub(super) fn trim_device_pools() {
+    let pools = lock(&DEVICE_POOLS).clone();
+    pools.iter().for_each(|(_, pool)| pool.trim(0));
+}
+
+#[pyclass(name = "Loader", module = "arrow_device._native")]
+pub(super) struct PyLoader {
+    loader: Mutex<Loader>,
+    /// The columns that the outputs read, unless that is all of them.
+    wanted: Option<Vec<String>>,
+}
+
+#[pymethods]
+impl PyLoader {
+    /// `kind` says what `source` is: a table, a list of tables, a list of files, fragments, or nothing
+    /// yet for a stream.
+    #[new]
+    fn new(kind: &str, source: &Bound<'_, PyAny>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (py, options) = (source.py(), settings::options(settings)?);
+        let wanted = options.columns();
+        let loader = match kind {
+            "table" => {
+                let table = Source::with_columns(source, wanted.as_deref())?;
+                run(py, || Ok(Loader::from_table(table.read()?.into_table()?, options)))?
+            }
+            "tables" => {
+                let rest = source.get_item(pyo3::types::PySlice::new(py, 1, isize::MAX, 1))?.try_iter()?;
+                let (stream, _) = sources::open(&source.get_item(0)?, Some(rest), wanted.as_deref())?;
+                run(py, || Ok(Loader::from_collected(stream, options)))?
+            }
+            "files" => {
+                let paths: Vec<PathBuf> = source.extract()?;
+                let catalog = || files::catalog(paths, wanted.clone());
+                run(py, || Ok(catalog().and_then(|it| Loader::from_catalog(it, options))))?
+            }
+            "fragments" => Loader::from_catalog(sources::catalog(source)?, options),
+            _ => Loader::from_streams(|| Err(Error::invalid("each epoch is given its stream")), options),
+        };
+        let loader = loader.and_then(|loader| loader.with_pools(pool));
+        Ok(Self { loader: Mutex::new(loader.map_err(|error| explain(py, error))?), wanted })
+    }
+
+    fn batches(&self) -> Option<usize> {
+        lock(&self.loader).num_batches()
+    }
+
+    /// The fewest and the most batches that any rank has.
+    fn extremes(&self) -> Option<[usize; 2]> {
+        lock(&self.loader).extremes()
+    }
+
+    fn write_state(&self, seed: u64, epoch: u64, step: usize) -> String {
+        lock(&self.loader).write_state(Position { seed, epoch, step })
+    }
+
+    /// The seed, the epoch, the step, and whether no rank has a step left.
+    fn read_state(&self, state: &str) -> PyResult<(u64, u64, usize, bool)> {
+        let (Position { seed, epoch, step }, is_finished) = lock(&self.loader).read_state(state)?;
+        Ok((seed, epoch, step, is_finished))
+    }
+
+    /// An epoch that has yet to be started. With `rest`, `stream` is the first item of that iterator.
+    fn prepare(&self, stream: Option<Bound<'_, PyAny>>, rest: Option<Bound<'_, PyIterator>>) -> PyResult<PyEpoch> {
+        let open = |stream| sources::open(&stream, rest, self.wanted.as_deref());
+        let (stream, feed) = stream.map(open).transpose()?.unzip();
+        Ok(PyEpoch::new(lock(&self.loader).prepare(stream)?, feed.flatten()))
+    }
+}
+
+/// The data files among paths, folders and globs.
+#[pyfunction]
+pub(super) fn find_files(py: Python<'_>, paths: Vec<PathBuf>) -> PyResult<Vec<OsString>> {
+    let found = run(py, || Ok(files::find(paths)))?.map_err(|error| explain(py, error))?;
+    Ok(found.into_iter().map(PathBuf::into_os_string).collect())
+}
