@@ -159,3 +159,41 @@ fn a_loaders_peak_is_set_by_its_window_and_not_by_its_source() {
     let (short, long) = (peak(20), peak(200));
     assert!(long < short + short / 8 && long < 6000 * 256, "{short} and {long}");
 }
+
+#[cfg(feature = "files")]
+#[test]
+fn a_loaders_peak_is_set_by_its_window_even_in_one_huge_row_group() {
+    use arrow_device::loader::{Loader, LoaderOptions};
+    let (_turn, folder) = (alone(), tempfile::tempdir().unwrap());
+    let peak = |rows: usize, is_parquet: bool| {
+        let (path, batch) = (
+            folder.path().join("data"),
+            common::batch([arange(&[rows, 256]).into_arrow("x").unwrap()]),
+        );
+        let file = std::fs::File::create(&path).unwrap();
+        if is_parquet {
+            let plain = parquet::file::properties::WriterProperties::builder()
+                .set_dictionary_enabled(false);
+            let mut writer =
+                parquet::arrow::ArrowWriter::try_new(file, batch.schema(), Some(plain.build()))
+                    .unwrap();
+            writer.write(&batch).and_then(|()| writer.close()).unwrap();
+        } else {
+            let mut writer = arrow_ipc::writer::FileWriter::try_new(file, &batch.schema()).unwrap();
+            writer.write(&batch).and_then(|()| writer.finish()).unwrap();
+        }
+        drop(batch);
+        let start = LIVE.load(Relaxed);
+        PEAK.store(start, Relaxed);
+        let options = LoaderOptions::new(100).shuffle(true).window(1700).prefetch(0);
+        assert_eq!(
+            Loader::from_files([path], options).unwrap().epoch(0).unwrap().count(),
+            rows / 100
+        );
+        PEAK.load(Relaxed) - start
+    };
+    for is_parquet in [true, false] {
+        let (short, long) = (peak(8_000, is_parquet), peak(80_000, is_parquet));
+        assert!(long < short + short / 3 && long < 20 << 20, "{short} and {long}");
+    }
+}

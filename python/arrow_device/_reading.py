@@ -66,13 +66,15 @@ class Reading:
                         "batches were taken; use torchdata's `StatefulDataLoader` and its "
                         "`state_dict`, or `num_workers=0`"
                     )
-        state: dict[str, Any]
         if self.progress is None:
-            state = json.loads(self._native.write_state(*self.count.upcoming()[:3]))
-            return state
-        # One worker's end is not the epoch's.
-        state = json.loads(self._native.write_state(*self.progress.position(info is None)))
-        return state if info is None else state | {"worker": [info.id, info.num_workers]}
+            position = self.count.upcoming()[:3]
+        else:
+            # One worker's end is not the epoch's.
+            position = self.progress.position(rolls_over=info is None)
+        state: dict[str, Any] = json.loads(self._native.write_state(*position))
+        if info is not None and self.progress is not None:
+            state["worker"] = [info.id, info.num_workers]
+        return state
 
     def load(self, state: dict[str, Any]) -> None:
         start, info = Start(*self._native.read_state(json.dumps(state))), worker_info()

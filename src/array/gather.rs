@@ -117,7 +117,10 @@ impl Gather<'_> {
                         self.arrays.iter().map(|it| field_of(it, index, field.name())).collect();
                     gather(field.data_type(), &children, &self.spans, self.shared)
                 };
-                self.build(Vec::new(), fields.iter().enumerate().map(child).collect::<Result<_>>()?)?
+                self.build(
+                    Vec::new(),
+                    fields.iter().enumerate().map(child).collect::<Result<_>>()?,
+                )?
             }
             Dictionary(keys, values) => self.dictionary(keys, values)?,
             _ => {
@@ -204,7 +207,8 @@ impl Gather<'_> {
         let keeps = first.len() as u128 <= most && values[1..].iter().all(is_first);
 
         let (mut keys, mut used) = (Vec::with_capacity(self.len * width), Vec::new());
-        let (data, mut known) = (values.iter().map(Array::to_data).collect::<Vec<_>>(), HashMap::new());
+        let (data, mut known) =
+            (values.iter().map(Array::to_data).collect::<Vec<_>>(), HashMap::new());
         for (array, row) in self.rows() {
             let key = key(&self.arrays[array], row).map_or(0, |key| match keeps {
                 true => key,

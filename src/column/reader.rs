@@ -1,11 +1,13 @@
 //! A column that is ready to be read: its shape is fixed, and so is what its values become.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::chunks::{Chunk, Chunks};
 use super::fault::Outcome;
 use super::storage::Encoding;
 use super::survey::{Goal, Survey};
+use crate::array::Region;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::kernel::Isa;
@@ -62,6 +64,8 @@ pub(crate) struct Reader {
     encoding: Option<Encoding>,
     /// Whether any chunk has a null among its innermost values.
     has_null_values: bool,
+    /// See [`index_rows`](Self::index_rows).
+    dense: Option<Arc<[Region]>>,
 }
 
 impl Reader {
@@ -105,7 +109,16 @@ impl Reader {
             cast::encode(fill, dtype).filter(|_| !is_changed).ok_or_else(misfit)
         };
         let fill = options.fill.map(encode).transpose()?;
-        Ok(Self { chunks, dims, cast, fill, row_fill: None, encoding, has_null_values })
+        Ok(Self {
+            chunks,
+            dims,
+            cast,
+            fill,
+            row_fill: None,
+            encoding,
+            has_null_values,
+            dense: None,
+        })
     }
 
     /// For telling only where the values are, whatever their types.
@@ -121,7 +134,26 @@ impl Reader {
             row_fill: None,
             encoding: None,
             has_null_values: true,
+            dense: None,
         })
+    }
+
+    /// Finds each chunk's values once, for a reader that is asked for scattered rows many times.
+    pub(crate) fn index_rows(&mut self) {
+        let values = |chunk: &Chunk| {
+            let slots = chunk.dense_slots(0..chunk.len(), self.width(0))?;
+            let (region, bytes) = chunk.rows().leaf().locate(slots);
+            (!bytes.is_empty() && region.is_readable()).then(|| region.slice(bytes))
+        };
+        if self.is_stored_as_read() && !self.has_null_values {
+            self.dense = self.chunks.list().iter().map(values).collect();
+        }
+    }
+
+    /// Each chunk's rows as they are in the result, if they have been indexed.
+    #[inline]
+    pub(super) fn dense(&self) -> Option<&[Region]> {
+        self.dense.as_deref()
     }
 
     #[inline]

@@ -60,6 +60,7 @@ fn long<'a>(row: impl Fn(usize, usize) -> &'a [u8], count: usize, len: usize, ou
             *bytes
         }));
         if !rest.is_empty() {
+            prefetch_line(next.wrapping_add(len - rest.len()));
             out.push(rest);
         }
     }

@@ -230,7 +230,10 @@ pub(crate) fn checked_size(size: Option<usize>) -> Result<usize> {
 /// The index of each span between `starts` that has some of `rows`, and those counted from its
 /// start. No span is empty.
 #[inline]
-pub(crate) fn overlaps(starts: &[usize], rows: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+pub(crate) fn overlaps(
+    starts: &[usize],
+    rows: Range<usize>,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
     let first = starts.partition_point(|&start| start <= rows.start).saturating_sub(1);
     (first..).zip(starts[first..].windows(2)).map_while(move |(index, span)| {
         let (start, end) = (rows.start.max(span[0]), rows.end.min(span[1]));

@@ -101,7 +101,8 @@ impl Assembler {
         piece: impl Fn(usize) -> Result<Piece>,
     ) -> Result<()> {
         let end = checked_size(self.len().checked_add(len))?;
-        let follow = |path: &Path| Ok::<_, Error>(path.follow(piece(path.column)?, origin)?.detached());
+        let follow =
+            |path: &Path| Ok::<_, Error>(path.follow(piece(path.column)?, origin)?.detached());
         for (output, inputs) in &mut self.outputs {
             match inputs {
                 Inputs::Arrow(path, carried) => carried.push(&follow(path)?, origin)?,
@@ -190,7 +191,8 @@ impl Inputs {
                 (path, _) => paths.push(path),
             }
         }
-        let rows = if matches!(output.form, Form::Padded(..)) { Rows::Ragged } else { Rows::Uniform };
+        let rows =
+            if matches!(output.form, Form::Padded(..)) { Rows::Ragged } else { Rows::Uniform };
         let columns = paths.iter().map(|path| Chunks::new(&path.field, rows, &output.options));
         let columns = columns.collect::<Result<Vec<_>>>()?;
         // A column of Arrow's null type gets its real type from a later chunk.

@@ -78,7 +78,8 @@ impl Carried {
         let renumber = |(chunk, rows): &(usize, Range<usize>)| {
             (used.partition_point(|other| other < chunk), rows.clone())
         };
-        let array = gather(wanted, &arrays, &spans.iter().map(renumber).collect::<Vec<_>>(), shared);
+        let array =
+            gather(wanted, &arrays, &spans.iter().map(renumber).collect::<Vec<_>>(), shared);
         let named = |error: Error| Error::MalformedColumn {
             column: self.column.clone(),
             reason: error.to_string(),

@@ -24,7 +24,11 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    pub(super) fn new(device: Device, allocator: Arc<dyn Allocator>, copy: CopyPolicy) -> Result<Self> {
+    pub(super) fn new(
+        device: Device,
+        allocator: Arc<dyn Allocator>,
+        copy: CopyPolicy,
+    ) -> Result<Self> {
         let mut result = Options::new().allocator(allocator);
         let mut assembly = result.clone().copy(copy);
         if let Device::Cuda(ordinal) = device {

@@ -142,7 +142,10 @@ impl Loader {
     }
 
     /// Over your own [`Fragments`], for any number of epochs.
-    pub fn from_fragments(source: impl Fragments + 'static, options: LoaderOptions) -> Result<Self> {
+    pub fn from_fragments(
+        source: impl Fragments + 'static,
+        options: LoaderOptions,
+    ) -> Result<Self> {
         Self::from_catalog(Catalog::new(source), options)
     }
 
@@ -243,7 +246,8 @@ impl Loader {
             _ => None,
         };
         let loaded = self.progress.unused_start().filter(|start| start.epoch == number);
-        let start = loaded.unwrap_or(Position { epoch: number, step: 0, ..self.progress.position() });
+        let start =
+            loaded.unwrap_or(Position { epoch: number, step: 0, ..self.progress.position() });
         let epoch = self.prepare(stream)?.start(start, 1)?;
         self.progress = Arc::clone(&epoch.progress);
         Ok(epoch)
@@ -291,13 +295,17 @@ impl Loader {
 
     /// A state's position, and whether no rank has a step left in its epoch.
     pub(crate) fn read_state(&self, state: &str) -> Result<(Position, bool)> {
-        let position = self.identity.read(state, self.options.seed.filter(|_| self.options.shuffle))?;
+        let position =
+            self.identity.read(state, self.options.seed.filter(|_| self.options.shuffle))?;
         Ok((position, self.extremes().is_some_and(|[_, most]| position.step >= most.max(1))))
     }
 
     /// Takes memory from these pools, and not from the loader's own.
     #[cfg(feature = "extension-module")]
-    pub(crate) fn with_pools(self, pool: impl Fn(Device) -> Result<Arc<dyn Allocator>>) -> Result<Self> {
+    pub(crate) fn with_pools(
+        self,
+        pool: impl Fn(Device) -> Result<Arc<dyn Allocator>>,
+    ) -> Result<Self> {
         Ok(Self { pool: pool(self.options.device)?, scratch: pool(Device::Cpu)?, ..self })
     }
 
@@ -312,7 +320,9 @@ impl Loader {
             (None, Source::Table(opened, names, steps)) => {
                 Rows::Table(Arc::clone(opened), names.clone(), *steps)
             }
-            (None, Source::Fragments(counted, steps)) => Rows::Fragments(Arc::clone(counted), *steps),
+            (None, Source::Fragments(counted, steps)) => {
+                Rows::Fragments(Arc::clone(counted), *steps)
+            }
             (None, Source::Stream(..)) => Rows::None,
         };
         // The scope is the caller's thread's, so it is looked up here.

@@ -106,7 +106,12 @@ impl Opened {
         scratch: Option<&Arc<dyn Allocator>>,
     ) -> Self {
         if let Some(scratch) = scratch {
-            builders.iter_mut().for_each(|builder| builder.join_columns(&places.starts, scratch));
+            for builder in &mut builders {
+                builder.join_columns(&places.starts, scratch);
+                if let OutputBuilder::Column(column) = builder {
+                    column.index_rows();
+                }
+            }
         }
         Self { builders, places }
     }

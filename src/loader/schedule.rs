@@ -87,7 +87,8 @@ impl Schedule {
                 Selection::Picks(&self.picks)
             }
         };
-        let values = self.destination.make(&window.opened, &rows).map_err(|it| source.locate(it))?;
+        let values =
+            self.destination.make(&window.opened, &rows).map_err(|it| source.locate(it))?;
         self.turns.first = step.saturating_add(self.turns.stride);
         Ok(Some((values, (step < window.repeatable_end).then_some(self.turns.first))))
     }

@@ -34,8 +34,10 @@ impl Identity {
             Kind::Fragments(all) => ("fragments", Some(all)),
             Kind::Stream => ("stream", None),
         };
-        let fragments = fragments.map(|all| all.iter().filter(|it| it.rows > 0).collect::<Vec<_>>());
-        let counts = |all: &Vec<&Fragment>| hash(all.iter().flat_map(|it| (it.rows as u64).to_le_bytes()));
+        let fragments =
+            fragments.map(|all| all.iter().filter(|it| it.rows > 0).collect::<Vec<_>>());
+        let counts =
+            |all: &Vec<&Fragment>| hash(all.iter().flat_map(|it| (it.rows as u64).to_le_bytes()));
         let is_windowed = options.shuffle && !matches!(kind, Kind::Table);
         Self(vec![
             ("source", source.into()),
@@ -62,7 +64,9 @@ impl Identity {
     /// was chosen and has an effect.
     pub(super) fn read(&self, state: &str, seed: Option<u64>) -> Result<Position> {
         let malformed = |reason: String| {
-            Error::invalid(format!("this is not a loader's state: {reason}; load one as it was saved"))
+            Error::invalid(format!(
+                "this is not a loader's state: {reason}; load one as it was saved"
+            ))
         };
         let state: Map<String, Value> =
             serde_json::from_str(state).map_err(|error| malformed(error.to_string()))?;
@@ -85,7 +89,8 @@ impl Identity {
                 return Err(difference(key, stored, own));
             }
         }
-        let step = usize::try_from(number("step")?).map_err(|error| malformed(error.to_string()))?;
+        let step =
+            usize::try_from(number("step")?).map_err(|error| malformed(error.to_string()))?;
         Ok(Position { seed: number("seed")?, epoch: number("epoch")?, step })
     }
 }
@@ -104,7 +109,9 @@ fn difference(key: &str, stored: &Value, own: &Value) -> Error {
             "the state's `splits`, which is the `world_size` unless given, is {values}; give `splits` as {stored}, or for a stream that `world_size`"
         ),
         "rows_per_step" => {
-            format!("the state's `batch_size * world_size` is {values}; choose a `batch_size` to match")
+            format!(
+                "the state's `batch_size * world_size` is {values}; choose a `batch_size` to match"
+            )
         }
         _ => format!("the state's `{key}` is {values}; give the loader the same"),
     })

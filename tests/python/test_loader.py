@@ -75,7 +75,7 @@ def test_mistakes_are_reported_before_the_first_batch():
     with pytest.raises(ValueError, match="`batch_size`"):
         ad.Loader(TABLE, batch_size=-1)
     with pytest.raises(TypeError, match="`source`"):
-        ad.Loader("file.parquet", batch_size=1)
+        ad.Loader(7, batch_size=1)
     with pytest.raises(TypeError, match="Output"):
         ad.Loader(TABLE, batch_size=1, columns={"id": 1})
     with pytest.raises(TypeError, match="Utf8"):
@@ -157,10 +157,13 @@ def test_ctrl_c_interrupts_a_wait(python):
     assert python(ENDLESS, code) == "[]"
 
 
+EXAMPLE = Path(__file__).parents[2] / "examples/train.py"
+
+
 def train(folder, *arguments):
-    example, output = Path(__file__).parents[2] / "examples/train.py", folder / "hidden.parquet"
+    output = folder / "hidden.parquet"
     printed = subprocess.check_output(
-        [sys.executable, example, *arguments, "--output", output], text=True
+        [sys.executable, EXAMPLE, *arguments, "--output", output], text=True
     )
     assert float(printed.split("accuracy ")[-1].split()[0]) > 0.9
     return pq.read_table(output)["hidden"].combine_chunks().to_numpy_ndarray()
@@ -169,6 +172,16 @@ def train(folder, *arguments):
 def test_the_training_example_on_its_own_sample(tmp_path):
     hidden = train(tmp_path)
     assert hidden.shape == (1000, 32) and hidden.min() == 0 < hidden.max()
+
+
+def test_the_training_example_goes_on_after_it_is_killed(tmp_path):
+    checkpoint = ["--checkpoint", tmp_path / "checkpoint.pt"]
+    command = [sys.executable, EXAMPLE, *checkpoint, "--epochs", "10000"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as run:
+        assert any(line.startswith(b"epoch 1, step 10 of 16") for line in run.stdout)
+        run.kill()
+    epochs = ["--epochs", str(torch.load(checkpoint[1])["loader"]["epoch"] + 9)]
+    assert_array_equal(train(tmp_path, *checkpoint, *epochs), train(tmp_path, *epochs))
 
 
 def test_the_training_example_on_the_digits(tmp_path, digits):

@@ -1,6 +1,8 @@
 """What each released version wrote, as tests/fixtures keeps it, still opens."""
 
+import json
 import pickle
+import runpy
 from pathlib import Path
 
 import arrow_device as ad
@@ -55,6 +57,16 @@ def test_columns(folder):
         assert_array_equal(ad.to_ragged(table["variable"])[1], np.arange(2, 8).reshape(3, 2))
         complex64 = np.asarray(ad.to_tensor(table.select(["complex64"])))
         assert (complex64.dtype, complex64.tobytes()) == ("complex64", bytes(range(16)))
+
+
+def test_loader_states(tmp_path):
+    stored = json.loads((FIXTURES / "0.1.1/states.json").read_text())
+    write = runpy.run_path(FIXTURES / "write_states.py")["write_sources"]
+    sources = write(tmp_path, stored["files"])
+    for case in stored["cases"]:
+        loader = ad.Loader(sources[case["state"]["source"]], rows=97, **case["options"])
+        loader.load_state_dict(case["state"])
+        assert [batch["id"].tolist() for batch in loader] == case["rows"]
 
 
 def test_a_later_format_asks_for_an_upgrade():

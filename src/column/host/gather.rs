@@ -45,6 +45,14 @@ impl Pass<'_> {
         let has_nulls = self.column.has_null_values();
         let whole = |chunk| stored(chunk, 0..Chunk::len(chunk), width);
         // So little is done for each of these rows that many cache misses are in flight at once.
+        if let Some(chunks) = self.column.dense().filter(|_| len <= 16 << 10) {
+            let row = |index: usize, len: usize| {
+                let Pick { chunk, row } = picks[index];
+                &chunks[chunk].bytes()[row * len..][..len]
+            };
+            gather::rows(self.isa, row, picks.len(), len, out);
+            return Ok(());
+        }
         if self.column.is_stored_as_read()
             && !has_nulls
             && len <= 16 << 10

@@ -72,7 +72,8 @@ fn spells_out(glob: &Path, name: Component<'_>) -> bool {
 /// Adds the data files at or below `root`.
 fn search(root: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
     let entries = WalkDir::new(root).follow_links(true).into_iter();
-    let is_passed_over = |path: &Path| path != root && path.components().next_back().is_some_and(is_hidden);
+    let is_passed_over =
+        |path: &Path| path != root && path.components().next_back().is_some_and(is_hidden);
     for entry in entries.filter_entry(|entry| !is_passed_over(entry.path())) {
         let entry = match entry {
             // Such as an editor's lock, which is a link to nowhere.
@@ -89,7 +90,8 @@ fn search(root: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
 
 /// Some writers give their files no extension, so others are told by their first bytes.
 fn is_data(path: &Path) -> io::Result<bool> {
-    if path.extension().is_some_and(|own| EXTENSIONS.iter().any(|it| own.eq_ignore_ascii_case(it))) {
+    if path.extension().is_some_and(|own| EXTENSIONS.iter().any(|it| own.eq_ignore_ascii_case(it)))
+    {
         return Ok(true);
     }
     let mut start = Vec::new();

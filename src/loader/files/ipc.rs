@@ -61,7 +61,8 @@ impl IpcFile {
         let footer = file.read(end.wrapping_sub(len as u64), len)?;
         let footer = root_as_footer(&footer).map_err(damaged)?;
         let mut index = Self::new(footer.schema())?;
-        for block in [footer.dictionaries(), footer.recordBatches()].into_iter().flatten().flatten() {
+        for block in [footer.dictionaries(), footer.recordBatches()].into_iter().flatten().flatten()
+        {
             let message = Message::read(file, block.offset() as u64)?;
             index.add(&message.ok_or_else(|| damaged("a block is empty"))?)?;
         }
@@ -88,7 +89,8 @@ impl IpcFile {
             let (rows, dictionaries) = (to_size(batch.length())?, self.dictionaries.len());
             self.batches.push(BatchBlock { start, rows, dictionaries });
         } else if let Some(values) = header.header_as_dictionary_batch() {
-            let (len, id, is_delta) = (to_size(header.bodyLength())?, values.id(), values.isDelta());
+            let (len, id, is_delta) =
+                (to_size(header.bodyLength())?, values.id(), values.isDelta());
             self.dictionaries.push(DictionaryBlock { start, len, id, is_delta });
         } else if header.header_type() != MessageHeader::NONE {
             return Err(damaged(format!("it has a {:?} among its batches", header.header_type())));
@@ -120,14 +122,16 @@ impl IpcFile {
                 other => (other, false),
             };
             let children = child_fields(data_type).into_iter();
-            children.fold(is_one && is_inside, |any, it| list_ids(it, ids, is_one || is_inside) | any)
+            children
+                .fold(is_one && is_inside, |any, it| list_ids(it, ids, is_one || is_inside) | any)
         }
         if let Some((_, known)) = self.decoded.with(|it| it.clone()).filter(|it| it.0 == count) {
             return Ok(known);
         }
         let (mut ids, mut blocks, mut values) = (HashSet::new(), Vec::new(), HashMap::new());
-        let is_nested =
-            columns.iter().fold(false, |any, &it| list_ids(&self.fields()[it], &mut ids, false) | any);
+        let is_nested = columns
+            .iter()
+            .fold(false, |any, &it| list_ids(&self.fields()[it], &mut ids, false) | any);
         // What a later block replaces is not read, unless an outer dictionary may refer to it.
         for block in self.dictionaries[..count].iter().rev() {
             blocks.extend(ids.contains(&block.id).then_some(block));
@@ -138,9 +142,16 @@ impl IpcFile {
         for block in blocks.into_iter().rev() {
             let message = Message::read_again(file, block.start)?;
             let (header, body) = (message.header(), file.read(message.body.start, block.len)?);
-            let batch = header.header_as_dictionary_batch().ok_or_else(|| damaged("it has changed"))?;
-            read_dictionary(&Buffer::from_vec(body), batch, &self.schema, &mut values, &header.version())
-                .map_err(damaged)?;
+            let batch =
+                header.header_as_dictionary_batch().ok_or_else(|| damaged("it has changed"))?;
+            read_dictionary(
+                &Buffer::from_vec(body),
+                batch,
+                &self.schema,
+                &mut values,
+                &header.version(),
+            )
+            .map_err(damaged)?;
         }
         let values = Arc::new(values);
         self.decoded.with(|decoded| decoded.replace((count, Arc::clone(&values))));
@@ -165,7 +176,8 @@ impl IpcFile {
             let header = root_as_message(&header).map_err(damaged)?;
             let batch = header.header_as_record_batch().ok_or_else(|| damaged("it has changed"))?;
             let (schema, version) = (Arc::clone(&schema), header.version());
-            read_record_batch(&body, batch, schema, &dictionaries, Some(&columns), &version).map_err(damaged)
+            read_record_batch(&body, batch, schema, &dictionaries, Some(&columns), &version)
+                .map_err(damaged)
         };
         if !is_sliced {
             return Ok(Box::new([Ok(decode(None)?.slice(rows.start, rows.len()))].into_iter()));

@@ -91,7 +91,12 @@ impl Message {
     }
 
     /// The bytes of the rising `columns`.
-    pub(super) fn size_of(&self, file: &Handle, fields: &Fields, columns: &[usize]) -> Result<usize> {
+    pub(super) fn size_of(
+        &self,
+        file: &Handle,
+        fields: &Fields,
+        columns: &[usize],
+    ) -> Result<usize> {
         let (mut selection, mut total) = (self.selection(file)?, 0_usize);
         for (position, field) in fields.iter().enumerate() {
             let bytes = selection.whole(field.data_type(), false)?;
@@ -115,7 +120,8 @@ impl Message {
             length: (length > 0).then(|| batch._tab.loc() + usize::from(length)),
             nodes: place(batch.nodes().ok_or_else(missing)?.bytes()),
             buffers: place(batch.buffers().ok_or_else(missing)?.bytes()),
-            variadic: Vec::from_iter(batch.variadicBufferCounts().into_iter().flatten()).into_iter(),
+            variadic: Vec::from_iter(batch.variadicBufferCounts().into_iter().flatten())
+                .into_iter(),
             unions_have_nulls: message.version() < MetadataVersion::V5,
             body: Vec::new(),
         })
@@ -143,7 +149,8 @@ type Entry = (usize, [usize; 2]);
 
 impl Selection<'_> {
     fn next(header: &[u8], entries: &mut Range<usize>) -> Result<Entry> {
-        let at = entries.step_by(16).next().ok_or_else(|| damaged("a batch has too few buffers"))?;
+        let at =
+            entries.step_by(16).next().ok_or_else(|| damaged("a batch has too few buffers"))?;
         entries.start = at + 16;
         let number = |at| to_size(i64::from_le(bytemuck::pod_read_unaligned(&header[at..at + 8])));
         Ok((at, [number(at)?, number(at + 8)?]))
@@ -214,7 +221,9 @@ impl Selection<'_> {
                 BufferSpec::FixedWidth { byte_width, .. } if offset_type(data_type).is_some() => {
                     inner = self.offsets(rows.clone(), byte_width)?
                 }
-                BufferSpec::FixedWidth { byte_width, .. } => _ = self.copy(Some((rows.clone(), byte_width)))?,
+                BufferSpec::FixedWidth { byte_width, .. } => {
+                    _ = self.copy(Some((rows.clone(), byte_width)))?
+                }
                 BufferSpec::VariableWidth => _ = self.copy(Some((inner.clone(), 1)))?,
                 BufferSpec::BitMap | BufferSpec::AlwaysNull => _ = self.bits(rows.clone())?,
             }

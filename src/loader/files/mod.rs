@@ -31,6 +31,9 @@ use crate::unwind;
 /// Files' footers are kept up to this many bytes. Others are read again when they are needed.
 const MOST_KEPT_BYTES: usize = 32 << 20;
 
+/// A larger batch has left the cache, and would only be held twice.
+const MOST_REPACKED_BYTES: usize = 64 << 20;
+
 /// What a file says of itself.
 enum Footer {
     Parquet(ParquetFile),
@@ -167,7 +170,11 @@ impl Files {
     }
 
     /// A file may have been written again since its `row_counts` were taken, as when it is mended.
-    fn open(&self, file: usize, row_counts: Option<&[usize]>) -> Result<(Arc<Handle>, Arc<Footer>)> {
+    fn open(
+        &self,
+        file: usize,
+        row_counts: Option<&[usize]>,
+    ) -> Result<(Arc<Handle>, Arc<Footer>)> {
         let handle = Arc::new(Handle::open(&self.paths[file])?);
         let kept = self.kept.with(|kept| kept.footers.get(&file).cloned());
         if let Some((_, footer)) = kept.filter(|(stamp, _)| *stamp == handle.stamp()) {
@@ -184,7 +191,13 @@ impl Files {
         Ok((handle, footer))
     }
 
-    fn read(&self, file: usize, counts: &[usize], index: usize, wanted: &Wanted<'_>) -> Result<Batches> {
+    fn read(
+        &self,
+        file: usize,
+        counts: &[usize],
+        index: usize,
+        wanted: &Wanted<'_>,
+    ) -> Result<Batches> {
         let (handle, footer) = self.open(file, Some(counts))?;
         let batches = match &*footer {
             Footer::Parquet(file) => file.row_group(handle, index, wanted)?,
@@ -198,7 +211,7 @@ impl Files {
 /// A decoder's own memory is fresh for as long as a window holds on to it, and fresh pages cost more
 /// than a copy. So a batch is moved to the pool while it is in the cache, and the decoder reuses its own.
 fn repack(batch: RecordBatch, scratch: &Options) -> Result<Batch> {
-    if batch.get_array_memory_size() > 64 << 20 {
+    if batch.get_array_memory_size() > MOST_REPACKED_BYTES {
         return Ok(batch.into());
     }
     Batch::from_device_array(DeviceArray::from_record_batch(batch)?.repacked(scratch)?)

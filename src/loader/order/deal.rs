@@ -24,7 +24,9 @@ impl Deal {
             ));
         }
         let uncounted = || {
-            Error::invalid("`even` needs to know a stream's length; state its `rows`, or give files")
+            Error::invalid(
+                "`even` needs to know a stream's length; state its `rows`, or give files",
+            )
         };
         let even = options.even.then(|| Steps::new(options.rows.ok_or_else(uncounted)?, options));
         let LoaderOptions { batch_size, world_size: ranks, drop_last, .. } = *options;
@@ -59,8 +61,11 @@ impl Deal {
 
     /// The number of rounds that lie wholly in the first `rows`.
     pub(in crate::loader) fn whole_rounds(&self, rows: usize) -> usize {
-        let Some(count) = self.even.map(|steps| steps.undropped()) else { return rows / self.round() };
-        let shorter = (rows / self.round() + 1..=count).take_while(|&step| self.start(step) <= rows);
+        let Some(count) = self.even.map(|steps| steps.undropped()) else {
+            return rows / self.round();
+        };
+        let shorter =
+            (rows / self.round() + 1..=count).take_while(|&step| self.start(step) <= rows);
         rows / self.round() + shorter.count()
     }
 

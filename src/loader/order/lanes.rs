@@ -86,4 +86,3 @@ fn running_sums(lengths: impl Iterator<Item = usize>) -> Vec<usize> {
     lengths.for_each(|len| sums.push(sums[sums.len() - 1] + len));
     sums
 }
-

@@ -118,7 +118,8 @@ impl Shared {
         let (Part { fragment, rows, end, .. }, mut decoded) = (part.clone(), Vec::new());
         let earlier = earlier.and_then(|earlier| earlier.recv().ok());
         self.check_running()?;
-        let mut cursor = match earlier.filter(|it| (it.fragment, it.unread.end) == (fragment, end)) {
+        let mut cursor = match earlier.filter(|it| (it.fragment, it.unread.end) == (fragment, end))
+        {
             Some(cursor) => cursor,
             None => {
                 let batches = (self.open)(fragment, rows.start..end)?;

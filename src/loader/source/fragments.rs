@@ -104,7 +104,8 @@ pub(crate) struct Wanted<'a> {
 
 impl Catalog {
     pub(in crate::loader) fn new(source: impl Fragments + 'static) -> Self {
-        let fragment = |(index, rows)| Fragment { name: source.name(index).into(), rows, seeks: false };
+        let fragment =
+            |(index, rows)| Fragment { name: source.name(index).into(), rows, seeks: false };
         Self {
             fields: source.schema().fields().clone(),
             variants: Vec::new(),

@@ -52,7 +52,17 @@ impl StreamWindows {
         stop: Arc<AtomicBool>,
     ) -> Result<Self> {
         let (stream, deal) = (Some(stream), Deal::new(&options)?);
-        Ok(Self { stream, batches: 0, error: None, assembler, options, deal, shuffle, scratch, stop })
+        Ok(Self {
+            stream,
+            batches: 0,
+            error: None,
+            assembler,
+            options,
+            deal,
+            shuffle,
+            scratch,
+            stop,
+        })
     }
 
     /// The number of rows that the stream is held to.
@@ -125,13 +135,16 @@ impl Windows for StreamWindows {
         let takes_short_round = self.stream.is_none() && !self.options.even;
         let whole_rounds = deal.whole_rounds(read);
         let last = whole_rounds.saturating_add(takes_short_round.into());
-        let last = if self.shuffle.is_some() { last.min(first.saturating_add(count)) } else { last };
+        let last =
+            if self.shuffle.is_some() { last.min(first.saturating_add(count)) } else { last };
         let end = last.min(deal.of_rank(rank, read));
         if step >= end {
             return self.finish(step);
         }
         if self.stream.is_some() || self.error.is_some() {
-            self.assembler.check_shapes().map_err(|unknown| self.error.take().unwrap_or(unknown))?;
+            self.assembler
+                .check_shapes()
+                .map_err(|unknown| self.error.take().unwrap_or(unknown))?;
         }
         let repeatable_end = match (&self.error, self.shuffle) {
             (Some(_), Some(_)) if read < wanted => first,
@@ -157,7 +170,8 @@ impl Windows for StreamWindows {
             borders.push(picks.len());
         }
         shuffle.of_window(rank, first / count).apply(&mut picks);
-        let rows_of = Box::new(move |step| smallvec![borders[step - first]..borders[step - first + 1]]);
+        let rows_of =
+            Box::new(move |step| smallvec![borders[step - first]..borders[step - first + 1]]);
         Ok(Some(Window { opened, end, repeatable_end, shuffled: Some(picks), rows_of }))
     }
 }

@@ -47,10 +47,11 @@ impl Counted {
         }
         let fields = &catalog.fields;
         // Where files differ, the first may be the odd one.
-        let mut assembler = Assembler::new(fields, options).map_err(|error| match &catalog.variants[..] {
-            [(first, _), _, ..] => error.in_fragment(first),
-            _ => error,
-        })?;
+        let mut assembler =
+            Assembler::new(fields, options).map_err(|error| match &catalog.variants[..] {
+                [(first, _), _, ..] => error.in_fragment(first),
+                _ => error,
+            })?;
         let paths = options.columns();
         let paths = paths.unwrap_or_else(|| fields.iter().map(|it| it.name().clone()).collect());
         let columns: Vec<String> =
@@ -78,7 +79,12 @@ impl Counted {
         self.assembler.names()
     }
 
-    fn open(&self, fragment: usize, rows: Range<usize>, scratch: &Arc<dyn Allocator>) -> Result<Batches> {
+    fn open(
+        &self,
+        fragment: usize,
+        rows: Range<usize>,
+        scratch: &Arc<dyn Allocator>,
+    ) -> Result<Batches> {
         if self.columns.is_empty() {
             let no_columns = Batch::from(StructArray::new_empty_fields(rows.len(), None));
             return Ok(Box::new([Ok(no_columns)].into_iter()));
@@ -178,7 +184,8 @@ impl FragmentWindows {
                 let len = whole.rows.len().div_ceil(count);
                 for start in whole.rows.clone().step_by(len) {
                     cursor.take_if(|_| start != whole.rows.start);
-                    let part = Part { rows: start..whole.rows.end.min(start + len), ..whole.clone() };
+                    let part =
+                        Part { rows: start..whole.rows.end.min(start + len), ..whole.clone() };
                     parts.push((part.clone(), self.decoders.start(part, cursor)));
                 }
             }
@@ -194,10 +201,13 @@ impl FragmentWindows {
             let mut source_row = source.starts[part.fragment] + part.rows.start;
             for (batch, rows) in self.decoders.wait(&decoded).map_err(|it| it.in_fragment(name))? {
                 let (before, len) = (assembler.len(), rows.len());
-                assembler.push_batch(&batch, rows, source_row, Origin::Fragment).map_err(|mut it| {
-                    let row = it.row_mut().map_or(0, |row| row.saturating_sub(before).min(len - 1));
-                    source.locate(it, source_row + row)
-                })?;
+                assembler.push_batch(&batch, rows, source_row, Origin::Fragment).map_err(
+                    |mut it| {
+                        let row =
+                            it.row_mut().map_or(0, |row| row.saturating_sub(before).min(len - 1));
+                        source.locate(it, source_row + row)
+                    },
+                )?;
                 source_row += len;
             }
         }
@@ -220,7 +230,8 @@ impl Windows for FragmentWindows {
         if self.ahead.front().is_none_or(|ahead| ahead.number != number) {
             self.start(number);
         }
-        let later = step.saturating_add((within.end - step).div_ceil(self.stride).saturating_mul(self.stride));
+        let later = step
+            .saturating_add((within.end - step).div_ceil(self.stride).saturating_mul(self.stride));
         if later < self.end && self.threads > 0 {
             self.start(later / self.per_window);
         }
@@ -233,7 +244,8 @@ impl Windows for FragmentWindows {
 
         // Each run, where the window has it, and how many of its rows came before.
         let (steps, mut runs, mut len) = (self.steps, Vec::new(), 0);
-        let mut shuffled = self.shuffle.map(|_| vec_with_capacity(opened.places().end())).transpose()?;
+        let mut shuffled =
+            self.shuffle.map(|_| vec_with_capacity(opened.places().end())).transpose()?;
         for run in self.runs.clone() {
             let rows = steps.rows_of(run, within.clone());
             if let Some((shuffle, picks)) = self.shuffle.zip(shuffled.as_mut()) {

@@ -54,7 +54,11 @@ static STOPPING: Mutex<Vec<(u32, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 impl PyEpoch {
     pub(super) fn new(prepared: Prepared, feed: Option<Arc<FeedState>>) -> Self {
-        Self { stage: Mutex::new(Stage::Prepared(prepared.into())), feed, process: std::process::id() }
+        Self {
+            stage: Mutex::new(Stage::Prepared(prepared.into())),
+            feed,
+            process: std::process::id(),
+        }
     }
 
     fn stage(&mut self) -> &mut Stage {
@@ -67,7 +71,9 @@ impl PyEpoch {
                 "this epoch was started before a fork; iterate over the loader again",
             ));
         }
-        while let Stage::Started(epoch) = self.stage.get_mut().unwrap_or_else(PoisonError::into_inner) {
+        while let Stage::Started(epoch) =
+            self.stage.get_mut().unwrap_or_else(PoisonError::into_inner)
+        {
             let next = run(py, || Ok(epoch.poll(Duration::from_millis(50))))?;
             if let Some(interrupt) = self.feed.as_ref().and_then(|feed| feed.take_interrupt()) {
                 self.close();
@@ -86,7 +92,11 @@ impl PyEpoch {
     }
 }
 
-fn to_dict<'py>(py: Python<'py>, names: &[String], values: Vec<Value>) -> PyResult<Bound<'py, PyDict>> {
+fn to_dict<'py>(
+    py: Python<'py>,
+    names: &[String],
+    values: Vec<Value>,
+) -> PyResult<Bound<'py, PyDict>> {
     let batch = PyDict::new(py);
     for (name, value) in names.iter().zip(values) {
         match value {
@@ -102,7 +112,13 @@ fn to_dict<'py>(py: Python<'py>, names: &[String], values: Vec<Value>) -> PyResu
 #[pymethods]
 impl PyEpoch {
     /// Takes `step`, and every `stride`th after it.
-    fn start(&mut self, seed: u64, epoch: u64, step: usize, stride: std::num::NonZero<usize>) -> PyResult<PyProgress> {
+    fn start(
+        &mut self,
+        seed: u64,
+        epoch: u64,
+        step: usize,
+        stride: std::num::NonZero<usize>,
+    ) -> PyResult<PyProgress> {
         let prepared = match std::mem::replace(self.stage(), Stage::Closed) {
             Stage::Prepared(prepared) => prepared,
             other => {

@@ -62,8 +62,10 @@ impl PyLoader {
                 run(py, || Ok(Loader::from_table(table.read()?.into_table()?, options)))?
             }
             "tables" => {
-                let rest = source.get_item(pyo3::types::PySlice::new(py, 1, isize::MAX, 1))?.try_iter()?;
-                let (stream, _) = sources::open(&source.get_item(0)?, Some(rest), wanted.as_deref())?;
+                let rest =
+                    source.get_item(pyo3::types::PySlice::new(py, 1, isize::MAX, 1))?.try_iter()?;
+                let (stream, _) =
+                    sources::open(&source.get_item(0)?, Some(rest), wanted.as_deref())?;
                 run(py, || Ok(Loader::from_collected(stream, options)))?
             }
             "files" => {
@@ -72,7 +74,10 @@ impl PyLoader {
                 run(py, || Ok(catalog().and_then(|it| Loader::from_catalog(it, options))))?
             }
             "fragments" => Loader::from_catalog(sources::catalog(source)?, options),
-            _ => Loader::from_streams(|| Err(Error::invalid("each epoch is given its stream")), options),
+            _ => Loader::from_streams(
+                || Err(Error::invalid("each epoch is given its stream")),
+                options,
+            ),
         };
         let loader = loader.and_then(|loader| loader.with_pools(pool));
         Ok(Self { loader: Mutex::new(loader.map_err(|error| explain(py, error))?), wanted })
@@ -98,7 +103,11 @@ impl PyLoader {
     }
 
     /// An epoch that has yet to be started. With `rest`, `stream` is the first item of that iterator.
-    fn prepare(&self, stream: Option<Bound<'_, PyAny>>, rest: Option<Bound<'_, PyIterator>>) -> PyResult<PyEpoch> {
+    fn prepare(
+        &self,
+        stream: Option<Bound<'_, PyAny>>,
+        rest: Option<Bound<'_, PyIterator>>,
+    ) -> PyResult<PyEpoch> {
         let open = |stream| sources::open(&stream, rest, self.wanted.as_deref());
         let (stream, feed) = stream.map(open).transpose()?.unzip();
         Ok(PyEpoch::new(lock(&self.loader).prepare(stream)?, feed.flatten()))

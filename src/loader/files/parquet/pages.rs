@@ -1,0 +1,102 @@
+//! A file's pages for the decoder, which would allocate whatever size a header declares.
+
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
+use parquet::file::reader::{ChunkReader, Length};
+
+use crate::error::{Error, Result};
+use crate::loader::files::handle::Handle;
+
+#[derive(Clone)]
+pub(super) struct Pages {
+    file: Arc<Handle>,
+    /// The rising starts of the pages that the decoder reads together with their headers.
+    indexed: Arc<[u64]>,
+    /// No page is larger than its column.
+    largest: i64,
+}
+
+impl Pages {
+    /// For reading footers and headers alone.
+    pub(super) fn new(file: &Arc<Handle>) -> Self {
+        Self { file: Arc::clone(file), indexed: Arc::default(), largest: i64::MAX }
+    }
+
+    /// For decoding these `leaves` of a row group.
+    pub(super) fn of(
+        file: Arc<Handle>,
+        metadata: &ParquetMetaData,
+        group: usize,
+        leaves: &[usize],
+    ) -> Self {
+        let column = |&leaf: &usize| metadata.row_group(group).column(leaf);
+        let indexed = |leaf: &usize| {
+            let pages = metadata.page_index()?.page_locations(group, *leaf)?;
+            Some(pages.iter().map(|page| page.offset as u64).chain([column(leaf).byte_range().0]))
+        };
+        let mut indexed: Vec<u64> = leaves.iter().filter_map(indexed).flatten().collect();
+        indexed.sort_unstable();
+        let largest = leaves.iter().map(column).map(ColumnChunkMetaData::uncompressed_size).max();
+        Self { file, indexed: indexed.into(), largest: largest.unwrap_or(0) }
+    }
+}
+
+/// A header starts with its kind and then its decompressed size, each the byte 0x15 and a zigzag varint.
+fn check_header(header: &[u8], largest: i64) -> Result<()> {
+    let [0x15, ..0x80, 0x15, size @ ..] = header else { return Ok(()) };
+    let len = size.iter().take(9).position(|byte| byte & 0x80 == 0).map_or(0, |last| last + 1);
+    let size = size[..len].iter().rfold(0, |size, byte| size << 7 | i64::from(byte & 0x7f)) >> 1;
+    match size > largest {
+        true => Err(Error::invalid(format!("a page declares {size} bytes, more than its column"))),
+        false => Ok(()),
+    }
+}
+
+impl Length for Pages {
+    fn len(&self) -> u64 {
+        self.file.len()
+    }
+}
+
+impl ChunkReader for Pages {
+    type T = Header;
+
+    fn get_read(&self, start: u64) -> Result<Header, ParquetError> {
+        let (file, buffer) = (Arc::clone(&self.file), io::Cursor::default());
+        Ok(Header { file, next: start, buffer, largest: Some(self.largest) })
+    }
+
+    fn get_bytes(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
+        let read = self.file.read(start, len).and_then(|bytes| {
+            let has_header = self.indexed.binary_search(&start).is_ok();
+            check_header(if has_header { &bytes } else { &[] }, self.largest).map(|()| bytes)
+        });
+        read.map(Bytes::from).map_err(|error| ParquetError::External(error.into()))
+    }
+}
+
+/// Reads a page's header, a little at a time since its length is unknown.
+pub(super) struct Header {
+    file: Arc<Handle>,
+    next: u64,
+    buffer: io::Cursor<Vec<u8>>,
+    /// Until the start has been checked.
+    largest: Option<i64>,
+}
+
+impl Read for Header {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.buffer.fill_buf()?.is_empty() {
+            let len = self.file.len().saturating_sub(self.next).min(1024);
+            let bytes = self.file.read(self.next, len as usize).map_err(io::Error::other)?;
+            check_header(&bytes, self.largest.take().unwrap_or(i64::MAX))
+                .map_err(io::Error::other)?;
+            (self.next, self.buffer) = (self.next + len, io::Cursor::new(bytes));
+        }
+        self.buffer.read(out)
+    }
+}
