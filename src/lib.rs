@@ -25,8 +25,9 @@
 //! A call makes a view where the layout allows one, and otherwise one copy, which [`CopyPolicy`]
 //! can forbid. A call that consumes its input and fails hands it back in a [`Rejected`].
 //!
-//! Features: `cuda`, `ndarray`, `pool` (accounting in Arrow's `MemoryPool`), and `python` (our
-//! types in your own PyO3 module). `extension-module` is only for building the wheel.
+//! Features: `cuda`, `files` (a loader over Parquet and Arrow files), `ndarray`, `pool` (accounting in
+//! Arrow's `MemoryPool`), and `python` (our types in your own PyO3 module).
+//! `extension-module` is only for building the wheel.
 
 // Without CUDA, its functions are safe and its public types are private.
 #![cfg_attr(not(feature = "cuda"), allow(unused_unsafe, unreachable_pub))]

@@ -6,13 +6,14 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 
-/// Reads `cpu`, `cuda:N`, `cuda_pinned` and `cuda_managed`. A bare `cuda` is `cuda:0`.
+/// Reads `cpu`, `cuda:N`, `cuda_pinned` and `cuda_managed`. A bare `cuda` is `cuda:0`, and
+/// PyTorch's `cpu:0` is `cpu`.
 impl FromStr for Device {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
         let device = match name {
-            "cpu" => Some(Self::Cpu),
+            "cpu" | "cpu:0" => Some(Self::Cpu),
             "cuda" => Some(Self::Cuda(0)),
             "cuda_pinned" => Some(Self::CudaPinned),
             "cuda_managed" => Some(Self::CudaManaged),

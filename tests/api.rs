@@ -24,6 +24,7 @@ fn names_parse_as_they_print() {
     for device in [Device::Cpu, Device::Cuda(3), Device::CudaPinned, Device::CudaManaged] {
         assert_eq!(device.to_string().parse::<Device>().unwrap(), device);
     }
+    assert_eq!("cpu:0".parse::<Device>().unwrap(), Device::Cpu);
     assert_eq!("cuda".parse::<Device>().unwrap(), Device::Cuda(0));
     assert_eq!("bfloat16".parse::<DType>().unwrap(), DType::BF16);
     for name in ["", "gpu", "cuda:-1", "f32", "dlpack_0_4x1"] {

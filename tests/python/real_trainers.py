@@ -127,6 +127,7 @@ def lightning(kind, workers, last_step, checkpoint=None):
 
         def train_dataloader(self):
             loader = make(self.trainer.world_size, self.global_rank, splits=2)
+            loader.set_epoch(self.current_epoch)
             if kind == "bare":
                 return loader
             wrapper = StatefulDataLoader if kind == "stateful" else DataLoader
@@ -139,14 +140,16 @@ def lightning(kind, workers, last_step, checkpoint=None):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    every = {"every_n_train_steps": int(last_step)} if int(last_step) % 13 else {}
+    # Lightning miscounts with any data if `max_steps` stops it at the end of an epoch.
+    epochs, is_inside = divmod(int(last_step), 13)
+    limit = {"max_steps": int(last_step)} if is_inside else {"max_epochs": epochs}
+    every = {"every_n_train_steps": int(last_step)} if is_inside else {}
     pl.Trainer(
         accelerator="cpu",
         devices=int(os.environ.get("WORLD_SIZE", 1)),
-        max_epochs=3,
-        max_steps=int(last_step),
         logger=False,
         callbacks=[pl.pytorch.callbacks.ModelCheckpoint(".", "last", **every)],
+        **limit,
     ).fit(Module(), ckpt_path=checkpoint)
 
 
@@ -226,8 +229,12 @@ def trainer(checkpoint=None):
 
     class LoaderTrainer(Trainer):
         def get_train_dataloader(self):
-            loader = make(self.args.world_size, self.args.process_index)
-            return DataLoader(loader, batch_size=None)
+            return make(self.args.world_size, self.args.process_index)
+
+        def get_resumed_dataloader(self, loader, num_batches):
+            place = {"epoch": int(self.state.epoch), "step": num_batches}
+            loader.load_state_dict(loader.state_dict() | place)
+            return loader
 
     arguments = TrainingArguments("out", num_train_epochs=2, save_steps=18, use_cpu=True)
     LoaderTrainer(Net(), arguments).train(resume_from_checkpoint=checkpoint)
