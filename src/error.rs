@@ -330,7 +330,7 @@ impl Error {
     /// Pairs this error with the input that it refuses.
     #[cold]
     pub(crate) fn reject<T>(self, input: T) -> Rejected<T> {
-        Rejected(Box::new((input, self)))
+        Rejected::new(input, self)
     }
 }
 
@@ -480,6 +480,24 @@ impl From<CopyReason> for Error {
 pub struct Rejected<T>(Box<(T, Error)>);
 
 impl<T> Rejected<T> {
+    /// For a consuming call of your own that hands its input back.
+    ///
+    /// ```
+    /// use arrow_device::{Error, Rejected, Tensor};
+    ///
+    /// fn into_gray(image: Tensor) -> Result<Vec<u8>, Rejected<Tensor>> {
+    ///     if image.rank() != 2 {
+    ///         return Err(Rejected::new(image, Error::External("a gray image has two axes".into())));
+    ///     }
+    ///     image.into_vec()
+    /// }
+    /// assert_eq!(into_gray(Tensor::from(vec![0_u8; 3])).unwrap_err().into_inner().shape(), [3]);
+    /// ```
+    #[cold]
+    pub fn new(input: T, error: Error) -> Self {
+        Self(Box::new((input, error)))
+    }
+
     /// Why the input was refused.
     pub fn error(&self) -> &Error {
         &self.0.1

@@ -70,7 +70,10 @@ fn a_vec_survives_a_batch_a_thread_bytes_the_c_interface_and_dlpack() {
         std::thread::spawn(move || batch.column(0).to_data().buffers()[0].clone().into())
             .join()
             .unwrap();
-    let array = Int32Array::new(Buffer::from(Bytes::from(values.into_inner())).into(), None);
+    let array = Int32Array::new(
+        Buffer::from(Bytes::from_owner(ScalarBuffer::<u8>::from(values.into_inner()))).into(),
+        None,
+    );
     let (exported, schema) = to_ffi(&array.into_data()).unwrap();
     // SAFETY: the structures were just exported.
     let array = make_array(unsafe { from_ffi(exported, &schema) }.unwrap());

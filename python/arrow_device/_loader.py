@@ -1,5 +1,6 @@
 """From Arrow data to a training loop."""
 
+import functools
 import secrets
 import sys
 import warnings
@@ -19,6 +20,16 @@ if TYPE_CHECKING:
     _Dataset = IterableDataset[dict[str, Any]]
 else:
     _Dataset = object
+
+
+class _Shown:
+    """A property that a subclass may replace with an attribute of its own."""
+
+    def __init__(self, get: Callable[[Any], int]) -> None:
+        self._get, self.__doc__ = get, get.__doc__
+
+    def __get__(self, loader: object, _: object = None) -> Any:
+        return self if loader is None else self._get(loader)
 
 
 class Loader(_Dataset):
@@ -139,12 +150,12 @@ class Loader(_Dataset):
         count = vars(self).pop("_count", None) or Count(start)
         self._build(count, was_opened=vars(self).pop("_started"))
 
-    @property
+    @functools.cached_property
     def batch_size(self) -> int:
         """The rows in each full batch."""
         return int(self._settings.batch_size)
 
-    @property
+    @_Shown
     def epoch(self) -> int:
         """The number of the epoch that the next iteration yields."""
         return self._reading.count.upcoming().resolved().epoch

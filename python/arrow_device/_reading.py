@@ -48,7 +48,7 @@ class Reading:
         self._native, self._source, self._promised_rows = native, source, promised_rows
         self._process = os.getpid()
         self.count, self.was_opened = count, was_opened
-        # Of the iteration that was advanced last, unless a new one has been asked for since.
+        # Of the iteration that was advanced last, unless another start has been chosen since.
         self.progress: _native.Progress | None = None
         # A stream that can be read once stays for the next `iter`, if no batch was asked for.
         self.unused: _native.Epoch | None = None
@@ -91,8 +91,7 @@ class Reading:
 
     def iterate(self, convert: _Convert) -> "Epoch":
         if (info := worker_info()) is None:
-            epoch, self.progress = Epoch(self, self._prepare(), convert), None
-            return epoch
+            return Epoch(self, self._prepare(), convert)
         # PyTorch asks a worker for batches whether or not they are taken, so its epoch starts now.
         start, stride = self.count.take_as_worker(info.id), 1
         if self._source.is_shared:
@@ -170,11 +169,11 @@ class Epoch:
 
     def state_dict(self) -> dict[str, Any]:
         """For a `StatefulDataLoader`, which gets the position from the loader."""
-        return {}
+        return {"has_begun": self._progress is not None}
 
-    def load_state_dict(self, _: object) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """A `StatefulDataLoader` ends the epoch that it stopped in, even with no batch left."""
-        self._rolls_over = False
+        self._rolls_over = not state["has_begun"]
 
 
 def _watched(stream: Any, count: Count) -> Any:

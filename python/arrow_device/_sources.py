@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,25 @@ def _rows(batches: Iterable[Any], start: int, end: int, count: int) -> Iterator[
             return
 
 
+class _SharedRowGroups:
+    """pyarrow cannot start inside a row group, so the readers of its parts share one whole copy."""
+
+    @dataclass
+    class _Entry:
+        lock: "threading.Lock"
+        table: Any = None
+
+    def __init__(self) -> None:
+        self._entries: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+
+    def rows(self, group: int, start: int, end: int, read: Callable[[], Any]) -> Iterator[object]:
+        # A forked child would find locks held by threads that it lacks.
+        entry = self._entries.setdefault((os.getpid(), group), self._Entry(threading.Lock()))
+        with entry.lock:
+            entry.table = read() if entry.table is None else entry.table
+        yield entry.table[start:end]
+
+
 def _dataset(dataset: Any, wanted: list[str]) -> Source:
     try:
         files = list(dataset.get_fragments())
@@ -148,9 +168,15 @@ def _dataset(dataset: Any, wanted: list[str]) -> Source:
     with ThreadPoolExecutor(16) as pool:
         parts = [part for parts in pool.map(count, files) for part in parts]
 
+    shared = _SharedRowGroups()
+
     def read(index: int, start: int, end: int, columns: list[str]) -> Iterator[object]:
         file, group, rows = parts[index]
         fragment = file if group is None else file.subset(row_group_ids=[group])
+        if group is not None and end - start < rows:
+            return shared.rows(
+                index, start, end, lambda: fragment.to_table(dataset.schema, columns)
+            )
         batches = fragment.to_batches(
             dataset.schema, columns=columns, batch_size=_BATCH_ROWS, batch_readahead=1
         )
@@ -163,7 +189,7 @@ def _dataset(dataset: Any, wanted: list[str]) -> Source:
 def _parquet_file(file: Any) -> Fragments:
     groups = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
     # Its readers share one object, which is not meant for several threads.
-    lock = threading.Lock()
+    lock, shared = threading.Lock(), _SharedRowGroups()
 
     def batches(index: int, columns: list[str]) -> Iterator[object]:
         reader = file.iter_batches(_BATCH_ROWS, row_groups=[index], columns=columns)
@@ -175,7 +201,13 @@ def _parquet_file(file: Any) -> Fragments:
             yield batch
 
     def read(index: int, start: int, end: int, columns: list[str]) -> Iterator[object]:
-        return _rows(batches(index, columns), start, end, groups[index])
+        def whole() -> object:
+            with lock:
+                return file.read_row_group(index, columns)
+
+        if end - start < groups[index]:
+            return shared.rows(index, start, end, whole)
+        return batches(index, columns)
 
     return Fragments(file.schema_arrow, [("the ParquetFile", rows) for rows in groups], read)
 

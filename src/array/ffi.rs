@@ -191,16 +191,19 @@ struct RawSchema {
     n_children: i64,
     children: *const *const RawSchema,
     dictionary: *const RawSchema,
+    release: *const c_void,
 }
 
 /// Everything that a schema says, such that different schemas give different bytes.
 pub(super) fn fingerprint(schema: &FFI_ArrowSchema) -> Result<Vec<u8>> {
-    if schema.release().is_none() {
+    let schema: *const RawSchema = std::ptr::from_ref(schema).cast();
+    // SAFETY: an `FFI_ArrowSchema` starts with a `RawSchema`.
+    if unsafe { (*schema).release.is_null() } {
         return Err(Error::descriptor("the schema has been released"));
     }
     let mut bytes = Vec::with_capacity(1000);
-    // SAFETY: a live `FFI_ArrowSchema` follows the specification, and starts with a `RawSchema`.
-    unsafe { flatten(std::ptr::from_ref(schema).cast(), 0, &mut bytes) }?;
+    // SAFETY: one that has not been released follows the specification.
+    unsafe { flatten(schema, 0, &mut bytes) }?;
     Ok(bytes)
 }
 

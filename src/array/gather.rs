@@ -17,11 +17,12 @@ use arrow_schema::{DataType, Field, FieldRef};
 
 use super::types::{contradict, stands_for};
 use crate::error::{Error, Result, brief};
+use crate::unwind;
 
 /// Adjacent rows of the array with this index.
 pub(crate) type Span = (usize, Range<usize>);
 
-/// Dictionaries of up to this many values are compared, to keep one that all arrays have.
+/// Dictionaries of up to this many values are compared and copied, to keep one that all arrays have.
 const MOST_COMPARED: usize = 4096;
 
 /// Whether [`gather`] can give arrays of the field `found` the type of `wanted`.
@@ -123,15 +124,17 @@ impl Gather<'_> {
                 )?
             }
             Dictionary(keys, values) => self.dictionary(keys, values)?,
-            _ => {
-                let data: Vec<_> = self.arrays.iter().map(Array::to_data).collect();
-                let mut all = MutableArrayData::try_new(data.iter().collect(), false, self.len)?;
-                for (array, rows) in &self.spans {
-                    all.try_extend(*array, rows.start, rows.end)?;
-                }
-                make_array(all.freeze())
-            }
+            _ => unwind::catch(|| self.alike()).map_err(Error::invalid)?,
         })
+    }
+
+    /// For arrays that all have the wanted type. It panics if run ends or keys inside them overflow.
+    #[allow(deprecated, reason = "Arrow 58 has no `try_extend`")]
+    fn alike(&self) -> ArrayRef {
+        let data: Vec<_> = self.arrays.iter().map(Array::to_data).collect();
+        let mut all = MutableArrayData::new(data.iter().collect(), false, self.len);
+        self.spans.iter().for_each(|(array, rows)| all.extend(*array, rows.start, rows.end));
+        make_array(all.freeze())
     }
 
     fn rows(&self) -> impl Iterator<Item = (usize, usize)> {
@@ -204,7 +207,8 @@ impl Gather<'_> {
         let is_first = |other: &ArrayRef| {
             other.to_data().ptr_eq(&first) || (first.len() <= MOST_COMPARED && other == &values[0])
         };
-        let keeps = first.len() as u128 <= most && values[1..].iter().all(is_first);
+        let is_cheap = self.shared || first.len() <= MOST_COMPARED;
+        let keeps = is_cheap && first.len() as u128 <= most && values[1..].iter().all(is_first);
 
         let (mut keys, mut used) = (Vec::with_capacity(self.len * width), Vec::new());
         let (data, mut known) =

@@ -95,8 +95,23 @@ const UNREADABLE: &str = "arrow_device.unreadable";
 /// Stands in for a column of a C schema that Arrow cannot read, so that the others can still be used.
 /// `format` is its type in the C interface.
 pub(super) fn unreadable_field(name: &str, format: &str) -> Field {
-    let metadata = [(EXTENSION_TYPE_NAME_KEY, UNREADABLE), (EXTENSION_TYPE_METADATA_KEY, format)];
-    Field::new_struct(name, Fields::empty(), true).with_metadata(metadata)
+    extension_field(name, DataType::Struct(Fields::empty()), UNREADABLE, format)
+}
+
+/// A nullable field of an extension type.
+pub(crate) fn extension_field(
+    name: &str,
+    storage: DataType,
+    extension: &str,
+    metadata: &str,
+) -> Field {
+    let mut field = Field::new(name, storage, true);
+    for (key, value) in
+        [(EXTENSION_TYPE_NAME_KEY, extension), (EXTENSION_TYPE_METADATA_KEY, metadata)]
+    {
+        field.metadata_mut().insert(key.to_owned(), value.to_owned());
+    }
+    field
 }
 
 #[inline]

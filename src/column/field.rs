@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use arrow_schema::{DataType, Field};
 
-use super::metadata::{
-    FIXED_SHAPE_TENSOR, TensorMetadata, element_field, element_storage, extension_field,
-};
+use super::metadata::{FIXED_SHAPE_TENSOR, TensorMetadata, element_field, element_storage};
 use super::row_type::RowType;
+use crate::array::types::extension_field;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::memory::Allocator;

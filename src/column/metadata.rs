@@ -3,10 +3,10 @@
 //! arrow-schema's own codec writes `permutations` and `null`s, which neither the specification nor
 //! its own parser allows. We read those too, and write only what the specification says.
 
-use arrow_schema::extension::{EXTENSION_TYPE_METADATA_KEY, EXTENSION_TYPE_NAME_KEY};
 use arrow_schema::{DataType, Field};
 use serde_json::{Map, Value};
 
+use crate::array::types::extension_field;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::layout::{check_rank, is_permutation};
@@ -54,18 +54,6 @@ pub(super) fn element_field(name: &str, dtype: DType) -> Field {
         (_, storage) if storage.is_numeric() => Field::new(name, storage, true),
         (_, storage) => extension_field(name, storage, &format!("{OWN_PREFIX}{dtype}"), ""),
     }
-}
-
-pub(super) fn extension_field(
-    name: &str,
-    storage: DataType,
-    extension: &str,
-    metadata: &str,
-) -> Field {
-    Field::new(name, storage, true).with_metadata([
-        (EXTENSION_TYPE_NAME_KEY, extension),
-        (EXTENSION_TYPE_METADATA_KEY, metadata),
-    ])
 }
 
 /// What both tensor types say about one row, in its physical, row-major order.

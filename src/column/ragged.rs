@@ -8,7 +8,8 @@ use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field};
 
 use super::field::{ArrowOptions, ColumnKind};
-use super::metadata::{TensorMetadata, VARIABLE_SHAPE_TENSOR, extension_field};
+use super::metadata::{TensorMetadata, VARIABLE_SHAPE_TENSOR};
+use crate::array::types::extension_field;
 use crate::dtype::DType;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::layout::{Axes, element_count};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrow_array::ArrayRef;
-use arrow_schema::FieldRef;
+use arrow_schema::{DataType, Field, FieldRef};
 
 use crate::array::gather::{Span, converts, gather};
 use crate::array::types::check_readable;
@@ -31,7 +31,8 @@ impl Carried {
     pub(super) fn push(&mut self, piece: &Piece, origin: Origin) -> Result<()> {
         let found = piece.field();
         // A chunk of nulls or of empty lists has Arrow's null type where a later one has the real one.
-        if !self.is_fixed && !converts(&self.field, found) && converts(found, &self.field) {
+        let says_more = !converts(&self.field, found) || has_wider_keys(found, &self.field);
+        if !self.is_fixed && says_more && converts(found, &self.field) {
             self.field = Self::new(self.field.name(), found)?.field;
         }
         if !converts(&self.field, found) {
@@ -85,5 +86,15 @@ impl Carried {
             reason: error.to_string(),
         };
         Ok((self.field.clone(), array.map_err(named)?))
+    }
+}
+
+/// pandas chooses a dictionary's keys by each file's own number of values.
+fn has_wider_keys(later: &Field, first: &Field) -> bool {
+    match (later.data_type(), first.data_type()) {
+        (DataType::Dictionary(later, values), DataType::Dictionary(first, same)) => {
+            later.primitive_width() > first.primitive_width() && values == same
+        }
+        _ => false,
     }
 }

@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::fmt;
 use std::sync::Arc;
 
-use super::backing::{Backing, Release};
+use super::backing::{Backing, Hooked, Release};
 use super::heap::Heap;
 use super::request::Request;
 use crate::device::Device;
@@ -41,7 +41,7 @@ pub trait Allocator: fmt::Debug + Send + Sync + 'static {
     fn allocate(&self, request: &Request) -> Result<Block>;
 }
 
-/// Freshly allocated memory, which safe code cannot read. Dropping it frees it.
+/// Memory that nothing else holds, which safe code cannot read. Dropping it frees it.
 ///
 /// It becomes a [`DeviceBuffer`](super::DeviceBuffer) through [`into_zeroed`](Self::into_zeroed) or
 /// [`assume_init`](Self::assume_init).
@@ -94,8 +94,48 @@ impl Block {
     }
 
     /// The same memory, as a block that hands this one to `release` instead of freeing it.
+    ///
+    /// If this block could become a `Vec`, as [`VecAllocator`](super::VecAllocator)'s can, so can the
+    /// result. The `Vec` then keeps the memory, and `release` is called at that moment with a fresh block
+    /// of the same size, at another address.
+    ///
+    /// ```
+    /// use std::sync::mpsc::channel;
+    /// use arrow_device::{Allocator, DType, Device, Request, VecAllocator};
+    ///
+    /// let (released, sizes) = channel();
+    /// let block = VecAllocator::new().allocate(&Request::new(&[4], DType::F32, Device::Cpu)?)?;
+    /// let buffer = block.on_release(move |block| _ = released.send(block.len())).into_zeroed()?;
+    /// let values: Vec<f32> = buffer.into_vec()?;
+    /// assert_eq!((values.len(), sizes.try_recv()), (4, Ok(16)));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     #[must_use]
     pub fn on_release(mut self, release: impl FnOnce(Self) + Send + 'static) -> Self {
+        if self.backing.heap_mut().is_none() {
+            return self.always_released_to(release);
+        }
+        let Self { ptr, len, device, zeroed, backing, allocator } = self;
+        let hook = move |mut backing: Backing| {
+            let heap = backing.heap_mut().expect("a heap is only ever replaced by another");
+            let (ptr, len) = (heap.ptr, len.min(heap.layout.size()));
+            release(Self { ptr, len, device, zeroed: false, backing, allocator })
+        };
+        Self {
+            ptr,
+            len,
+            device,
+            zeroed,
+            backing: Backing::Hooked(Hooked::new(backing, hook)),
+            allocator: None,
+        }
+    }
+
+    /// [`on_release`](Self::on_release), for memory that must never become a `Vec`.
+    pub(super) fn always_released_to(
+        mut self,
+        release: impl FnOnce(Self) + Send + 'static,
+    ) -> Self {
         let (ptr, len, device) = (self.ptr, self.len, self.device);
         let zeroed = std::mem::take(&mut self.zeroed);
         let backing = Backing::Block(Release::new(move || release(self)));

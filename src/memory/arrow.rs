@@ -23,7 +23,9 @@ impl DeviceBuffer {
     pub fn into_bytes(self) -> Result<Bytes, Rejected<Self>> {
         match &self.owner.backing {
             Backing::Bytes(bytes) => Ok(bytes.slice(self.offset..self.offset + self.len)),
-            _ => self.into_arrow().map(Bytes::from),
+            _ => {
+                self.into_arrow().map(|buffer| Bytes::from_owner(ScalarBuffer::<u8>::from(buffer)))
+            }
         }
     }
 }

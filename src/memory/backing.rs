@@ -1,7 +1,7 @@
 //! What keeps an allocation alive, and frees it.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow_buffer::Buffer;
 use bytes::Bytes;
@@ -23,7 +23,7 @@ pub enum OwnerKind {
     Arrow,
     /// A [`Bytes`].
     Bytes,
-    /// The caller's own value, or a pointer with a release callback.
+    /// The caller's own value, read-only or writable, or a pointer with a release callback.
     External,
     /// A tensor imported through DLPack.
     Dlpack,
@@ -53,10 +53,15 @@ pub(crate) enum Backing {
     None,
     Vec(Heap),
     Block(#[expect(dead_code, reason = "held for its drop")] Release),
+    /// A block with a release hook, whose memory could still become a `Vec`.
+    Hooked(Box<Hooked>),
     Arrow(Buffer),
     Bytes(Bytes),
     /// An `Arc` keeps the value in place; moving a `Box` would invalidate pointers into it.
     External(Arc<dyn Any + Send + Sync>),
+    /// A `Mutex` around a value that has lent its memory for writing. Its cell lets the value be
+    /// referred to, as `Any` has to, without ending that loan.
+    ExternalMut(Arc<dyn Any + Send + Sync>),
     Dlpack(Import),
     /// What keeps an array of Arrow's C interface alive.
     Imported(#[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>),
@@ -71,6 +76,39 @@ impl Backing {
             Self::External(value) => Some(value),
             Self::Cuda(slice) => slice.value(),
             _ => None,
+        }
+    }
+
+    /// The block of the global allocator that holds the memory, under any hooks.
+    #[inline]
+    pub(super) fn heap_mut(&mut self) -> Option<&mut Heap> {
+        let mut backing = self;
+        while let Self::Hooked(hooked) = backing {
+            backing = &mut hooked.inner;
+        }
+        if let Self::Vec(heap) = backing { Some(heap) } else { None }
+    }
+}
+
+type Hook = Box<dyn FnOnce(Backing) + Send>;
+
+/// A backing, and the hook that is given it on drop.
+pub(crate) struct Hooked {
+    inner: Backing,
+    /// The mutex is there to be `Sync`.
+    hook: Mutex<Option<Hook>>,
+}
+
+impl Hooked {
+    pub(super) fn new(inner: Backing, hook: impl FnOnce(Backing) + Send + 'static) -> Box<Self> {
+        Box::new(Self { inner, hook: Mutex::new(Some(Box::new(hook))) })
+    }
+}
+
+impl Drop for Hooked {
+    fn drop(&mut self) {
+        if let Some(hook) = self.hook.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
+            hook(std::mem::take(&mut self.inner));
         }
     }
 }

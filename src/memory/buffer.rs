@@ -7,9 +7,9 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::RangeBounds;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use bytemuck::{CheckedBitPattern, NoUninit};
+use bytemuck::{CheckedBitPattern, NoUninit, Pod};
 
 use super::backing::{Backing, Import, OwnerKind, Release};
 use super::heap::Heap;
@@ -72,6 +72,50 @@ impl DeviceBuffer {
         Self::whole(Owner::new(ptr, len, Device::Cpu, Backing::External(owner)))
     }
 
+    /// Takes over any value that can lend its memory for writing, such as a `Box<[f32]>` or a writable
+    /// memory map. The buffer is then as writable as a `Vec`'s, and [`into_owner`](Self::into_owner)
+    /// hands the value back. `as_mut` is called once, when the value is where it will stay.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let pixels: Box<[u8]> = Box::new([0; 4]);
+    /// let mut buffer = DeviceBuffer::from(DeviceBuffer::from_owner_mut(pixels).into_arrow()?);
+    /// buffer.as_mut_slice::<u8>()?.fill(7);
+    /// assert_eq!(*buffer.into_owner::<Box<[u8]>>()?, [7; 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn from_owner_mut<O, T>(owner: O) -> Self
+    where
+        O: AsMut<[T]> + Send + Sync + 'static,
+        T: Pod,
+    {
+        let owner = Arc::new(Mutex::new(owner));
+        // The loan lasts for as long as the backing does, since nothing locks the mutex again.
+        let values: *mut [T] = owner.lock().expect("nothing else has held it").as_mut();
+        let (ptr, len) = (values.cast::<u8>(), values.len() * size_of::<T>());
+        Self::whole(Owner::new(ptr, len, Device::Cpu, Backing::ExternalMut(owner)))
+    }
+
+    /// Says where copies of this memory come from, for every holder of it. A `Vec`'s buffer keeps that
+    /// on a trip through Arrow, and still gives the same `Vec` back.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::{DeviceBuffer, Pool};
+    ///
+    /// let pool = Arc::new(Pool::new(1 << 20));
+    /// let buffer = DeviceBuffer::from_vec(vec![1_u8, 2]).with_allocator(pool.clone());
+    /// buffer.clone().make_mut::<u8>()?.fill(0);
+    /// assert_eq!((pool.stats().misses, buffer.into_vec::<u8>()?), (1, vec![1, 2]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_allocator(self, allocator: Arc<dyn Allocator>) -> Self {
+        self.owner.set_allocator(allocator);
+        self
+    }
+
     /// Borrows `len` bytes on `device` for reading. `release` is called exactly once, on any
     /// thread, when the last holder is gone. A panic in it is reported and goes no further.
     ///
@@ -132,9 +176,10 @@ impl DeviceBuffer {
         self.owner.kind()
     }
 
-    /// The allocator that made the memory, and that makes its copies, if one was chosen.
+    /// The allocator that makes the memory's copies, if one was chosen: the one that made it, or that
+    /// [`with_allocator`](Self::with_allocator) gave.
     pub fn allocator(&self) -> Option<&Arc<dyn Allocator>> {
-        self.owner.allocator.as_ref()
+        self.owner.allocator()
     }
 
     /// Whether no clone, slice, Arrow buffer, `Bytes` or export shares the owner. Borrowed memory
@@ -236,8 +281,8 @@ impl DeviceBuffer {
     /// The bytes as `T`s.
     ///
     /// A type with invalid bit patterns, such as `bool`, is refused for memory that foreign code
-    /// might write, which is all but a `Vec` or allocator block with no live DLPack or C export. Use
-    /// [`to_vec`](Self::to_vec) there.
+    /// might write, which is all but a `Vec`, an allocator block or a writable owner with no live DLPack or
+    /// C export. Use [`to_vec`](Self::to_vec) there.
     pub fn as_slice<T: CheckedBitPattern + 'static>(&self) -> Result<&[T]> {
         self.check_readable::<T>()?;
         // SAFETY: `typed` checked the pointer, count and values, and the bytes cannot change
@@ -246,7 +291,8 @@ impl DeviceBuffer {
     }
 
     /// The bytes as mutable `T`s, for the unique owner of memory that nothing else can hold: a
-    /// `Vec`, an allocator block, a CUDA slice, or a buffer that Arrow allocated.
+    /// `Vec`, an allocator block, a [writable owner](Self::from_owner_mut), a CUDA slice, or a buffer that
+    /// Arrow allocated.
     pub fn as_mut_slice<T: NoUninit + CheckedBitPattern>(&mut self) -> Result<&mut [T]> {
         self.check_host()?;
         self.check_writable()?;

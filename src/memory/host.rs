@@ -53,6 +53,6 @@ impl Allocator for AlignedAllocator {
         // A large block starts on a huge page, so that none of it is left to small ones.
         let align =
             if request.size() >= 4 * HUGE_PAGE { HUGE_PAGE.max(self.align) } else { self.align };
-        Ok(VecAllocator.allocate(&request.clone().aligned(align)?)?.on_release(drop))
+        Ok(VecAllocator.allocate(&request.clone().aligned(align)?)?.always_released_to(drop))
     }
 }

@@ -3,7 +3,7 @@
 //! | Question | True when |
 //! |---|---|
 //! | `is_unique` | no other handle to this owner exists, though borrowed memory may have holders elsewhere |
-//! | `is_exclusive` | we allocated the memory or took it over, so every holder has a handle to this owner |
+//! | `is_exclusive` | we allocated the memory, took it over or hold its only loan, so every holder has a handle to this owner |
 //! | `is_private` | it is exclusive, on the CPU and not exported, so only Rust code can write it |
 //! | `is_foreign`, on a buffer | another library holds it, and may use it on CUDA streams that we cannot see |
 
@@ -11,8 +11,8 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
+use std::sync::{Arc, OnceLock};
 
 use arrow_buffer::Buffer;
 use dlpark::OpaqueContext;
@@ -34,6 +34,8 @@ pub(crate) struct Owner {
     pub(super) device: Device,
     pub(super) backing: Backing,
     pub(super) allocator: Option<Arc<dyn Allocator>>,
+    /// What has replaced that since the owner was shared.
+    later: OnceLock<Box<LaterAllocator>>,
     /// Changed only under the lock of the registry's shard.
     pub(super) registered: AtomicBool,
     /// The live [`Lease`]s.
@@ -42,6 +44,9 @@ pub(crate) struct Owner {
     #[cfg(feature = "pool")]
     pub(super) reservation: std::sync::Mutex<Option<Box<dyn arrow_buffer::MemoryReservation>>>,
 }
+
+/// Other holders may be borrowing an earlier allocator, so a new one is added to a list.
+struct LaterAllocator(Arc<dyn Allocator>, OnceLock<Box<LaterAllocator>>);
 
 // Arrow asks this of an owner. A panic cannot leave one half changed: through a shared reference
 // it has only atomics and locks.
@@ -57,6 +62,7 @@ impl Owner {
             device,
             backing,
             allocator: None,
+            later: OnceLock::new(),
             registered: AtomicBool::new(false),
             leases: AtomicUsize::new(0),
             fence: Fence::new(device),
@@ -69,12 +75,29 @@ impl Owner {
     pub(super) fn kind(&self) -> OwnerKind {
         match self.backing {
             Backing::None | Backing::Vec(_) => OwnerKind::Vec,
-            Backing::Block(_) => OwnerKind::Allocator,
+            Backing::Block(_) | Backing::Hooked(_) => OwnerKind::Allocator,
             Backing::Arrow(_) | Backing::Imported(_) => OwnerKind::Arrow,
             Backing::Bytes(_) => OwnerKind::Bytes,
-            Backing::External(_) => OwnerKind::External,
+            Backing::External(_) | Backing::ExternalMut(_) => OwnerKind::External,
             Backing::Dlpack(_) => OwnerKind::Dlpack,
             Backing::Cuda(_) => OwnerKind::CudaSlice,
+        }
+    }
+
+    #[inline]
+    pub(super) fn allocator(&self) -> Option<&Arc<dyn Allocator>> {
+        let later = std::iter::successors(self.later.get(), |later| later.1.get());
+        later.last().map(|later| &later.0).or(self.allocator.as_ref())
+    }
+
+    pub(super) fn set_allocator(&self, allocator: Arc<dyn Allocator>) {
+        if self.allocator().is_some_and(|own| Arc::ptr_eq(own, &allocator)) {
+            return;
+        }
+        let (mut slot, mut new) =
+            (&self.later, Box::new(LaterAllocator(allocator, OnceLock::new())));
+        while let Err(refused) = slot.set(new) {
+            (slot, new) = (&slot.get().expect("it is taken").1, refused);
         }
     }
 
@@ -82,6 +105,7 @@ impl Owner {
     #[inline]
     pub(super) fn is_exclusive(&self) -> bool {
         matches!(self.kind(), OwnerKind::Vec | OwnerKind::Allocator | OwnerKind::CudaSlice)
+            || matches!(self.backing, Backing::ExternalMut(_))
     }
 
     /// Whether nothing outside Rust's borrowing rules can change the bytes.
@@ -188,6 +212,10 @@ impl Drop for Owner {
             drop_quietly(std::mem::take(&mut self.backing));
         }
         self.allocator.take().into_iter().for_each(drop_quietly);
+        while let Some(later) = self.later.take() {
+            self.later = later.1;
+            drop_quietly(later.0);
+        }
         #[cfg(feature = "pool")]
         {
             let claim = self.reservation.get_mut().unwrap_or_else(|poison| poison.into_inner());

@@ -104,7 +104,7 @@ impl Allocator for Pool {
         };
         // Weak, so that dropping the pool frees its idle blocks while others are still in use.
         let (state, cap) = (Arc::downgrade(&self.state), self.cap);
-        Ok(block.on_release(move |block| {
+        Ok(block.always_released_to(move |block| {
             if let Some(state) = state.upgrade() {
                 drop(state.with(|state| state.put(block, cap)));
             }

@@ -2,22 +2,23 @@
 
 use std::alloc::Layout;
 use std::any::{Any, type_name};
-use std::mem::{ManuallyDrop, take};
-use std::sync::Arc;
+use std::mem::{ManuallyDrop, replace, take};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow_buffer::{ArrowNativeType, Buffer};
 use bytemuck::CheckedBitPattern;
 
 use super::backing::{Backing, OwnerKind};
+use super::heap::Heap;
 use super::owner::Owner;
-use super::{Allocator, DeviceBuffer, VecAllocator, validate};
+use super::{Allocator, Block, DeviceBuffer, VecAllocator, validate};
 use crate::error::{Error, Rejected, Result, or_reject};
 
 impl DeviceBuffer {
     /// The `Vec` that owns the memory, with its pointer and capacity. This never copies.
     ///
-    /// It needs the unique owner of a `Vec`, or of an Arrow buffer made from one, and a buffer that
-    /// starts where the allocation does. `T` may differ from the type that went in if the
+    /// It needs the unique owner of a `Vec`, of a [`VecAllocator`]'s block or of an Arrow buffer made from
+    /// a `Vec`, and a buffer that starts where the allocation does. `T` may differ from the type that went in if the
     /// allocation has `T`'s alignment and a whole number of them. An empty buffer always succeeds.
     #[inline]
     pub fn into_vec<T: CheckedBitPattern + 'static>(mut self) -> Result<Vec<T>, Rejected<Self>> {
@@ -59,17 +60,64 @@ impl DeviceBuffer {
         Ok(self.copy(align_of::<T>(), Some(&allocator))?.into_vec()?)
     }
 
-    /// The value given to [`from_owner`](Self::from_owner), or the CUDA slice that the buffer was
-    /// made from, whole even if the buffer is a part of it.
+    /// The value given to [`from_owner`](Self::from_owner) or [`from_owner_mut`](Self::from_owner_mut), or
+    /// the CUDA slice that the buffer was made from, whole even if the buffer is a part of it.
     pub fn into_owner<O: Any + Send + Sync>(mut self) -> Result<O, Rejected<Self>> {
-        if !self.owner.backing.value().is_some_and(|value| value.is::<O>()) {
+        fn unwrap<V: Any + Send + Sync>(value: Option<Arc<dyn Any + Send + Sync>>) -> V {
+            let value = value.and_then(|value| value.downcast().ok()).and_then(Arc::into_inner);
+            value.expect("the type was checked, and the Arc has no other holder")
+        }
+        let is_it = match &self.owner.backing {
+            Backing::ExternalMut(value) => value.is::<Mutex<O>>(),
+            backing => backing.value().is_some_and(|value| value.is::<O>()),
+        };
+        if !is_it {
             return Err(self.wrong_owner(type_name::<O>()).reject(self));
         }
-        let backing = take(&mut or_reject!(self.owner.get_mut(), self).backing);
-        let value = backing.value().cloned();
-        drop(backing);
-        let value = value.and_then(|value| value.downcast().ok()).and_then(Arc::into_inner);
-        Ok(value.expect("the type was checked, and the Arc has no other holder"))
+        Ok(match take(&mut or_reject!(self.owner.get_mut(), self).backing) {
+            Backing::ExternalMut(value) => {
+                unwrap::<Mutex<O>>(Some(value)).into_inner().unwrap_or_else(PoisonError::into_inner)
+            }
+            backing => {
+                let value = backing.value().cloned();
+                drop(backing);
+                unwrap(value)
+            }
+        })
+    }
+
+    /// The allocator's block that owns the memory, whole even if the buffer is a part of it. Its bytes
+    /// stay as they are, and it is released when it is dropped. A `Vec`'s memory becomes a block too.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::{Block, DType, Device, DeviceBuffer, Pool, Request};
+    ///
+    /// let request = Request::new(&[100], DType::F32, Device::Cpu)?;
+    /// let mut block = Block::allocate(&request, Arc::new(Pool::new(1 << 20)))?;
+    /// let pointer = block.as_mut_ptr();
+    /// let arrow = block.into_zeroed()?.into_arrow()?;
+    /// assert_eq!(DeviceBuffer::from(arrow).into_block()?.as_mut_ptr(), pointer);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the memory is shared, or has another kind of owner.
+    pub fn into_block(mut self) -> Result<Block, Rejected<Self>> {
+        if !matches!(self.owner_kind(), OwnerKind::Allocator | OwnerKind::Vec) {
+            return Err(self.wrong_owner(OwnerKind::Allocator.describe()).reject(self));
+        }
+        let owner = or_reject!(self.owner.get_mut(), self);
+        // No other handle exists and no device is at work, so the block alone reaches the memory.
+        let (allocator, backing) = (owner.allocator().cloned(), take(&mut owner.backing));
+        Ok(Block {
+            ptr: owner.base,
+            len: owner.len,
+            device: owner.device,
+            zeroed: false,
+            backing,
+            allocator,
+        })
     }
 
     fn wrong_owner(&self, expected: &'static str) -> Error {
@@ -98,6 +146,12 @@ impl DeviceBuffer {
         let owner = Arc::get_mut(&mut self.owner).expect("the owner was checked to be unique");
         let layout = match take(&mut owner.backing) {
             Backing::Vec(heap) => Some(ManuallyDrop::new(heap).layout),
+            // The hooks run when the owner is dropped, which is after the `Vec` has been made.
+            mut hooked @ Backing::Hooked(_) => {
+                let layout = hooked.heap_mut().map(exchange);
+                owner.backing = hooked;
+                layout
+            }
             Backing::Arrow(mut buffer) => release(&mut buffer, align_of::<T>(), true),
             _ => None,
         };
@@ -109,15 +163,15 @@ impl DeviceBuffer {
 
     /// Checks that this is the only handle to an allocation that a `Vec<T>` could free.
     #[inline]
-    fn check_allocation<T>(&mut self) -> Result<()> {
+    pub(crate) fn check_allocation<T>(&mut self) -> Result<()> {
         self.check_host()?;
-        if !matches!(self.owner.backing, Backing::Vec(_) | Backing::Arrow(_)) {
+        if !matches!(self.owner.backing, Backing::Vec(_) | Backing::Hooked(_) | Backing::Arrow(_)) {
             return Err(self.wrong_owner(OwnerKind::Vec.describe()));
         }
         let owner = self.owner.get_mut()?;
-        let layout = match &owner.backing {
-            Backing::Vec(heap) => Some(heap.layout),
-            _ => arrow_layout(owner, align_of::<T>())?,
+        let layout = match owner.backing.heap_mut() {
+            Some(heap) => Some(heap.layout),
+            None => arrow_layout(owner, align_of::<T>())?,
         };
         match layout {
             Some(layout)
@@ -129,6 +183,14 @@ impl DeviceBuffer {
             _ => Err(Error::AllocationLayout { element: type_name::<T>() }),
         }
     }
+}
+
+/// Forgets a heap block and returns its layout. A fresh one takes its place, since a release hook may
+/// count or reuse what it is given.
+fn exchange(heap: &mut Heap) -> Layout {
+    let fresh =
+        Heap::allocate(heap.layout, false).or_else(|| Heap::allocate(Layout::new::<()>(), false));
+    ManuallyDrop::new(replace(heap, fresh.expect("an empty block needs no memory"))).layout
 }
 
 /// The layout of an untracked Arrow buffer's allocation, if Arrow would release it with `align`.

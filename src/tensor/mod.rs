@@ -59,21 +59,55 @@ impl Tensor {
 
     /// Takes over a `Vec` that holds exactly the elements of `shape`, in row-major order.
     pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self, Rejected<Vec<T>>> {
-        let layout = or_reject!(Layout::row_major(shape), values);
-        if layout.len() != values.len() {
-            let reason = format!(
-                "the shape {shape:?} needs {} values, and {} were given",
-                layout.len(),
-                values.len()
-            );
-            return Err(Error::invalid(reason).reject(values));
-        }
+        let layout = or_reject!(layout_of(shape, values.len()), values);
         Ok(Self {
             buffer: DeviceBuffer::from_vec(values),
             dtype: dtype_of::<T>(),
             layout,
             names: None,
         })
+    }
+
+    /// Takes over a `Vec` of arrays, such as pixels, that holds exactly those of `shape`. The tensor has
+    /// one more axis, and [`into_arrays`](Self::into_arrays) hands the `Vec` back.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let image = Tensor::from_arrays(vec![[255_u8, 0, 0]; 6], &[2, 3])?;
+    /// assert_eq!(image.shape(), [2, 3, 3]);
+    /// assert_eq!(image.into_arrays::<u8, 3>()?[5], [255, 0, 0]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `shape` needs another number of arrays.
+    pub fn from_arrays<T: Element, const N: usize>(
+        values: Vec<[T; N]>,
+        shape: &[usize],
+    ) -> Result<Self, Rejected<Vec<[T; N]>>> {
+        let layout =
+            layout_of(shape, values.len()).and_then(|_| Layout::row_major(&[shape, &[N]].concat()));
+        let layout = or_reject!(layout, values);
+        let buffer = DeviceBuffer::from_vec(values.into_flattened());
+        Ok(Self { buffer, dtype: dtype_of::<T>(), layout, names: None })
+    }
+
+    /// Says where copies of its memory come from. See [`DeviceBuffer::with_allocator`].
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::{AlignedAllocator, Tensor};
+    ///
+    /// let aligned = Arc::new(AlignedAllocator::new(4096)?);
+    /// let matrix = Tensor::from_vec(vec![0_u8; 6], &[2, 3])?.with_allocator(aligned);
+    /// let transposed = matrix.permute(&[1, 0])?.contiguous()?;
+    /// assert_eq!(transposed.host_ptr().unwrap().addr() % 4096, 0);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_allocator(self, allocator: Arc<dyn Allocator>) -> Self {
+        Self { buffer: self.buffer.with_allocator(allocator), ..self }
     }
 
     /// A row-major tensor of zero bytes on `device`.
@@ -244,4 +278,17 @@ impl<T: Element> From<Vec<T>> for Tensor {
         let len = values.len();
         Self::from_vec(values, &[len]).expect("a Vec's length is a valid shape")
     }
+}
+
+/// The row-major layout of `shape`, if that has `count` values.
+#[inline]
+fn layout_of(shape: &[usize], count: usize) -> Result<Layout> {
+    let layout = Layout::row_major(shape)?;
+    if layout.len() != count {
+        let needed = layout.len();
+        return Err(Error::invalid(format!(
+            "the shape {shape:?} needs {needed} values, and {count} were given"
+        )));
+    }
+    Ok(layout)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{CopyPolicy, Options, Tensor, View, ViewMut};
 use crate::dtype::{Element, dtype_of};
-use crate::error::{Rejected, Result, or_reject};
+use crate::error::{Error, Rejected, Result, or_reject};
 use crate::kernel::{Grid, Out, strided};
 use crate::layout::{Layout, overlap};
 use crate::memory::{DeviceBuffer, VecAllocator};
@@ -150,6 +150,39 @@ impl Tensor {
         let (offset, len) = (self.layout.offset() * size_of::<T>(), self.len() * size_of::<T>());
         match self.buffer.check_vec::<T>(offset, len) {
             // SAFETY: just checked.
+            Ok(()) => Ok(unsafe { self.buffer.take_vec(len) }),
+            Err(_) if len == 0 => Ok(Vec::new()),
+            Err(error) => Err(error.reject(self)),
+        }
+    }
+
+    /// Like [`into_vec`](Self::into_vec), with the last axis as arrays of `N` elements, such as pixels.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let points = Tensor::from_vec(vec![0.0_f32, 1.0, 2.0, 3.0], &[2, 2])?;
+    /// assert_eq!(points.into_arrays::<f32, 2>()?, [[0.0, 1.0], [2.0, 3.0]]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `into_vec`, a last axis that is not `N` long, or a capacity that is no multiple of `N`.
+    pub fn into_arrays<T: Element, const N: usize>(
+        mut self,
+    ) -> Result<Vec<[T; N]>, Rejected<Self>> {
+        const { assert!(N > 0, "arrays without elements have no memory to hand back") };
+        or_reject!(self.check_dtype(dtype_of::<T>()).and_then(|()| self.check_contiguous()), self);
+        if self.shape().last() != Some(&N) {
+            let (found, outer) =
+                (self.shape().to_vec(), &self.shape()[..self.rank().saturating_sub(1)]);
+            return Err(Error::WrongShape { expected: [outer, &[N]].concat(), found }.reject(self));
+        }
+        let (offset, len) = (self.layout.offset() * size_of::<T>(), self.len() * size_of::<T>());
+        let checked = self.buffer.check_vec::<T>(offset, len);
+        match checked.and_then(|()| self.buffer.check_allocation::<[T; N]>()) {
+            // SAFETY: the allocation was checked for the arrays. It starts with `len` bytes of valid
+            // elements, which by the shape are a whole number of arrays.
             Ok(()) => Ok(unsafe { self.buffer.take_vec(len) }),
             Err(_) if len == 0 => Ok(Vec::new()),
             Err(error) => Err(error.reject(self)),

@@ -1,5 +1,6 @@
 //! Arrays of every type, and C's view of the device interface.
 
+use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::sync::Arc;
@@ -103,7 +104,11 @@ pub fn every_type() -> RecordBatch {
         ),
     ];
     let batch = RecordBatch::try_from_iter(columns).unwrap();
-    let schema = batch.schema().as_ref().clone().with_metadata([("made by", "a test")]);
+    let schema = batch
+        .schema()
+        .as_ref()
+        .clone()
+        .with_metadata(HashMap::from([("made by".to_owned(), "a test".to_owned())]));
     batch.with_schema(schema.into()).unwrap()
 }
 

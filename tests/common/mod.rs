@@ -5,6 +5,7 @@ pub mod arrays;
 pub mod options;
 pub mod random;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -111,6 +112,7 @@ pub fn fixed_list(values: ArrayRef, size: i32) -> ArrayRef {
 
 pub fn extension(array: &ArrayRef, name: &str, metadata: &str) -> Field {
     let entries = [("ARROW:extension:name", name), ("ARROW:extension:metadata", metadata)];
+    let entries = HashMap::from(entries.map(|(key, value)| (key.to_owned(), value.to_owned())));
     Field::new("x", array.data_type().clone(), true).with_metadata(entries)
 }
 

@@ -127,7 +127,7 @@ def lightning(kind, workers, last_step, checkpoint=None):
 
         def train_dataloader(self):
             loader = make(self.trainer.world_size, self.global_rank, splits=2)
-            loader.set_epoch(self.current_epoch)
+            loader.set_epoch(self.current_epoch + (self.global_step > 0))
             if kind == "bare":
                 return loader
             wrapper = StatefulDataLoader if kind == "stateful" else DataLoader

@@ -5,6 +5,7 @@ import pickle
 
 import arrow_device as ad
 import datasets
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -246,3 +247,64 @@ def test_the_interpreter_ends_and_forks_while_files_are_decoded(source, folder, 
         print(len(next(epoch)["id"]))
     """
     assert python(code) == "1"
+
+
+def test_every_rank_and_a_resumed_run_take_their_shape_from_the_first_rows(tmp_path):
+    pq.write_table(pa.table({"x": [[1.0, 2.0]] * 100 + [None] * 100}), tmp_path / "a", 20)
+    options = {"batch_size": 10, "window": 20, "columns": {"x": ad.Output.column(fill=0)}}
+    resumed = ad.Loader(tmp_path, **options)
+    resumed.load_state_dict(resumed.state_dict() | {"step": 12})
+    for loader in [resumed, ad.Loader(tmp_path, rank=1, world_size=2, **options)]:
+        assert {batch["x"].shape for batch in loader} == {(10, 2)}
+    pq.write_table(pa.table({"x": [[1.0, 2.0, 3.0]] * 200}), tmp_path / "b")
+    with pytest.raises(ValueError, match=r'/b".*ragged'):
+        list(ad.Loader(tmp_path, rank=1, world_size=2, **options))
+
+
+def test_categoricals_of_pandas(tmp_path):
+    sizes = {"a": 100, "b": 10_000}
+    for name, size in sizes.items():
+        words, flags = [f"{name}{i}" for i in range(size)], [True, False] * (size // 2)
+        pd.DataFrame({"word": words, "flag": flags}, dtype="category").to_parquet(tmp_path / name)
+    loader = ad.Loader(tmp_path, batch_size=256, columns={"word": ad.Output.arrow(), "y": "flag"})
+    words = [pa.array(batch["word"]) for batch in loader]
+    assert pa.chunked_array(words).to_pylist() == [
+        f"{name}{i}" for name, size in sizes.items() for i in range(size)
+    ]
+    assert max(len(it.dictionary) for it in words) == 256
+    assert next(iter(loader))["y"].tolist() == [True, False] * 128
+
+
+def test_what_would_be_misread_is_refused_or_passed_over(tmp_path):
+    query = "select interval '14 months 3 days' as span, 1 as id"
+    duckdb.sql(query).write_parquet(str(tmp_path / "a"))
+    with pytest.raises(TypeError, match="months"):
+        ad.Loader(tmp_path, batch_size=1, columns={"span": ad.Output.arrow()})
+    assert ids(ad.Loader(tmp_path, batch_size=1, columns=["id"])) == [1]
+
+    datasets.Dataset(TABLE.select(["id"])).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: row)
+    assert any((tmp_path / "saved").glob("cache-*"))
+    assert ids(ad.Loader(tmp_path / "saved", batch_size=64)) == list(range(300))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["'a.feather'", "ds.dataset('a.parquet')", "pq.ParquetFile('a.parquet')", "'s.parquet'"],
+)
+def test_lanes_do_not_multiply_what_is_held(source, python, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = pa.table({"x": ad.to_arrow(np.random.default_rng(0).random((20_000, 256), "float32"))})
+    feather.write_feather(table, "a.feather", compression="lz4")
+    pq.write_table(table, "a.parquet")
+    repeated = pa.DictionaryArray.from_arrays(np.zeros(20_000, "int32"), ["x" * 40_000])
+    pq.write_table(pa.table({"x": repeated}), "s.parquet", store_schema=False)
+    code = f"""
+        import arrow_device as ad, pyarrow.dataset as ds, pyarrow.parquet as pq, re
+        peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+        before, options = peak(), {{"columns": {{"x": ad.Output.arrow()}}, "shuffle": True}}
+        loader = ad.Loader({source}, batch_size=64, window=64, splits=8, **options)
+        print(sum(len(batch["x"]) for batch in loader), (peak() - before) >> 10)
+    """
+    rows, megabytes = map(int, python(code).split())
+    assert rows == 20_000 and megabytes < 300

@@ -57,6 +57,7 @@ def test_a_state_resumes_through_json_and_a_probe(sources, kind):
     expected, loader = epochs(make(sources[kind]), 3), make(sources[kind])
     ids(loader)
     ids(islice(loader, 5))
+    iter(loader)
     state = json.loads(json.dumps(loader.state_dict()))
     resumed = make(sources[kind], seed=None)
     resumed.load_state_dict(state)
@@ -93,6 +94,12 @@ def test_iterators_keep_the_epoch_that_they_were_made_for():
     third = iter(loader)
     loader.set_epoch(5)
     assert [ids(third), ids(loader)] == [expected[2], expected[5]]
+
+
+def test_a_subclass_may_have_its_own_batch_size_and_epoch():
+    loader = make()
+    loader.batch_size, loader.epoch = 1, 7
+    assert (loader.batch_size, loader.epoch, ids(loader)) == (1, 7, ids(make()))
 
 
 def test_a_probe_does_not_spend_a_stream():

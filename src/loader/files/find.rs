@@ -90,6 +90,11 @@ fn search(root: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
 
 /// Some writers give their files no extension, so others are told by their first bytes.
 fn is_data(path: &Path) -> io::Result<bool> {
+    // Hugging Face's `datasets` keeps what it derives from a saved dataset in the same folder.
+    let is_cache = path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"cache-"));
+    if is_cache && path.with_file_name("dataset_info.json").exists() {
+        return Ok(false);
+    }
     if path.extension().is_some_and(|own| EXTENSIONS.iter().any(|it| own.eq_ignore_ascii_case(it)))
     {
         return Ok(true);

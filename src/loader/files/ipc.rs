@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_buffer::Buffer;
@@ -35,6 +35,15 @@ struct BatchBlock {
     rows: usize,
     /// How many of the file's dictionaries apply.
     dictionaries: usize,
+    /// If it has to be decoded whole, the lanes that read it share one copy. With its process.
+    decoded: Lock<Weak<(u32, Mutex<Option<RecordBatch>>)>>,
+}
+
+/// Some rows of a record batch.
+pub(super) enum Read {
+    Slices(Box<dyn Iterator<Item = Result<RecordBatch>> + Send>),
+    /// They hold on to all of it.
+    Whole(Box<dyn Iterator<Item = RecordBatch> + Send>),
 }
 
 struct DictionaryBlock {
@@ -50,7 +59,11 @@ impl IpcFile {
         if !schema.endianness().equals_to_target_endianness() {
             return Err(damaged("it has another machine's byte order"));
         }
-        let schema = Arc::new(arrow_ipc::convert::try_fb_to_schema(schema).map_err(damaged)?);
+        #[allow(
+            deprecated,
+            reason = "Arrow 58 and 59 have no other, and the caller catches its panic"
+        )]
+        let schema = Arc::new(arrow_ipc::convert::fb_to_schema(schema));
         Ok(Self { schema, batches: Vec::new(), dictionaries: Vec::new(), decoded: Lock::default() })
     }
 
@@ -87,7 +100,7 @@ impl IpcFile {
         let (header, start) = (message.header(), message.start);
         if let Some(batch) = header.header_as_record_batch() {
             let (rows, dictionaries) = (to_size(batch.length())?, self.dictionaries.len());
-            self.batches.push(BatchBlock { start, rows, dictionaries });
+            self.batches.push(BatchBlock { start, rows, dictionaries, decoded: Lock::default() });
         } else if let Some(values) = header.header_as_dictionary_batch() {
             let (len, id, is_delta) =
                 (to_size(header.bodyLength())?, values.id(), values.isDelta());
@@ -163,7 +176,7 @@ impl IpcFile {
         file: Arc<Handle>,
         index: usize,
         Wanted { rows, paths, .. }: &Wanted<'_>,
-    ) -> Result<Box<dyn Iterator<Item = Result<RecordBatch>> + Send>> {
+    ) -> Result<Read> {
         let (block, schema) = (&self.batches[index], Arc::clone(&self.schema));
         let columns = outermost(self.fields(), paths)?;
         let dictionaries = self.dictionaries(&file, block.dictionaries, &columns)?;
@@ -179,10 +192,26 @@ impl IpcFile {
             read_record_batch(&body, batch, schema, &dictionaries, Some(&columns), &version)
                 .map_err(damaged)
         };
-        if !is_sliced {
-            return Ok(Box::new([Ok(decode(None)?.slice(rows.start, rows.len()))].into_iter()));
+        if is_sliced {
+            let (step, end) = (block.rows.div_ceil(bytes.div_ceil(SLICE_BYTES).max(1)), rows.end);
+            let slices =
+                rows.clone().step_by(step).map(move |it| decode(Some(it..end.min(it + step))));
+            return Ok(Read::Slices(Box::new(slices)));
         }
-        let (step, end) = (block.rows.div_ceil(bytes.div_ceil(SLICE_BYTES).max(1)), rows.end);
-        Ok(Box::new(rows.clone().step_by(step).map(move |it| decode(Some(it..end.min(it + step))))))
+        let shared = block.decoded.with(|known| {
+            // In a forked child, it may be locked by a thread that the child lacks.
+            let own = known.upgrade().filter(|shared| shared.0 == std::process::id());
+            let shared = own.unwrap_or_else(|| Arc::new((std::process::id(), Mutex::new(None))));
+            *known = Arc::downgrade(&shared);
+            shared
+        });
+        let own = match &mut *shared.1.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(whole) => whole.slice(rows.start, rows.len()),
+            slot => slot.insert(decode(None)?).slice(rows.start, rows.len()),
+        };
+        // The iterator keeps the batch findable for as long as its lane reads it.
+        Ok(Read::Whole(Box::new(
+            [own].into_iter().inspect(move |_| _ = Arc::strong_count(&shared)),
+        )))
     }
 }

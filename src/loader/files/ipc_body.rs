@@ -13,6 +13,7 @@ use arrow_schema::{DataType, Fields};
 use super::handle::{Handle, damaged};
 use crate::array::types::{child_fields, offset_type, slots_per_row};
 use crate::error::Result;
+use crate::memory::vec_with_capacity;
 
 pub(super) struct Message {
     pub(super) start: u64,
@@ -123,6 +124,7 @@ impl Message {
             variadic: Vec::from_iter(batch.variadicBufferCounts().into_iter().flatten())
                 .into_iter(),
             unions_have_nulls: message.version() < MetadataVersion::V5,
+            is_compressed: self.is_compressed(),
             body: Vec::new(),
         })
     }
@@ -141,6 +143,7 @@ struct Selection<'a> {
     buffers: Range<usize>,
     variadic: std::vec::IntoIter<i64>,
     unions_have_nulls: bool,
+    is_compressed: bool,
     body: Vec<u8>,
 }
 
@@ -193,7 +196,13 @@ impl Selection<'_> {
         for _ in 0..usize::from(has_bitmap) + layout.buffers.len() + to_size(variadic)? {
             let (_, [_, len]) = Self::next(&self.header, &mut self.buffers.clone())?;
             size = size.saturating_add(len);
-            self.copy((!is_read).then_some((0..0, 0)))?;
+            let (_, start) = self.copy((!is_read).then_some((0..0, 0)))?;
+            // A compressed buffer starts with its size, and Arrow 58 and 59 abort if they cannot have that.
+            if let Some(&size) = self.body[start..].first_chunk().filter(|_| self.is_compressed) {
+                std::hint::black_box(vec_with_capacity::<u8>(to_size(
+                    i64::from_le_bytes(size).max(0),
+                )?)?);
+            }
         }
         for child in child_fields(data_type) {
             size = size.saturating_add(self.whole(child.data_type(), is_read)?);

@@ -16,7 +16,7 @@ use arrow_schema::Fields;
 
 pub(crate) use self::find::find;
 use self::handle::{Handle, Stamp, damaged};
-use self::ipc::IpcFile;
+use self::ipc::{IpcFile, Read};
 use self::parquet::ParquetFile;
 use super::source::decoder_panic;
 use super::source::fragments::{Batches, Catalog, Fragment, Wanted};
@@ -29,10 +29,7 @@ use crate::tensor::Options;
 use crate::unwind;
 
 /// Files' footers are kept up to this many bytes. Others are read again when they are needed.
-const MOST_KEPT_BYTES: usize = 32 << 20;
-
-/// A larger batch has left the cache, and would only be held twice.
-const MOST_REPACKED_BYTES: usize = 64 << 20;
+const MOST_KEPT_BYTES: usize = 128 << 20;
 
 /// What a file says of itself.
 enum Footer {
@@ -41,10 +38,10 @@ enum Footer {
 }
 
 impl Footer {
-    fn read(file: &Arc<Handle>) -> Result<Self> {
+    fn read(file: &Arc<Handle>, columns: Option<&[String]>) -> Result<Self> {
         let read = || match &file.read(0, file.len().min(6) as usize)?[..] {
             [] => Err(damaged("it has no bytes")),
-            [b'P', b'A', b'R', ..] => ParquetFile::read(file).map(Self::Parquet),
+            [b'P', b'A', b'R', ..] => ParquetFile::read(file, columns).map(Self::Parquet),
             b"ARROW1" => IpcFile::read_file(file).map(Self::Ipc),
             _ => IpcFile::read_stream(file).map(Self::Ipc),
         };
@@ -99,6 +96,8 @@ impl Kept {
 
 struct Files {
     paths: Vec<PathBuf>,
+    /// The outputs', unless all are read.
+    columns: Option<Vec<String>>,
     kept: Lock<Kept>,
 }
 
@@ -111,8 +110,8 @@ struct Summary {
 
 /// Reads the footer of each of `paths`, of which there is at least one. `columns` are the outputs'.
 pub(crate) fn catalog(paths: Vec<PathBuf>, columns: Option<Vec<String>>) -> Result<Catalog> {
-    let files = Files { paths, kept: Lock::default() };
-    let summaries = files.summarize(columns.as_deref())?;
+    let files = Files { paths, columns, kept: Lock::default() };
+    let summaries = files.summarize()?;
     let (mut fragments, mut places, mut variants) = (Vec::new(), Vec::new(), Vec::new());
     let mut seen = HashSet::new();
     for (file, Summary { fields, row_counts, seeks }) in summaries.iter().enumerate() {
@@ -138,13 +137,13 @@ fn name(path: &Path) -> String {
 }
 
 impl Files {
-    fn summarize(&self, columns: Option<&[String]>) -> Result<Vec<Summary>> {
+    fn summarize(&self) -> Result<Vec<Summary>> {
         // Files mostly have one schema, which is then kept once.
         let (next, schemas) = (AtomicUsize::new(0), Mutex::new(HashSet::<Fields>::new()));
         let summary = |file: usize| {
             let (handle, footer) = self.open(file, None)?;
             let seeks = match &*footer {
-                Footer::Parquet(file) => unwind::catch(|| file.seeks(&handle, columns)) == Ok(true),
+                Footer::Parquet(file) => unwind::catch(|| file.seeks(&handle)) == Ok(true),
                 Footer::Ipc(_) => false,
             };
             let mut schemas = schemas.lock().unwrap_or_else(PoisonError::into_inner);
@@ -180,7 +179,7 @@ impl Files {
         if let Some((_, footer)) = kept.filter(|(stamp, _)| *stamp == handle.stamp()) {
             return Ok((handle, footer));
         }
-        let footer = Arc::new(Footer::read(&handle)?);
+        let footer = Arc::new(Footer::read(&handle, self.columns.as_deref())?);
         if row_counts.is_some_and(|counts| counts != footer.row_counts()) {
             return Err(Error::invalid(
                 "its row counts have changed since the loader was made; restore it, or make the loader again",
@@ -199,20 +198,22 @@ impl Files {
         wanted: &Wanted<'_>,
     ) -> Result<Batches> {
         let (handle, footer) = self.open(file, Some(counts))?;
-        let batches = match &*footer {
-            Footer::Parquet(file) => file.row_group(handle, index, wanted)?,
-            Footer::Ipc(file) => file.record_batch(handle, index, wanted)?,
-        };
         let scratch = Options::new().allocator(Arc::clone(wanted.scratch));
-        Ok(Box::new(batches.map(move |batch| repack(batch?, &scratch))))
+        let repack = move |batch: Result<RecordBatch>| repack(batch?, &scratch);
+        Ok(match &*footer {
+            Footer::Parquet(file) => {
+                Box::new(file.row_group(handle, index, wanted.rows.clone())?.map(repack))
+            }
+            Footer::Ipc(file) => match file.record_batch(handle, index, wanted)? {
+                Read::Slices(slices) => Box::new(slices.map(repack)),
+                Read::Whole(rows) => Box::new(rows.map(|batch| Ok(batch.into()))),
+            },
+        })
     }
 }
 
 /// A decoder's own memory is fresh for as long as a window holds on to it, and fresh pages cost more
 /// than a copy. So a batch is moved to the pool while it is in the cache, and the decoder reuses its own.
 fn repack(batch: RecordBatch, scratch: &Options) -> Result<Batch> {
-    if batch.get_array_memory_size() > MOST_REPACKED_BYTES {
-        return Ok(batch.into());
-    }
     Batch::from_device_array(DeviceArray::from_record_batch(batch)?.repacked(scratch)?)
 }

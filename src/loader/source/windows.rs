@@ -6,105 +6,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::Receiver;
 
-use arrow_array::{RecordBatch, StructArray};
-use arrow_schema::{Fields, Schema};
-
-use super::decode::{Cursor, Decoded, Decoders, decoder_panic};
-use super::fragments::{Batches, Catalog, Wanted, outermost};
+use super::counted::Counted;
+use super::decode::{Cursor, Decoded, Decoders};
 use crate::error::{Error, Origin, Result};
 use crate::kernel::threads::max_threads;
-use crate::layout::checked_size;
 use crate::loader::assemble::Assembler;
 use crate::loader::options::LoaderOptions;
 use crate::loader::order::{Lanes, Part, Shuffle, Steps};
 use crate::loader::schedule::{Turns, Window, Windows};
 use crate::memory::{Allocator, vec_with_capacity};
-use crate::table::batch::Batch;
-use crate::unwind;
 
 /// Fewer rows are not worth opening a fragment a second time.
 const FEWEST_ROWS_OF_A_THREAD: usize = 16 << 10;
-
-/// Fragments whose types have been checked, for any number of epochs.
-pub(in crate::loader) struct Counted {
-    catalog: Catalog,
-    counts: Vec<usize>,
-    /// The first row of each fragment, and then the number of rows.
-    starts: Vec<usize>,
-    /// It has seen every known schema, and no rows.
-    assembler: Assembler,
-    /// See [`Wanted`].
-    columns: Vec<String>,
-    paths: Vec<String>,
-}
-
-impl Counted {
-    pub(in crate::loader) fn new(catalog: Catalog, options: &LoaderOptions) -> Result<Self> {
-        let counts: Vec<usize> = catalog.fragments.iter().map(|fragment| fragment.rows).collect();
-        let mut starts = vec![0_usize];
-        for (index, &count) in counts.iter().enumerate() {
-            starts.push(checked_size(starts[index].checked_add(count))?);
-        }
-        let fields = &catalog.fields;
-        // Where files differ, the first may be the odd one.
-        let mut assembler =
-            Assembler::new(fields, options).map_err(|error| match &catalog.variants[..] {
-                [(first, _), _, ..] => error.in_fragment(first),
-                _ => error,
-            })?;
-        let paths = options.columns();
-        let paths = paths.unwrap_or_else(|| fields.iter().map(|it| it.name().clone()).collect());
-        let columns: Vec<String> =
-            outermost(fields, &paths)?.into_iter().map(|it| fields[it].name().clone()).collect();
-        for (name, fields) in &catalog.variants {
-            let checked = unwind::catch(|| {
-                let no_rows = RecordBatch::new_empty(Schema::new(Fields::clone(fields)).into());
-                assembler.push_batch(&no_rows.into(), 0..0, 0, Origin::Fragment)
-            });
-            let checked = checked.unwrap_or_else(|text| Err(decoder_panic(&text)));
-            checked.map_err(|error| error.in_fragment(name))?;
-        }
-        Ok(Self { catalog, counts, starts, assembler, columns, paths })
-    }
-
-    pub(in crate::loader) fn rows(&self) -> usize {
-        self.starts[self.counts.len()]
-    }
-
-    pub(in crate::loader) fn catalog(&self) -> &Catalog {
-        &self.catalog
-    }
-
-    pub(in crate::loader) fn names(&self) -> &[String] {
-        self.assembler.names()
-    }
-
-    fn open(
-        &self,
-        fragment: usize,
-        rows: Range<usize>,
-        scratch: &Arc<dyn Allocator>,
-    ) -> Result<Batches> {
-        if self.columns.is_empty() {
-            let no_columns = Batch::from(StructArray::new_empty_fields(rows.len(), None));
-            return Ok(Box::new([Ok(no_columns)].into_iter()));
-        }
-        let (columns, paths) = (&self.columns[..], &self.paths[..]);
-        (self.catalog.read)(Wanted { fragment, rows, columns, paths, scratch })
-    }
-
-    /// Names the fragment that has `source_row`, and counts the error's row from the start of its file.
-    fn locate(&self, mut error: Error, source_row: usize) -> Error {
-        let fragments = &self.catalog.fragments;
-        let index = self.starts.partition_point(|&start| start <= source_row) - 1;
-        let name = &fragments[index].name;
-        let first = fragments[..index].iter().rposition(|other| other.name != *name);
-        if let Some(row) = error.row_mut() {
-            *row = source_row - self.starts[first.map_or(0, |other| other + 1)];
-        }
-        error.in_fragment(name)
-    }
-}
 
 /// A window whose parts are being decoded, run by run.
 struct Ahead {
@@ -159,7 +72,7 @@ impl FragmentWindows {
             ahead: VecDeque::new(),
             threads,
             decoders: Decoders::new(open, threads, stop),
-            assembler: source.assembler.clone(),
+            assembler: source.assembler(),
             source,
             scratch,
         }
@@ -179,7 +92,7 @@ impl FragmentWindows {
             for whole in lanes.parts(rows_of(run)) {
                 let cursor = self.cursors.entry((run, whole.lane)).or_default();
                 // A part that would keep other threads idle is shared among them.
-                let seeks = self.source.catalog.fragments[whole.fragment].seeks;
+                let seeks = self.source.catalog().fragments[whole.fragment].seeks;
                 let count = if seeks { (whole.rows.len() / of_a_thread).max(1) } else { 1 };
                 let len = whole.rows.len().div_ceil(count);
                 for start in whole.rows.clone().step_by(len) {
@@ -197,8 +110,8 @@ impl FragmentWindows {
     fn receive(&mut self) -> Result<()> {
         let (source, assembler) = (&self.source, &mut self.assembler);
         for (part, decoded) in self.ahead.pop_front().into_iter().flat_map(|ahead| ahead.parts) {
-            let name = &source.catalog.fragments[part.fragment].name;
-            let mut source_row = source.starts[part.fragment] + part.rows.start;
+            let name = &source.catalog().fragments[part.fragment].name;
+            let mut source_row = source.start(part.fragment) + part.rows.start;
             for (batch, rows) in self.decoders.wait(&decoded).map_err(|it| it.in_fragment(name))? {
                 let (before, len) = (assembler.len(), rows.len());
                 assembler.push_batch(&batch, rows, source_row, Origin::Fragment).map_err(
@@ -222,7 +135,7 @@ impl Windows for FragmentWindows {
         }
         if self.lanes.is_empty() {
             let shuffle = self.shuffle.map(|shuffle| (shuffle, self.window_rows));
-            self.lanes = Lanes::plan(&self.source.counts, &self.steps, self.runs.clone(), shuffle);
+            self.lanes = Lanes::plan(self.source.counts(), &self.steps, self.runs.clone(), shuffle);
         }
         let (number, start) = (step / self.per_window, self.assembler.len());
         let within = self.steps_of(number);

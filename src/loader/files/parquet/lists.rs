@@ -12,12 +12,9 @@ use arrow_schema::{DataType, Field};
 use parquet::column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader};
 use parquet::data_type::DataType as Physical;
 use parquet::errors::ParquetError;
-use parquet::file::metadata::ParquetMetaData;
-use parquet::file::serialized_reader::SerializedPageReader;
 
-use super::pages::Pages;
-use crate::error::Result;
-use crate::loader::files::handle::damaged;
+use super::column::Column;
+use crate::loader::files::handle::Handle;
 
 /// Appends the repetition levels of so many rows, and returns their values unless any is missing.
 type ReadRows = dyn FnMut(usize, &mut Vec<i16>) -> Result<Option<Buffer>, ParquetError> + Send;
@@ -31,14 +28,13 @@ pub(super) struct Lists {
 }
 
 impl Lists {
-    /// A leaf of a row group from the row `start` on, if its column is of this kind.
+    /// A column from the row `start` on, if its field is of this kind.
     pub(super) fn open(
         field: &Field,
-        pages: &Pages,
-        metadata: &ParquetMetaData,
-        [group, leaf]: [usize; 2],
+        column: &Column,
+        file: &Arc<Handle>,
         start: usize,
-    ) -> Result<Option<Self>> {
+    ) -> Result<Option<Self>, ParquetError> {
         use DataType::*;
         let (List(item) | LargeList(item) | FixedSizeList(item, _)) = field.data_type() else {
             return Ok(None);
@@ -46,14 +42,7 @@ impl Lists {
         if !item.data_type().is_numeric() {
             return Ok(None);
         }
-        let locations =
-            metadata.page_index().and_then(|it| it.page_locations(group, leaf)).cloned();
-        let (rows, column) =
-            (metadata.row_group(group).num_rows(), metadata.row_group(group).column(leaf));
-        let pages =
-            SerializedPageReader::new(Arc::new(pages.clone()), column, rows as usize, locations);
-        let reader =
-            get_column_reader(column.column_descr_ptr(), Box::new(pages.map_err(damaged)?));
+        let reader = get_column_reader(column.descriptor(), column.pages(file)?);
         let read_rows = match (reader, item.data_type()) {
             (ColumnReader::FloatColumnReader(it), Float32) => typed(it, start, Buffer::from_vec),
             (ColumnReader::DoubleColumnReader(it), Float64) => typed(it, start, Buffer::from_vec),
@@ -73,12 +62,7 @@ impl Lists {
             _ => return Ok(None),
         };
         let (data_type, item) = (field.data_type().clone(), item.data_type().clone());
-        Ok(Some(Self {
-            data_type,
-            item,
-            read_rows: read_rows.map_err(damaged)?,
-            levels: Vec::new(),
-        }))
+        Ok(Some(Self { data_type, item, read_rows: read_rows?, levels: Vec::new() }))
     }
 
     /// The next rows, or `None` if they are not all lists of at least one number, and of the right size.

@@ -5,43 +5,39 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::page_index::offset_index::PageLocation;
 use parquet::file::reader::{ChunkReader, Length};
 
 use crate::error::{Error, Result};
 use crate::loader::files::handle::Handle;
 
-#[derive(Clone)]
 pub(super) struct Pages {
     file: Arc<Handle>,
     /// The rising starts of the pages that the decoder reads together with their headers.
-    indexed: Arc<[u64]>,
+    indexed: Vec<u64>,
     /// No page is larger than its column.
     largest: i64,
 }
 
 impl Pages {
-    /// For reading footers and headers alone.
+    /// For reading a footer.
     pub(super) fn new(file: &Arc<Handle>) -> Self {
-        Self { file: Arc::clone(file), indexed: Arc::default(), largest: i64::MAX }
+        Self { file: Arc::clone(file), indexed: Vec::new(), largest: i64::MAX }
     }
 
-    /// For decoding these `leaves` of a row group.
+    /// For decoding a column, whose pages an index may have `located`.
     pub(super) fn of(
-        file: Arc<Handle>,
-        metadata: &ParquetMetaData,
-        group: usize,
-        leaves: &[usize],
+        file: &Arc<Handle>,
+        column: &ColumnChunkMetaData,
+        located: Option<&[PageLocation]>,
     ) -> Self {
-        let column = |&leaf: &usize| metadata.row_group(group).column(leaf);
-        let indexed = |leaf: &usize| {
-            let pages = metadata.page_index()?.page_locations(group, *leaf)?;
-            Some(pages.iter().map(|page| page.offset as u64).chain([column(leaf).byte_range().0]))
+        let starts = |pages: &[PageLocation]| {
+            pages.iter().map(|page| page.offset as u64).chain([column.byte_range().0]).collect()
         };
-        let mut indexed: Vec<u64> = leaves.iter().filter_map(indexed).flatten().collect();
+        let mut indexed: Vec<u64> = located.map(starts).unwrap_or_default();
         indexed.sort_unstable();
-        let largest = leaves.iter().map(column).map(ColumnChunkMetaData::uncompressed_size).max();
-        Self { file, indexed: indexed.into(), largest: largest.unwrap_or(0) }
+        Self { file: Arc::clone(file), indexed, largest: column.uncompressed_size() }
     }
 }
 

@@ -73,7 +73,10 @@ impl PyLoader {
                 let catalog = || files::catalog(paths, wanted.clone());
                 run(py, || Ok(catalog().and_then(|it| Loader::from_catalog(it, options))))?
             }
-            "fragments" => Loader::from_catalog(sources::catalog(source)?, options),
+            "fragments" => {
+                let catalog = sources::catalog(source)?;
+                run(py, || Ok(Loader::from_catalog(catalog, options)))?
+            }
             _ => Loader::from_streams(
                 || Err(Error::invalid("each epoch is given its stream")),
                 options,

@@ -1,0 +1,143 @@
+//! Some rows of a row group, a batch at a time.
+
+use std::iter::Once;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::{RecordBatch, RecordBatchOptions};
+use arrow_schema::{Fields, Schema};
+use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups, RowSelector};
+use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels};
+use parquet::column::page::{PageIterator, PageReader};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
+
+use super::column::{Column, Leaf};
+use super::lists::Lists;
+use crate::error::Result;
+use crate::loader::files::handle::{Handle, damaged};
+
+/// The decoder is fastest while a batch and its levels fit the cache, and each column has some rows.
+const BATCH_BYTES: usize = 512 << 10;
+const COLUMN_BYTES: usize = 32 << 10;
+
+pub(super) struct RowGroup {
+    /// The file's footer without its row groups, and its columns in Arrow.
+    pub(super) schema: Arc<ParquetMetaData>,
+    pub(super) fields: Fields,
+    pub(super) rows: usize,
+    /// The chosen ones, by rising leaves.
+    pub(super) columns: Vec<Column>,
+}
+
+pub(super) struct RowGroupReader {
+    group: Opened,
+    batch_rows: usize,
+    /// Those that are still to come.
+    rows: Range<usize>,
+    lists: Vec<(Leaf, Lists)>,
+    /// The reader of all columns that are not among `lists`, once it is open.
+    others: Option<ParquetRecordBatchReader>,
+}
+
+impl RowGroupReader {
+    pub(super) fn new(file: Arc<Handle>, group: Arc<RowGroup>, rows: Range<usize>) -> Result<Self> {
+        let bytes = group.columns.iter().map(Column::decoded_size).fold(0, usize::saturating_add);
+        let batch_bytes = BATCH_BYTES.max(COLUMN_BYTES * group.columns.len());
+        let batch_rows = (batch_bytes / bytes.div_ceil(group.rows).max(8)).max(1);
+        let mut lists = Vec::new();
+        for column in &group.columns {
+            let own = Lists::open(&group.fields[column.leaf.column], column, &file, rows.start);
+            lists.extend(own.map_err(damaged)?.map(|own| (column.leaf, own)));
+        }
+        Ok(Self { group: Opened(file, group), batch_rows, rows, lists, others: None })
+    }
+
+    pub(super) fn next(&mut self) -> Result<Option<RecordBatch>> {
+        let len @ 1.. = self.batch_rows.min(self.rows.len()) else { return Ok(None) };
+        let (group, mut lists) = (&self.group.1, Vec::with_capacity(self.lists.len()));
+        for (_, reader) in &mut self.lists {
+            lists.push(reader.read(len).map_err(damaged)?);
+        }
+        // A column that has met a null or an empty list goes to the Arrow reader from here on.
+        if lists.contains(&None) {
+            let mut arrays = lists.iter();
+            self.lists.retain(|_| arrays.next().is_some_and(Option::is_some));
+            self.others = None;
+        }
+        let (mut fields, mut arrays) = (Vec::new(), Vec::new());
+        if self.lists.len() < group.columns.len() {
+            let others = match self.others.take() {
+                Some(others) => others,
+                None => self.open_others().map_err(damaged)?,
+            };
+            let batch =
+                self.others.insert(others).next().ok_or_else(|| damaged("it ends early"))?;
+            let (schema, columns, _) = batch.map_err(damaged)?.into_parts();
+            (fields, arrays) = (schema.fields().to_vec(), columns);
+        }
+        for ((leaf, _), array) in self.lists.iter().zip(lists.into_iter().flatten()) {
+            let earlier = group.columns.chunk_by(|a, b| a.leaf.column == b.leaf.column);
+            let position = earlier.take_while(|it| it[0].leaf.column < leaf.column).count();
+            fields.insert(position, group.fields[leaf.column].clone());
+            arrays.insert(position, array);
+        }
+        self.rows.start += len;
+        let options = RecordBatchOptions::new().with_row_count(Some(len));
+        let batch = RecordBatch::try_new_with_options(Schema::new(fields).into(), arrays, &options);
+        batch.map(Some).map_err(damaged)
+    }
+
+    fn open_others(&self) -> Result<ParquetRecordBatchReader, ParquetError> {
+        let (group, Range { start, end }) = (&self.group.1, self.rows.clone());
+        let is_other = |leaf: &Leaf| self.lists.binary_search_by_key(leaf, |it| it.0).is_err();
+        let leaves = group.columns.iter().map(|it| it.leaf).filter(is_other).map(|it| it.index);
+        let schema = group.schema.file_metadata().schema_descr();
+        let mask = ProjectionMask::leaves(schema, leaves);
+        let levels = parquet_to_arrow_field_levels(schema, mask, Some(&group.fields))?;
+        let rows = vec![RowSelector::skip(start), RowSelector::select(end - start)];
+        let rows = (end - start < group.rows).then(|| rows.into());
+        ParquetRecordBatchReader::try_new_with_row_groups(
+            &levels,
+            &self.group,
+            self.batch_rows,
+            rows,
+        )
+    }
+}
+
+/// A row group as the Arrow reader asks for it.
+struct Opened(Arc<Handle>, Arc<RowGroup>);
+
+impl RowGroups for Opened {
+    fn num_rows(&self) -> usize {
+        self.1.rows
+    }
+
+    fn column_chunks(&self, leaf: usize) -> Result<Box<dyn PageIterator>, ParquetError> {
+        let columns = &self.1.columns;
+        let column = &columns[columns.partition_point(|column| column.leaf.index < leaf)];
+        Ok(Box::new(OneColumn(std::iter::once(column.pages(&self.0)))))
+    }
+
+    /// Only the reader's virtual columns use these, and none is asked for.
+    fn row_groups(&self) -> Box<dyn Iterator<Item = &RowGroupMetaData> + '_> {
+        Box::new(std::iter::empty())
+    }
+
+    fn metadata(&self) -> &ParquetMetaData {
+        &self.1.schema
+    }
+}
+
+struct OneColumn(Once<Result<Box<dyn PageReader>, ParquetError>>);
+
+impl Iterator for OneColumn {
+    type Item = Result<Box<dyn PageReader>, ParquetError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.next()
+    }
+}
+
+impl PageIterator for OneColumn {}

@@ -1,0 +1,134 @@
+//! Counted fragments whose types have been checked, for any number of epochs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::{RecordBatch, StructArray};
+use arrow_schema::{Fields, Schema};
+
+use super::decode::decoder_panic;
+use super::fragments::{Batches, Catalog, Wanted, outermost};
+use crate::error::{Error, Origin, Result};
+use crate::layout::checked_size;
+use crate::loader::assemble::Assembler;
+use crate::loader::options::LoaderOptions;
+use crate::memory::{Allocator, VecAllocator};
+use crate::table::batch::Batch;
+use crate::unwind;
+
+pub(in crate::loader) struct Counted {
+    catalog: Catalog,
+    counts: Vec<usize>,
+    /// The first row of each fragment, and then the number of rows.
+    starts: Vec<usize>,
+    /// It has seen every known schema, and holds no rows.
+    assembler: Assembler,
+    /// See [`Wanted`].
+    columns: Vec<String>,
+    paths: Vec<String>,
+}
+
+impl Counted {
+    pub(in crate::loader) fn new(catalog: Catalog, options: &LoaderOptions) -> Result<Self> {
+        let counts: Vec<usize> = catalog.fragments.iter().map(|fragment| fragment.rows).collect();
+        let mut starts = vec![0_usize];
+        for (index, &count) in counts.iter().enumerate() {
+            starts.push(checked_size(starts[index].checked_add(count))?);
+        }
+        let fields = &catalog.fields;
+        // Where files differ, the first may be the odd one.
+        let mut assembler =
+            Assembler::new(fields, options).map_err(|error| match &catalog.variants[..] {
+                [(first, _), _, ..] => error.in_fragment(first),
+                _ => error,
+            })?;
+        let paths = options.columns();
+        let paths = paths.unwrap_or_else(|| fields.iter().map(|it| it.name().clone()).collect());
+        let columns: Vec<String> =
+            outermost(fields, &paths)?.into_iter().map(|it| fields[it].name().clone()).collect();
+        for (name, fields) in &catalog.variants {
+            let checked = unwind::catch(|| {
+                let no_rows = RecordBatch::new_empty(Schema::new(Fields::clone(fields)).into());
+                assembler.push_batch(&no_rows.into(), 0..0, 0, Origin::Fragment)
+            });
+            let checked = checked.unwrap_or_else(|text| Err(decoder_panic(&text)));
+            checked.map_err(|error| error.in_fragment(name))?;
+        }
+        let mut counted = Self { catalog, counts, starts, assembler, columns, paths };
+        // What keeps these rows from being read is reported by the window that needs them.
+        if !counted.assembler.knows_row_types()
+            && let Ok(Ok(Some(learned))) = unwind::catch(|| counted.learn(options.window))
+        {
+            counted.assembler = learned;
+        }
+        Ok(counted)
+    }
+
+    /// The assembler once the source's first rows have told what its fields do not, so that every rank and
+    /// every resumed run has the same row types. `None` if about `most_rows` do not tell.
+    fn learn(&self, most_rows: usize) -> Result<Option<Assembler>> {
+        let (mut assembler, heap) = (self.assembler.clone(), Arc::new(VecAllocator) as _);
+        for (fragment, &rows) in self.counts.iter().enumerate().filter(|&(_, &rows)| rows > 0) {
+            for batch in self.open(fragment, 0..rows, &heap)? {
+                let batch = batch?;
+                assembler.push_batch(&batch, 0..batch.len(), 0, Origin::Fragment)?;
+                assembler.drop_before(assembler.len());
+                if assembler.knows_row_types() || assembler.len() > most_rows {
+                    return Ok(assembler.knows_row_types().then_some(assembler));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    pub(in crate::loader) fn rows(&self) -> usize {
+        self.starts[self.counts.len()]
+    }
+
+    pub(in crate::loader) fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub(super) fn counts(&self) -> &[usize] {
+        &self.counts
+    }
+
+    /// A fragment's first row in the source.
+    pub(super) fn start(&self, fragment: usize) -> usize {
+        self.starts[fragment]
+    }
+
+    pub(super) fn assembler(&self) -> Assembler {
+        self.assembler.clone()
+    }
+
+    pub(in crate::loader) fn names(&self) -> &[String] {
+        self.assembler.names()
+    }
+
+    pub(super) fn open(
+        &self,
+        fragment: usize,
+        rows: Range<usize>,
+        scratch: &Arc<dyn Allocator>,
+    ) -> Result<Batches> {
+        if self.columns.is_empty() {
+            let no_columns = Batch::from(StructArray::new_empty_fields(rows.len(), None));
+            return Ok(Box::new([Ok(no_columns)].into_iter()));
+        }
+        let (columns, paths) = (&self.columns[..], &self.paths[..]);
+        (self.catalog.read)(Wanted { fragment, rows, columns, paths, scratch })
+    }
+
+    /// Names the fragment that has `source_row`, and counts the error's row from the start of its file.
+    pub(super) fn locate(&self, mut error: Error, source_row: usize) -> Error {
+        let fragments = &self.catalog.fragments;
+        let index = self.starts.partition_point(|&start| start <= source_row) - 1;
+        let name = &fragments[index].name;
+        let first = fragments[..index].iter().rposition(|other| other.name != *name);
+        if let Some(row) = error.row_mut() {
+            *row = source_row - self.starts[first.map_or(0, |other| other + 1)];
+        }
+        error.in_fragment(name)
+    }
+}
