@@ -130,7 +130,9 @@ fn negation() -> Vec<u8> {
 #[test]
 #[ignore = "needs ORT_DYLIB_PATH"]
 fn onnx_runtime_reads_a_column_and_its_output_becomes_one() -> Result<()> {
-    let mut session = ::ort::session::Session::builder()?.commit_from_memory(&negation())?;
+    let environment = ::ort::init().with_telemetry(false).build()?;
+    let mut session =
+        ::ort::session::Session::builder(&environment)?.commit_from_memory(&negation())?;
     let (tensor, pointer) = matrix()?;
     let input = ort::to_ort(&tensor)?;
     assert_eq!(input.extract_tensor().1.as_ptr(), pointer);
@@ -221,11 +223,17 @@ fn into_vec_after_arrows_operations_is_as_the_manual_says() -> Result<()> {
         ("concat of lists", compute::concat(&[&lists, &lists])?, true),
         ("interleave", compute::interleave(&[&flat], &[(0, 1), (0, 0)])?, true),
         ("numeric cast", compute::cast(&integers, &DataType::Float32)?, true),
-        ("filter", compute::filter(&flat, &odd(6))?, true),
+        (
+            "filter that keeps most",
+            compute::filter(&flat, &(0..6).map(|it| Some(it > 0)).collect())?,
+            true,
+        ),
+        ("filter that keeps half", compute::filter(&flat, &odd(6))?, false),
         ("take", compute::take(&flat, &indices, None)?, true),
         ("filter of lists", compute::filter(&lists, &odd(2))?, false),
         ("take of lists", compute::take(&lists, &indices, None)?, false),
-        ("arithmetic", numeric::add(&flat, &flat)?, false),
+        ("float arithmetic", numeric::add(&flat, &flat)?, true),
+        ("checked arithmetic", numeric::add(&integers, &integers)?, false),
         (
             "cast from text",
             compute::cast(&StringArray::from(vec!["1"]), &DataType::Float32)?,
@@ -237,7 +245,11 @@ fn into_vec_after_arrows_operations_is_as_the_manual_says() -> Result<()> {
             false,
         ),
     ] {
-        assert_eq!(IntoVec::<Vec<f32>>::into_vec(array).is_ok(), succeeds, "{operation}");
+        let is_vec = match array.data_type() {
+            DataType::Int32 => IntoVec::<Vec<i32>>::into_vec(array).is_ok(),
+            _ => IntoVec::<Vec<f32>>::into_vec(array).is_ok(),
+        };
+        assert_eq!(is_vec, succeeds, "{operation}");
     }
     Ok(())
 }
