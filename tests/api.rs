@@ -8,11 +8,13 @@ use arrow_device::*;
 fn what_crosses_threads_does_so_under_every_feature() {
     fn shared<T: Send + Sync + std::fmt::Debug>() {}
     fn sent<T: Send + std::fmt::Debug>() {}
+    fn unwinds<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe + Unpin>() {}
     fn error<T: std::error::Error + Send + Sync + 'static>() {}
     shared::<(DeviceBuffer, Tensor, Layout, Column, Ragged, Table, DeviceArray)>();
     shared::<(Options, ArrowOptions, PadOptions, loader::LoaderOptions, loader::Output)>();
     shared::<(Block, Request, Pool, group::Group, group::Part, View<u8>, ViewMut<u8>)>();
     shared::<(ffi::ArrowDeviceArray, ffi::ArrowDeviceArrayStream)>();
+    unwinds::<(DeviceBuffer, Tensor, Layout, Table, DeviceArray)>();
     sent::<(DeviceStream, loader::Loader, loader::Epoch)>();
     error::<Error>();
     error::<Rejected<Tensor>>();

@@ -31,6 +31,8 @@ fn a_vec_keeps_its_latest_allocator_and_still_comes_back() {
     assert!(Arc::ptr_eq(first, &pools[0]) && Arc::ptr_eq(copy.allocator().unwrap(), &pools[1]));
     assert_eq!(copy.owner_kind(), OwnerKind::Allocator);
 
+    let buffer = buffer.with_allocator(Arc::new(VecAllocator::new()));
+    assert_eq!(Arc::strong_count(&pools[0]), 1);
     let values = buffer.into_vec::<i32>().unwrap();
     assert_eq!(((values.as_ptr(), values.capacity()), values), (before, vec![1, 2, 3]));
     drop(copy);
@@ -143,6 +145,16 @@ fn a_hooked_block_becomes_a_vec_and_its_hooks_get_another_of_its_size() {
     );
     let mut other = kept.lock().unwrap().pop().unwrap();
     assert!(other.len() == 20 && other.as_mut_ptr() != pointer && values == [0.0; 5]);
+}
+
+#[test]
+fn into_vec_or_copy_leaves_a_hook_its_own_block() {
+    let (sender, released) = std::sync::mpsc::channel();
+    let mut block = VecAllocator::new().allocate(&floats(5)).unwrap();
+    let address = block.as_mut_ptr().addr();
+    let block = block.on_release(move |mut block| sender.send(block.as_mut_ptr().addr()).unwrap());
+    let values = block.into_zeroed().unwrap().into_vec_or_copy::<f32>().unwrap();
+    assert!(released.try_recv() == Ok(address) && values.as_ptr().addr() != address);
 }
 
 #[test]

@@ -96,8 +96,8 @@ impl Block {
     /// The same memory, as a block that hands this one to `release` instead of freeing it.
     ///
     /// If this block could become a `Vec`, as [`VecAllocator`](super::VecAllocator)'s can, so can the
-    /// result. The `Vec` then keeps the memory, and `release` is called at that moment with a fresh block
-    /// of the same size, at another address.
+    /// result, through `into_vec`. The `Vec` then keeps the memory, and `release` is called at that moment
+    /// with a zeroed block at another address. That has the same size, or none if there is no memory for it.
     ///
     /// ```
     /// use std::sync::mpsc::channel;

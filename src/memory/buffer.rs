@@ -98,7 +98,8 @@ impl DeviceBuffer {
     }
 
     /// Says where copies of this memory come from, for every holder of it. A `Vec`'s buffer keeps that
-    /// on a trip through Arrow, and still gives the same `Vec` back.
+    /// on a trip through Arrow, and still gives the same `Vec` back. If the memory is shared, the allocator
+    /// that this replaces lives as long as the memory does.
     ///
     /// ```
     /// use std::sync::Arc;
@@ -111,7 +112,7 @@ impl DeviceBuffer {
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
     #[must_use]
-    pub fn with_allocator(self, allocator: Arc<dyn Allocator>) -> Self {
+    pub fn with_allocator(mut self, allocator: Arc<dyn Allocator>) -> Self {
         self.owner.set_allocator(allocator);
         self
     }

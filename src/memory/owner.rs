@@ -90,14 +90,31 @@ impl Owner {
         later.last().map(|later| &later.0).or(self.allocator.as_ref())
     }
 
-    pub(super) fn set_allocator(&self, allocator: Arc<dyn Allocator>) {
+    pub(super) fn set_allocator(self: &mut Arc<Self>, allocator: Arc<dyn Allocator>) {
         if self.allocator().is_some_and(|own| Arc::ptr_eq(own, &allocator)) {
+            return;
+        }
+        // With a fence, sole access would wait for the device.
+        if self.fence.is_none()
+            && let Ok(owner) = self.get_mut()
+        {
+            owner.drop_allocators();
+            owner.allocator = Some(allocator);
             return;
         }
         let (mut slot, mut new) =
             (&self.later, Box::new(LaterAllocator(allocator, OnceLock::new())));
         while let Err(refused) = slot.set(new) {
             (slot, new) = (&slot.get().expect("it is taken").1, refused);
+        }
+    }
+
+    #[inline]
+    fn drop_allocators(&mut self) {
+        self.allocator.take().into_iter().for_each(drop_quietly);
+        while let Some(later) = self.later.take() {
+            self.later = later.1;
+            drop_quietly(later.0);
         }
     }
 
@@ -211,11 +228,7 @@ impl Drop for Owner {
         if !matches!(self.backing, Backing::None | Backing::Vec(_)) {
             drop_quietly(std::mem::take(&mut self.backing));
         }
-        self.allocator.take().into_iter().for_each(drop_quietly);
-        while let Some(later) = self.later.take() {
-            self.later = later.1;
-            drop_quietly(later.0);
-        }
+        self.drop_allocators();
         #[cfg(feature = "pool")]
         {
             let claim = self.reservation.get_mut().unwrap_or_else(|poison| poison.into_inner());

@@ -32,14 +32,17 @@ impl DeviceBuffer {
     }
 
     /// The values as a `Vec`, by the cheapest way: [`into_vec`](Self::into_vec), else moving the
-    /// sole owner's slice to the start of its allocation, else a copy.
+    /// sole owner's slice to the start of its allocation, else a copy. A block with a
+    /// [release hook](Block::on_release) is always copied.
     ///
     /// It fails only for memory that the host cannot read, bytes that are not whole, valid `T`s,
     /// or a lack of memory.
     pub fn into_vec_or_copy<T: CheckedBitPattern + 'static>(
         mut self,
     ) -> Result<Vec<T>, Rejected<Self>> {
-        if self.check_allocation::<T>().is_err() {
+        // A release hook may rely on getting its own block, so only `into_vec` takes that from it.
+        if matches!(self.owner.backing, Backing::Hooked(_)) || self.check_allocation::<T>().is_err()
+        {
             return Ok(or_reject!(self.to_vec(), self));
         }
         let len = self.len;
@@ -88,6 +91,7 @@ impl DeviceBuffer {
 
     /// The allocator's block that owns the memory, whole even if the buffer is a part of it. Its bytes
     /// stay as they are, and it is released when it is dropped. A `Vec`'s memory becomes a block too.
+    /// The block holds its allocator, so an allocator that kept it would never be dropped.
     ///
     /// ```
     /// use std::sync::Arc;
@@ -185,11 +189,11 @@ impl DeviceBuffer {
     }
 }
 
-/// Forgets a heap block and returns its layout. A fresh one takes its place, since a release hook may
+/// Forgets a heap block and returns its layout. A zeroed one takes its place, since a release hook may
 /// count or reuse what it is given.
 fn exchange(heap: &mut Heap) -> Layout {
     let fresh =
-        Heap::allocate(heap.layout, false).or_else(|| Heap::allocate(Layout::new::<()>(), false));
+        Heap::allocate(heap.layout, true).or_else(|| Heap::allocate(Layout::new::<()>(), false));
     ManuallyDrop::new(replace(heap, fresh.expect("an empty block needs no memory"))).layout
 }
 
