@@ -4,11 +4,14 @@ python benches/files.py [--rows-per-group N] [--folder FOLDER]
 
 The files have pyarrow's defaults, and are in the page cache. The pyarrow loop converts and permutes
 each batch of `iter_batches`. The Polars loop reads the whole file first. Each epoch is first
-checked against ours.
+checked against ours. After them come the peak memory, and the time to plan a large run.
 """
 
 import argparse
+import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -116,6 +119,36 @@ def run(folder, rows_per_group):
         )
 
 
+PEAK = """
+import arrow_device as ad, re, sys
+for _ in ad.Loader(sys.argv[1:], batch_size=1024, shuffle=True, columns=["x"]):
+    pass
+print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10)
+"""
+
+
+def peak_memory(folder):
+    for copies in [1, 10]:
+        paths = [Path(folder) / "embeddings.parquet"] * copies
+        peak = subprocess.check_output([sys.executable, "-c", PEAK, *paths], text=True)
+        print(f"Peak memory for {copies} x the embeddings: {peak.strip()} MiB")
+
+
+def planning(folder):
+    """One rank's first batch of row numbers, so that no values are decoded."""
+    pq.write_table(pa.table({"x": np.zeros(100_000, "int8")}), folder / "0.parquet")
+    for number in range(1, 10_000):
+        shutil.copy(folder / "0.parquet", folder / f"{number}.parquet")
+    options = {"shuffle": True, "even": True, "rank": 1000, "world_size": 1024}
+    start = time.perf_counter()
+    loader = ad.Loader(folder, batch_size=32, columns={"row": ad.Output.row_index()}, **options)
+    made = time.perf_counter()
+    next(iter(loader))
+    footers, first = (made - start) * 1000, (time.perf_counter() - made) * 1000
+    print(f"10,000 files, a billion rows, 1,024 ranks: {footers:.0f} ms to read the footers,")
+    print(f"and {first:.1f} ms to plan an epoch and make its first batch")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows-per-group", type=int, help="by default pyarrow's 1,048,576")
@@ -123,3 +156,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         run(arguments.folder or temporary, arguments.rows_per_group)
+        peak_memory(arguments.folder or temporary)
+    with tempfile.TemporaryDirectory() as temporary:
+        planning(Path(temporary))
