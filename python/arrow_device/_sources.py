@@ -77,14 +77,14 @@ def recognise(source: Any, wanted: list[str]) -> Source:
     if _is_a(source, "polars", "LazyFrame"):
         query = source.select(_outermost(source.collect_schema().names(), wanted))
         return _stream(lambda: iter(query.collect_batches()), hangs_after_fork="Polars")
-    if isinstance(source, list | tuple):
-        if not source:
-            raise ValueError("`source` is an empty list; give at least one file, table or batch")
-        return Source("tables", source)
     # Record batches, and the tables of pyarrow, Polars and pandas.
     marks = ("__arrow_c_array__", "__arrow_c_device_array__", "num_rows", "height", "iloc")
     if any(hasattr(type(source), mark) for mark in marks):
         return Source("table", source)
+    if isinstance(source, list | tuple) and not is_stream(source):
+        if not source:
+            raise ValueError("`source` is an empty list; give at least one file, table or batch")
+        return Source("tables", source)
     if callable(source) and not is_stream(source):
         return _stream(source)
     if is_stream(source) or isinstance(source, Iterator):

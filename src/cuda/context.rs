@@ -17,11 +17,25 @@ fn opened() -> MutexGuard<'static, BTreeMap<u32, Arc<Stream>>> {
     OPENED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Another crate, such as candle, may have cudarc link the driver, and then the program would not have
+/// started without one.
+#[allow(dead_code, unused_imports, reason = "which of the two is used depends on that")]
+fn has_driver() -> bool {
+    unsafe fn is_culib_present() -> bool {
+        true
+    }
+    // cudarc has this function only when it loads the driver, and then the inner import wins.
+    {
+        use sys::*;
+        // SAFETY: this opens the driver's library, whose initialisers are sound to run.
+        unsafe { is_culib_present() }
+    }
+}
+
 /// The number of CUDA devices, or an error that says what is missing if there is none.
 pub fn device_count() -> Result<u32> {
     static PRESENT: AtomicBool = AtomicBool::new(false);
-    // SAFETY: this opens the driver's library, whose initialisers are sound to run.
-    if !PRESENT.load(Ordering::Relaxed) && !unsafe { sys::is_culib_present() } {
+    if !PRESENT.load(Ordering::Relaxed) && !has_driver() {
         return Err(Error::CudaUnavailable {
             reason: "no NVIDIA driver (libcuda) was found; install one",
         });
