@@ -42,4 +42,6 @@ fn the_host_needs_no_driver_and_a_missing_one_is_an_error() {
     stand_in::set(c"devices", 0);
     assert_eq!(stand_in::during(c"cu", use_the_host).0, 0);
     assert_error!(cuda::device_count(), Error::CudaUnavailable { reason, .. } if reason.contains("no GPU"));
+    stand_in::set(c"devices", -1);
+    assert_error!(cuda::device_count(), Error::CudaUnavailable { reason, .. } if reason.contains("stub"));
 }

@@ -16,6 +16,7 @@ fn work_that_we_cannot_see_or_wait_for() {
     assert_eq!(stand_in::count(c"cu"), 0);
     pinned_memory_waits_for_a_device_that_only_another_library_uses();
     the_last_holder_of_a_context_leaves_the_threads_own();
+    a_failed_load_of_the_kernels_leaves_nothing_and_is_tried_again();
     memory_that_cannot_be_waited_for_is_never_reused();
 }
 
@@ -32,10 +33,28 @@ fn pinned_memory_waits_for_a_device_that_only_another_library_uses() {
         sys::cuMemcpyHtoDAsync_v2(to, from, 16, stream.cu_stream()).result().unwrap();
     }
     drop(export);
-    let _reused = Tensor::zeros_in(&[4], DType::I32, Device::CudaPinned, pool.clone()).unwrap();
-    assert_eq!(pool.stats().hits, 1);
+    let _other = Tensor::zeros_in(&[4], DType::I32, Device::CudaPinned, pool.clone()).unwrap();
+    assert_eq!(pool.stats().hits, 0);
     let copy = Tensor::try_from(theirs).unwrap().to_device(Device::Cpu).unwrap();
     assert_eq!(copy.as_slice::<i32>().unwrap(), [0, 1, 2, 3]);
+    assert_eq!(pool.stats().idle_bytes, 64);
+}
+
+fn a_failed_load_of_the_kernels_leaves_nothing_and_is_tried_again() {
+    let reversed = arange(&[3]).to_device(Device::Cuda(0)).unwrap().slice(0, .., -1).unwrap();
+    let mut calls = 0..;
+    while stand_in::count(c"modules") == 0 {
+        stand_in::set(c"fail", calls.next().unwrap());
+        _ = reversed.contiguous();
+        stand_in::set(c"fail", -1);
+    }
+    assert!(calls.start > 13);
+    let (launches, copy) =
+        stand_in::during(c"cuLaunchKernel", || reversed.to_device(Device::Cpu).unwrap());
+    assert_eq!(
+        (launches, stand_in::count(c"modules"), copy.to_vec::<i32>().unwrap()),
+        (1, 1, vec![2, 1, 0])
+    );
 }
 
 fn the_last_holder_of_a_context_leaves_the_threads_own() {
@@ -53,6 +72,7 @@ fn memory_that_cannot_be_waited_for_is_never_reused() {
     let busy = Tensor::zeros_in(&[64], DType::U8, Device::Cuda(0), pool.clone()).unwrap();
     stand_in::set(c"cannot wait", 1);
     drop(busy);
+    pool.trim(0);
     stand_in::set(c"cannot wait", 0);
     assert_eq!((pool.stats().used_bytes, pool.stats().idle_bytes), (64, 0));
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_array::ffi::FFI_ArrowSchema;
 use arrow_buffer::{Buffer, bit_mask};
-use arrow_data::layout;
+use arrow_data::{BufferSpec, layout};
 use arrow_schema::DataType;
 
 use super::DeviceArray;
@@ -15,13 +15,14 @@ use super::schema::export_field;
 use super::types::child_types;
 use crate::cuda::{self, Event};
 use crate::device::Device;
-use crate::error::{Rejected, Result, or_reject};
-use crate::memory::cuda::pinned_pool;
+use crate::error::{Error, Rejected, Result, or_reject};
+use crate::memory::cuda::{Purpose, own_pool};
 use crate::memory::{DeviceBuffer, Lease, vec_with_capacity};
 
 impl DeviceArray {
-    /// Exports the array and its field without a copy, and without waiting: pending transfers are
-    /// behind the array's `sync_event`.
+    /// Exports the array and its field without a copy. Pending transfers are behind the array's
+    /// `sync_event`, and only two things are waited for: the offsets of strings and binary values, which
+    /// Arrow C++ reads before it looks at the event, and the null count of a slice, which cuDF needs.
     pub fn into_ffi(self) -> Result<(ArrowDeviceArray, FFI_ArrowSchema), Rejected<Self>> {
         Ok(or_reject!(
             export_field(&self.field).and_then(|schema| Ok((self.export(self.device)?, schema))),
@@ -86,6 +87,9 @@ impl Node {
         }
         all.extend(self.buffers.iter().map(Region::to_buffer));
         all.extend(spec.variadic.then(|| self.data_lengths(device)).transpose()?);
+        if device != Device::Cpu && spec.buffers.contains(&BufferSpec::VariableWidth) {
+            self.buffers[0].to_buffer().synchronize()?;
+        }
         // An empty buffer's address may be dangling, unless only its length is unknown.
         pointers.extend(all[first..].iter().map(|buffer| {
             match buffer.is_empty() && self.lengths.is_none() {
@@ -104,11 +108,26 @@ impl Node {
             matches!(data_type, DataType::Dictionary(..)),
             Box::new((leases, Arc::clone(event))),
         );
-        let null_count =
-            if data_type == &DataType::Null { Some(self.len) } else { self.null_count };
+        let null_count = match (self.null_count, device) {
+            _ if data_type == &DataType::Null => Some(self.len),
+            // cuDF takes an unknown count for 0.
+            (None, Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged) => {
+                self.count_own_nulls()?
+            }
+            (count, _) => count,
+        };
         array.null_count = null_count.map_or(-1, |count| count as i64);
         (array.length, array.offset) = (self.len as i64, self.offset as i64);
         Ok(array)
+    }
+
+    /// `None` for memory that only passes through a machine without its device.
+    fn count_own_nulls(&self) -> Result<Option<usize>> {
+        let Some((bits, offset)) = &self.validity else { return Ok(Some(0)) };
+        match crate::tensor::gpu::count_bits(bits.to_buffer(), *offset..offset + self.len) {
+            Err(Error::CudaUnavailable { .. } | Error::NoSuchDevice { .. }) => Ok(None),
+            valid => Ok(Some(self.len - valid?)),
+        }
     }
 
     /// The C interface has one offset for all buffers, and Arrow's own arrays have one for their
@@ -135,7 +154,7 @@ impl Node {
         );
         match device {
             Device::Cuda(ordinal) if cuda::IS_BUILT => {
-                lengths.copy(align_of::<i64>(), Some(&pinned_pool(ordinal)))
+                lengths.copy(align_of::<i64>(), Some(&(own_pool(ordinal, Purpose::Staging) as _)))
             }
             _ => Ok(lengths),
         }

@@ -17,8 +17,8 @@ use crate::cuda::{self, Event};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::layout::checked_size;
-use crate::memory::cuda::{Transfer, pinned_pool};
-use crate::memory::{Backing, Block, DeviceBuffer, Request};
+use crate::memory::cuda::{Transfer, staging};
+use crate::memory::{Backing, DeviceBuffer};
 use crate::tensor::Options;
 
 impl DeviceArray {
@@ -296,8 +296,7 @@ pub(super) fn learn_lengths(node: &mut Node, options: &Options) -> Result<()> {
     if let Some(lengths) = node.lengths.take() {
         let stream = Transfer::stream(lengths.device(), Device::Cpu, options.stream.as_ref())
             .or_else(|_| Transfer::stream(lengths.device(), Device::Cpu, None))?;
-        let request = Request::bytes(lengths.len(), Device::CudaPinned)?;
-        let block = Block::allocate(&request, pinned_pool(cuda::ordinal(&stream)))?;
+        let block = staging::pinned(cuda::ordinal(&stream), lengths.len())?;
         let mut transfer = Transfer::new(block, stream);
         transfer.push_from_anywhere(&lengths.to_buffer())?;
         // SAFETY: these are the lengths that the producer gave for these buffers.

@@ -7,6 +7,7 @@ pub(crate) mod gather;
 mod import;
 #[cfg(feature = "extension-module")]
 mod join;
+mod mirror;
 pub(crate) mod names;
 mod node;
 mod region;
@@ -65,6 +66,13 @@ impl DeviceArray {
     #[inline]
     pub(crate) fn new(field: FieldRef, device: Device, node: Node) -> Self {
         Self { field, device, node, names: NameIndex::default() }
+    }
+
+    /// A record batch of `rows`, whose columns are on `device`.
+    pub(crate) fn batch(columns: Vec<Self>, rows: usize, device: Device) -> Self {
+        let (fields, nodes): (Vec<_>, _) =
+            columns.into_iter().map(|it| (it.field, it.node)).unzip();
+        Self::new(Field::new_struct("", fields, false).into(), device, Node::new(rows, [], nodes))
     }
 
     #[inline]

@@ -83,11 +83,22 @@ impl Node {
         self.null_count != Some(0)
     }
 
+    /// Whether it is known without reading the bitmap that there are some.
+    pub(crate) fn has_counted_nulls(&self) -> bool {
+        self.null_count.is_some_and(|count| count > 0)
+    }
+
     /// The validity bitmap, which has to be readable, unless it is known to hold no nulls.
     #[inline]
     pub(crate) fn nulls(&self) -> Option<Nulls<'_>> {
-        let (bits, offset) = self.validity.as_ref().filter(|_| self.may_have_nulls())?;
+        let (bits, offset) = self.validity()?;
         Some(Nulls { bits: bits.bytes(), offset: *offset })
+    }
+
+    /// The same bitmap wherever it is, and the first slot's bit in it.
+    #[inline]
+    pub(crate) fn validity(&self) -> Option<&(Region, usize)> {
+        self.validity.as_ref().filter(|_| self.may_have_nulls())
     }
 
     /// One of the buffers, which has to be readable, from this node's first slot.
@@ -122,9 +133,9 @@ impl Node {
     }
 
     /// This node with a bitmap that has a bit for each slot, of which `null_count` are clear.
-    pub(crate) fn with_validity(self, bits: Region, null_count: usize) -> Self {
+    pub(crate) fn with_validity(self, bits: Region, null_count: Option<usize>) -> Self {
         assert!(self.offset == 0 && bits.len() >= self.len.div_ceil(8));
-        Self { null_count: Some(null_count), validity: Some((bits, 0)), ..self }
+        Self { null_count, validity: Some((bits, 0)), ..self }
     }
 
     /// A struct of these fields, with this struct's nulls.
@@ -134,7 +145,6 @@ impl Node {
     }
 
     /// A struct's fields as [`field`](Self::field) gives them, and the struct without any.
-    #[cfg(any(feature = "python", feature = "files"))]
     pub(crate) fn into_fields(mut self) -> (Arc<[Self]>, Self) {
         let rows = if self.len == 0 { 0..0 } else { self.offset..self.offset + self.len };
         let mut fields = std::mem::take(&mut self.children);

@@ -94,6 +94,18 @@ impl Node {
         })
     }
 
+    /// Brings all buffers to a GPU, from whichever one device they are on.
+    pub(crate) fn move_to(&mut self, to: Device, options: &Options) -> Result<()> {
+        let mut from = to;
+        let mut is_stray = |region: &Region| {
+            (region.device() != to && !region.is_empty()).then(|| from = region.device()).is_some()
+        };
+        if self.any_buffer(&mut is_stray) {
+            self.move_buffers(&|region| region.device() != to, from, to, &options.for_step())?;
+        }
+        Ok(())
+    }
+
     /// Replaces the `chosen` buffers by copies in one new allocation, and returns the device of that.
     fn move_buffers(
         &mut self,

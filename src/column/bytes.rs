@@ -65,7 +65,7 @@ impl<'a> Bytes<'a> {
     }
 
     /// A row's buffer, and its bytes there.
-    fn find(self, row: usize) -> Option<(usize, Range<usize>)> {
+    pub(super) fn find(self, row: usize) -> Option<(usize, Range<usize>)> {
         let slot = self.node.offset() + row;
         match self.binary {
             Binary::Fixed(width) => Some((0, slot * width as usize..(slot + 1) * width as usize)),

@@ -6,58 +6,20 @@ use std::sync::Arc;
 use arrow_schema::{Field, FieldRef};
 use smallvec::SmallVec;
 
+use super::chunk::Chunk;
+use super::device::probe::{self, Probed};
 use super::fault::{Outcome, Problem, allow_stop};
 use super::level::Place;
 use super::piece::Piece;
 use super::row_type::{Conflict, RowType};
 use super::storage::{Encoding, Storage};
 use super::survey::{Goal, Survey, is_complete};
+use crate::array::Region;
 use crate::array::types::stands_for;
-use crate::array::{Region, SharedNode};
 use crate::device::Device;
 use crate::error::{Error, Label, Origin, Result, brief};
 use crate::layout::{Axes, checked_size, overlaps};
 use crate::tensor::Options;
-
-/// Some rows of a column. The host can read all its buffers but perhaps those of its values.
-#[derive(Clone)]
-pub(super) struct Chunk {
-    node: SharedNode,
-    storage: Arc<Storage>,
-    /// See [`Place::dense_start`].
-    dense_start: Option<usize>,
-}
-
-impl Chunk {
-    #[inline]
-    fn new(mut node: SharedNode, storage: Arc<Storage>) -> Self {
-        if node.has_uncounted_nulls() {
-            node.make_mut().count_nulls();
-        }
-        Self { dense_start: Place::new(&node, &storage).dense_start(), node, storage }
-    }
-
-    #[inline]
-    pub(super) fn len(&self) -> usize {
-        self.node.len()
-    }
-
-    #[inline]
-    pub(super) fn rows(&self) -> Place<'_> {
-        Place::new(&self.node, &self.storage)
-    }
-
-    #[inline]
-    pub(super) fn storage(&self) -> &Storage {
-        &self.storage
-    }
-
-    /// The innermost slots of `rows` of `width` values each, if no list has to be read to find them.
-    #[inline]
-    pub(super) fn dense_slots(&self, rows: Range<usize>, width: usize) -> Option<Range<usize>> {
-        self.dense_start.map(|start| start + rows.start * width..start + rows.end * width)
-    }
-}
 
 /// Whether a column's outermost lists have to be equally long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,7 +96,7 @@ impl Chunks {
 
     /// Appends a chunk if its row type agrees, and learns from its rows what is still unknown.
     pub(crate) fn push(&mut self, piece: Piece, origin: Origin, options: &Options) -> Result<()> {
-        let Piece { field, device, mut node, parents } = piece;
+        let Piece { field, device, node, parents } = piece;
         if field != self.latest.0 {
             let storage = Storage::new(&field, options);
             self.admit(field, storage, options, origin)?;
@@ -147,15 +109,9 @@ impl Chunks {
             0 => Arc::clone(storage),
             count => Arc::new(storage.under_structs(count)),
         };
-        let mut storage = under_parents(&self.latest.1);
-        if device != Device::Cpu {
-            let node = node.make_mut();
-            node.count_nulls();
-            let values = Place::new(node, &storage).leaf().buffers().as_ptr_range();
-            node.fetch(&|region| !values.contains(&std::ptr::from_ref(region)), options)?;
-        }
-        if storage.lacks_rank
-            && let Some(rank) = self.explain(self.len(), first_rank(Place::new(&node, &storage)))?
+        let mut chunk = Chunk::new(node, under_parents(&self.latest.1), device, options)?;
+        if chunk.storage().lacks_rank
+            && let Some(rank) = self.rank_of(&mut chunk, options)?
         {
             let field = Arc::clone(&self.latest.0);
             self.admit(
@@ -164,13 +120,12 @@ impl Chunks {
                 options,
                 origin,
             )?;
-            storage = under_parents(&self.latest.1);
+            chunk = chunk.with_storage(under_parents(&self.latest.1));
         }
-        let (chunk, start) = (Chunk::new(node, storage), self.len());
+        let start = self.len();
         let end = checked_size(start.checked_add(chunk.len()))?;
         if !self.is_fixed && !self.knows_shape() {
-            self.explain(start, self.learn_from(&chunk))
-                .map(|dims| self.row.set_stored_dims(&dims))?;
+            self.learn_shape(&mut chunk, options)?;
         }
         self.starts.push(end);
         self.list.push(chunk);
@@ -219,15 +174,49 @@ impl Chunks {
         Ok(())
     }
 
-    fn learn_from(&self, chunk: &Chunk) -> Outcome<Axes<Option<usize>>> {
+    /// The rank of the first tensor that is not null.
+    fn rank_of(&self, chunk: &mut Chunk, options: &Options) -> Result<Option<usize>> {
+        if chunk.is_away() {
+            match probe::first_telling_row(chunk, &[None], 0, options)? {
+                Probed::Row(row) => {
+                    let excerpt = chunk.excerpt(row..row + 1, false, options)?;
+                    return self.explain(self.len(), first_rank(excerpt.rows(), row..row + 1));
+                }
+                Probed::NoRow => return Ok(None),
+                Probed::NoKernels => chunk.fetch(false, options)?,
+            }
+        }
+        self.explain(self.len(), first_rank(chunk.rows(), 0..chunk.len()))
+    }
+
+    /// From a GPU, only the rows that tell something are fetched. Mostly that is the first.
+    fn learn_shape(&mut self, chunk: &mut Chunk, options: &Options) -> Result<()> {
+        let mut row = 0;
+        while chunk.is_away() {
+            self.learn_from(&chunk.excerpt(row..row + 1, false, options)?, row..row + 1)?;
+            if self.knows_shape() {
+                return Ok(());
+            }
+            match probe::first_telling_row(chunk, &self.item_dims(), self.ragged_axes(), options)? {
+                Probed::Row(next) if next > row => row = next,
+                Probed::NoRow => return Ok(()),
+                _ => chunk.fetch(false, options)?,
+            }
+        }
+        self.learn_from(chunk, 0..chunk.len())
+    }
+
+    fn learn_from(&mut self, chunk: &Chunk, rows: Range<usize>) -> Result<()> {
         let (ragged, mut dims) = (self.ragged_axes(), self.row.stored_dims());
         let mut survey = Survey::new(self.item_dims(), Goal::Learn);
-        allow_stop(match self.rows {
-            Rows::Uniform => survey.visit(chunk.rows(), 0..chunk.len()),
-            Rows::Ragged => survey.visit_items(chunk.rows(), 0..chunk.len()),
-        })?;
+        let outcome = match self.rows {
+            Rows::Uniform => survey.visit(chunk.rows(), rows),
+            Rows::Ragged => survey.visit_items(chunk.rows(), rows),
+        };
+        self.explain(self.len(), allow_stop(outcome))?;
         dims[ragged..].copy_from_slice(&survey.into_dims()[ragged..]);
-        Ok(dims)
+        self.row.set_stored_dims(&dims);
+        Ok(())
     }
 
     /// Checks the length of every list in the latest chunk, if that has rows from `row` on. Otherwise
@@ -237,7 +226,7 @@ impl Chunks {
         else {
             return Ok(());
         };
-        if chunk.dense_start.is_some() || self.row.shape().is_empty() {
+        if chunk.dense_slots(0..0, 0).is_some() || self.row.shape().is_empty() {
             return Ok(());
         }
         let mut survey =
@@ -301,7 +290,7 @@ impl Chunks {
         for (index, part) in self.parts(rows.clone()) {
             let chunk = &self.list[index];
             starts.push(starts[list.len()] + part.len());
-            list.push(Chunk::new(chunk.node.slice(part).into(), Arc::clone(&chunk.storage)));
+            list.push(chunk.slice(part));
         }
         let (field, latest, model) = (self.field.clone(), self.latest.clone(), self.model.clone());
         let (row, first_row) = (self.row.clone(), self.first_row + rows.start);
@@ -318,15 +307,9 @@ impl Chunks {
         self.first_row += rows;
     }
 
-    /// The same rows with their values on the host.
-    pub(super) fn fetch_values(&mut self, options: &Options) -> Result<()> {
-        self.device = Device::Cpu;
-        self.list.iter_mut().try_for_each(|chunk| chunk.node.make_mut().fetch(&|_| true, options))
-    }
-
     /// Whether any buffer of any chunk passes `test`.
     pub(crate) fn any_buffer(&self, test: &mut dyn FnMut(&Region) -> bool) -> bool {
-        self.list.iter().any(|chunk| chunk.node.any_buffer(test))
+        self.list.iter().any(|chunk| chunk.node().any_buffer(test))
     }
 
     pub(crate) fn field(&self) -> &FieldRef {
@@ -358,6 +341,11 @@ impl Chunks {
         &self.list
     }
 
+    /// For changing where the chunks' buffers are.
+    pub(super) fn list_mut(&mut self) -> &mut [Chunk] {
+        &mut self.list
+    }
+
     /// The first row of each chunk, and then the number of rows.
     #[inline]
     pub(crate) fn starts(&self) -> &[usize] {
@@ -383,10 +371,9 @@ impl Chunks {
     }
 }
 
-/// The rank of the first tensor that is not null.
-fn first_rank(rows: Place<'_>) -> Outcome<Option<usize>> {
+fn first_rank(place: Place<'_>, rows: Range<usize>) -> Outcome<Option<usize>> {
     let mut rank = None;
-    allow_stop(rows.for_each_list(0..rows.node().len(), &mut |level, mut slots| {
+    allow_stop(place.for_each_list(rows, &mut |level, mut slots| {
         let Some(slot) = slots.find(|&slot| !level.is_null(slot)) else { return Ok(()) };
         rank = level.stored_shape(slot)?.map(|shape| shape.len());
         Problem::Stop.at(slot)

@@ -40,7 +40,7 @@ impl Tensor {
     }
 
     /// The tensor as a column on its own device, by the rules of
-    /// [`into_arrow_with`](Self::into_arrow_with). On a GPU, `bool` is packed by way of the host.
+    /// [`into_arrow_with`](Self::into_arrow_with).
     pub fn into_device_array(
         self,
         name: &str,
@@ -177,6 +177,11 @@ impl Tensor {
         if self.device().is_host_accessible() {
             return self.pack_bits(options);
         }
+        if !self.is_empty()
+            && let Some(bits) = self.pack_on_gpu(options)?
+        {
+            return Ok(bits);
+        }
         let bits =
             self.to_device_with(Device::Cpu, &options.for_step())?.pack_bits(&Options::new())?;
         let bits = Self::row_major(bits.clone(), DType::U8, &[bits.len()])?;
@@ -208,6 +213,24 @@ impl Tensor {
 }
 
 impl DeviceArray {
+    /// A column that was made from a tensor, with the rows null for which `flags` is false. They stay on
+    /// their GPU if the column is there too.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn with_valid_rows(self, flags: &Tensor) -> Result<Self> {
+        flags.check_rank(1)?;
+        let is_beside =
+            flags.device() == self.device() && flags.len() == self.len() && !self.is_empty();
+        if is_beside
+            && self.field().is_nullable()
+            && let Some(bits) = flags.pack_on_gpu(&Options::new())?
+        {
+            let (field, device, node) = self.into_parts();
+            return Ok(Self::new(field, device, node.with_validity(bits.into(), None)));
+        }
+        let bits = flags.to_device(Device::Cpu)?.pack_bits(&Options::new())?.into_arrow()?;
+        self.with_row_nulls(Some(arrow_buffer::BooleanBuffer::new(bits, 0, flags.len()).into()))
+    }
+
     /// A column that was made from a tensor, with these rows null.
     pub(crate) fn with_row_nulls(self, nulls: Option<NullBuffer>) -> Result<Self> {
         let Some(nulls) = nulls else { return Ok(self) };
@@ -236,7 +259,7 @@ impl DeviceArray {
                     DeviceBuffer::from(nulls.inner().sliced()).narrow(0, nulls.len().div_ceil(8));
                 let bits =
                     Tensor::row_major(bits.clone(), DType::U8, &[bits.len()])?.to_device(device)?;
-                node.with_validity(bits.into_span().into(), nulls.null_count())
+                node.with_validity(bits.into_span().into(), Some(nulls.null_count()))
             }
         };
         Ok(Self::new(field, device, node))

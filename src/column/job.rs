@@ -6,8 +6,10 @@ use super::padding::PadOptions;
 use super::reader::{Reader, Selection};
 use crate::device::Device;
 use crate::dtype::DType;
-use crate::error::CopyReason;
+use crate::error::{CopyReason, Result};
 use crate::layout::Axes;
+use crate::memory::{Block, Request, scope};
+use crate::tensor::Options;
 
 /// A row-major tensor to be made from some rows of columns.
 #[derive(Clone)]
@@ -98,6 +100,18 @@ impl<'a> Job<'a> {
     /// The same places, saying where the values are.
     pub(super) fn validity(self) -> Self {
         Self { content: Content::Validity, dtype: DType::Bool, ..self }
+    }
+
+    /// Room for the job's tensor. A copy of one column's values comes from the allocator that made those.
+    pub(super) fn allocate(&self, device: Device, options: &Options) -> Result<Block> {
+        let inherited = || {
+            let is_copy =
+                self.content == Content::Values && !matches!(self.form, Form::Matrix { .. });
+            let chunk = self.columns.first().filter(|_| is_copy)?.chunks().list().first()?;
+            chunk.rows().leaf().buffers().last()?.to_buffer().allocator().cloned()
+        };
+        let request = Request::new(&self.shape, self.dtype, device)?;
+        scope::allocate_with(&request, options.allocator.as_ref(), inherited)
     }
 
     /// Where the data is, and so where the result belongs.

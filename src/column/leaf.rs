@@ -38,6 +38,12 @@ impl<'a> Leaf<'a> {
         self.node.nulls().filter(|_| self.bytes.is_none())
     }
 
+    /// The same without reading the bitmap.
+    #[inline]
+    pub(super) fn may_have_nulls(self) -> bool {
+        self.bytes.is_none() && self.node.may_have_nulls()
+    }
+
     #[inline]
     pub(super) fn first_null(self, slots: Range<usize>) -> Option<usize> {
         match self.encoding {

@@ -4,16 +4,31 @@ use std::ops::Range;
 
 use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer, bit_util};
 
+use super::device;
 use super::fault::Outcome;
 use super::level::{Place, Run};
 use super::reader::Reader;
 use super::storage::Encoding;
 use crate::error::Result;
 use crate::memory::vec_with_capacity;
+use crate::tensor::{Options, gpu};
 
 impl Reader {
     /// `None` if no row is null. A single chunk's own bitmap is shared, and not copied.
-    pub(crate) fn row_nulls(&self) -> Result<Option<NullBuffer>> {
+    pub(crate) fn row_nulls(&self, options: &Options) -> Result<Option<NullBuffer>> {
+        if self.is_away() {
+            let flags = device::row_validity(self, options)?;
+            let Some(bits) = flags.map_or(Ok(None), |it| it.pack_on_gpu(&options.for_step()))?
+            else {
+                return self.fetched(false, options)?.row_nulls(options);
+            };
+            let bits = BooleanBuffer::new(
+                gpu::fetch(bits, options)?.into_arrow()?,
+                0,
+                self.chunks().len(),
+            );
+            return Ok(Some(NullBuffer::new(bits)).filter(|nulls| nulls.null_count() > 0));
+        }
         let chunks = self.chunks().list();
         match chunks {
             [only] if has_own_nulls(only.rows()) => return only.rows().node().to_nulls(),
@@ -31,6 +46,29 @@ impl Reader {
         self.for_each_part(&self.all(), |chunk, rows| valid.push_rows(chunk.rows(), rows))?;
         let nulls = NullBuffer::new(BooleanBuffer::new(Buffer::from_vec(valid.bytes), 0, rows));
         Ok(Some(nulls).filter(|nulls| nulls.null_count() > 0))
+    }
+
+    /// The same as one bool for each row, on the column's device.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn valid_rows(&self, options: &Options) -> Result<crate::Tensor> {
+        use crate::{CopyPolicy, Tensor};
+        let (device, rows) = (self.chunks().device(), self.chunks().len());
+        if rows > 0
+            && let Some(flags) = device::row_validity(self, options)?
+        {
+            return Ok(flags);
+        }
+        let flags = match self.row_nulls(options)? {
+            Some(nulls) => {
+                let field = arrow_schema::Field::new("", arrow_schema::DataType::Boolean, false);
+                let flags = arrow_array::BooleanArray::new(nulls.into_inner(), None);
+                Tensor::from_arrow(&field, std::sync::Arc::new(flags))?
+            }
+            None => Tensor::from(vec![true])
+                .broadcast(&[rows])?
+                .contiguous_with(&Options::new().copy(CopyPolicy::Always))?,
+        };
+        flags.to_device(device)
     }
 }
 

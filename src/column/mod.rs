@@ -5,10 +5,14 @@
 //!                              ├──► Chunks ──► Reader ──► Job ──► a view, or an executor's copy
 //! a tree of buffers, anywhere ─┘
 //! ```
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod bytes;
+mod chunk;
 mod chunks;
+#[allow(unsafe_code, reason = "it launches kernels")]
+mod device;
+mod excerpt;
 mod execute;
 mod export;
 mod fault;
@@ -54,8 +58,6 @@ pub use self::recover::IntoVec;
 pub use self::row_type::RowType;
 pub(crate) use self::storage::{is_bare_tensor, record_fields};
 use crate::array::DeviceArray;
-use crate::device::Device;
-use crate::dtype::DType;
 use crate::error::{Error, Origin, Rejected, Result, or_reject};
 use crate::tensor::{Options, Tensor};
 
@@ -83,13 +85,20 @@ pub struct Column {
     chunks: Vec<ArrayRef>,
     /// Each chunk's own field, if they came with one.
     fields: Vec<FieldRef>,
+    /// The chunks instead, if the host cannot read them.
+    on_device: Vec<DeviceArray>,
 }
 
 impl Column {
     /// Pairs a field with its chunks. When the column is read, each has to agree with the field's
     /// [`RowType`].
     pub fn new(field: impl Into<FieldRef>, chunks: impl IntoIterator<Item = ArrayRef>) -> Self {
-        Self { field: field.into(), chunks: chunks.into_iter().collect(), fields: Vec::new() }
+        Self {
+            field: field.into(),
+            chunks: chunks.into_iter().collect(),
+            fields: Vec::new(),
+            on_device: Vec::new(),
+        }
     }
 
     /// The column called `name` of each batch, of which there has to be at least one. Unless a column
@@ -108,14 +117,45 @@ impl Column {
         let field = fields.first().cloned().ok_or_else(|| {
             Error::invalid("there are no batches to tell the column's type; pass an empty one")
         })?;
-        Ok(Self { field, chunks, fields })
+        Ok(Self { field, chunks, fields, on_device: Vec::new() })
     }
 
-    /// Chunks that each have their own field.
-    #[cfg(feature = "python")]
-    pub(crate) fn with_fields(field: FieldRef, chunks: Vec<(FieldRef, ArrayRef)>) -> Self {
-        let (fields, chunks) = chunks.into_iter().unzip();
-        Self { field, chunks, fields }
+    /// Arrays on any device as the chunks of one column, of which there has to be at least one. Each
+    /// operation then runs on their device, and its result is there too.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Column, Device, Options, Tensor};
+    ///
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// let table = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?.to_device(device)?;
+    /// let column = Column::from_device_arrays(&[table.into_device_array("x", &ArrowOptions::new())?])?;
+    /// let rows = column.take(&[1], &Options::new())?;
+    /// assert_eq!((rows.device(), rows.to_device(Device::Cpu)?.to_vec::<i32>()?), (device, vec![3, 4]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If there is no array. Their row types are compared when the column is read.
+    pub fn from_device_arrays(arrays: &[DeviceArray]) -> Result<Self> {
+        let first = arrays.first().ok_or_else(|| {
+            Error::invalid("there are no arrays to tell the column's type; pass an empty one")
+        })?;
+        let field = Arc::clone(first.field());
+        if arrays.iter().all(|array| array.device().is_host_accessible()) {
+            return Self::from_host_arrays(field, arrays);
+        }
+        Ok(Self { on_device: arrays.to_vec(), ..Self::new(field, []) })
+    }
+
+    pub(crate) fn from_host_arrays(field: FieldRef, arrays: &[DeviceArray]) -> Result<Self> {
+        let chunks = arrays.iter().map(DeviceArray::to_arrow).collect::<Result<_>>()?;
+        let fields = arrays.iter().map(|array| Arc::clone(array.field())).collect();
+        Ok(Self { field, chunks, fields, on_device: Vec::new() })
+    }
+
+    /// The chunks that [`chunks`](Self::chunks) cannot give.
+    pub(crate) fn device_arrays(&self) -> &[DeviceArray] {
+        &self.on_device
     }
 
     /// The name, type and metadata.
@@ -123,7 +163,8 @@ impl Column {
         &self.field
     }
 
-    /// The values.
+    /// The values, or none if they are [on a GPU](Self::from_device_arrays), where Arrow's own arrays
+    /// cannot be.
     pub fn chunks(&self) -> &[ArrayRef] {
         &self.chunks
     }
@@ -178,7 +219,8 @@ impl Column {
         indices: &[I],
         options: &Options,
     ) -> Result<Tensor> {
-        self.collect(Rows::Uniform, options)?.take(indices, &[indices.len()], options)
+        let reader = Reader::new(self.collect(Rows::Uniform, options)?, options)?;
+        reader.take(&reader.picks(indices)?, &[indices.len()], options)
     }
 
     /// Like [`take`](Self::take), for a tensor of indices of any rank, whose axes come before a row's.
@@ -230,7 +272,8 @@ impl Column {
         let fields = self.fields.iter().chain(std::iter::repeat(&self.field));
         let pieces =
             self.chunks.iter().zip(fields).map(|(array, field)| Piece::from_array(field, array));
-        Chunks::collect(&self.field, pieces, rows, options)
+        let on_device = self.on_device.iter().map(|array| Ok(array.clone().into()));
+        Chunks::collect(&self.field, pieces.chain(on_device), rows, options)
     }
 }
 
@@ -243,35 +286,21 @@ impl Chunks {
 
     pub(crate) fn into_masked(self, options: &Options) -> Result<(Tensor, Option<NullBuffer>)> {
         let reader = Reader::new(self, options)?.masked();
-        Ok((reader.to_tensor(reader.all(), options)?, reader.row_nulls()?))
+        Ok((reader.to_tensor(reader.all(), options)?, reader.row_nulls(options)?))
     }
 
     pub(crate) fn into_validity(self, options: &Options) -> Result<Tensor> {
         Reader::for_validity(self)?.validity(options)
     }
 
-    fn take<I: Copy + TryInto<i128>>(
-        self,
-        indices: &[I],
-        shape: &[usize],
-        options: &Options,
-    ) -> Result<Tensor> {
-        let reader = Reader::new(self, options)?;
-        reader.take(&reader.picks(indices)?, shape, options)
-    }
-
     pub(crate) fn take_at(self, indices: &Tensor, options: &Options) -> Result<Tensor> {
-        let (dtype, on_host) = (indices.dtype(), indices.to_device(Device::Cpu)?);
-        match dtype {
-            DType::U64 => {
-                self.take(on_host.contiguous()?.as_slice::<u64>()?, indices.shape(), options)
-            }
-            _ if dtype.is_integer() => {
-                let wide = on_host.contiguous_with(&Options::new().dtype(DType::I64))?;
-                self.take(wide.as_slice::<i64>()?, indices.shape(), options)
-            }
-            _ => Err(Error::invalid(format!("indices have to be integers, not {dtype}"))),
+        if !indices.dtype().is_integer() {
+            return Err(Error::invalid(format!(
+                "indices have to be integers, not {}",
+                indices.dtype()
+            )));
         }
+        Reader::new(self, options)?.take_at(indices, options)
     }
 
     pub(crate) fn pad(self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
@@ -285,8 +314,8 @@ impl DeviceArray {
     /// The column as a tensor on its device, by the rules of [`Column::to_tensor`].
     ///
     /// On a GPU, numbers, fixed-size lists and fixed-shape tensors without nulls are a view and call
-    /// no driver. Other lists' offsets, any validity and `arrow.bool8` are fetched to be checked, and
-    /// the values are still a view. What needs a copy goes by way of the host.
+    /// no driver. A kernel checks other lists' offsets, any validity and `arrow.bool8`, and the values are
+    /// still a view. [`Column::from_device_arrays`] has the other operations.
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
         Chunks::collect(self.field(), [Ok(self.clone().into())], Rows::Uniform, options)?
             .into_tensor(options)

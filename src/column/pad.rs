@@ -1,11 +1,10 @@
 //! Ragged rows as one padded tensor and a mask.
 
 use super::chunks::Chunks;
-use super::fault::relocate;
 use super::job::{Form, Job};
 use super::padding::PadOptions;
-use super::ragged_row::RaggedRow;
 use super::reader::{Reader, Selection};
+use super::{device, host};
 use crate::dtype::Scalar;
 use crate::error::{Error, Result};
 use crate::layout::Axes;
@@ -38,7 +37,7 @@ impl Padder {
         options: &Options,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let (column, row) = (&self.column, self.column.chunks().row_type());
-        let room = self.room(&rows)?;
+        let room = self.room(&rows, options)?;
         let (form, outer) =
             (Form::Padded(&self.padding, &room), [&[rows.len()], &room[..]].concat());
         let values = Job::new(column, rows.clone(), form, &outer, room.len()).run(options)?;
@@ -57,30 +56,36 @@ impl Padder {
     }
 
     /// The shape that the ragged axes of every row are padded to.
-    fn room(&self, rows: &Selection<'_>) -> Result<Axes<usize>> {
+    fn room(&self, rows: &Selection<'_>, options: &Options) -> Result<Axes<usize>> {
         let (chunks, padding) = (self.column.chunks(), &self.padding);
         if let (Some(length @ 1..), 1) = (padding.stated_length(0), chunks.ragged_axes()) {
             return Ok(Axes::from_slice(&[padding.room(0, length)?]));
         }
-        let row = chunks.row_type();
-        let mut room: Axes<usize> =
-            row.shape()[..chunks.ragged_axes()].iter().map(|dim| dim.unwrap_or(0)).collect();
-        self.column.for_each_part(rows, |chunk, rows| {
-            chunk.rows().for_each_list(rows, &mut |level, slots| {
-                // There may be billions of rows of a fixed size, so look only at the first.
-                let count = if level.is_implicit() { 1 } else { slots.len() };
-                for slot in slots.take(count).filter(|&slot| !level.is_null(slot)) {
-                    let shape = RaggedRow::new(chunk, level, slot)?.shape()?;
-                    for (axis, room) in room.iter_mut().enumerate() {
-                        let len = shape[row.stored_axis(axis)];
-                        *room = len.max(*room);
-                        relocate(padding.fit(axis, len, usize::MAX), |_| slot)?;
-                    }
+        let lengths = self.longest(rows, options)?.into_iter().zip(chunks.row_type().shape());
+        let room = |(axis, (longest, declared)): (usize, (usize, &Option<usize>))| {
+            padding.room(axis, longest.max(declared.unwrap_or(0)))
+        };
+        lengths.enumerate().map(room).collect()
+    }
+
+    fn longest(&self, rows: &Selection<'_>, options: &Options) -> Result<Axes<usize>> {
+        let (column, padding) = (&self.column, &self.padding);
+        if !column.is_away() {
+            return host::longest(column, rows, padding);
+        }
+        if let Selection::Range(rows) = rows {
+            match device::longest(column, rows.clone(), padding, options)? {
+                Some(Ok(longest)) => return Ok(longest),
+                Some(Err(row)) => {
+                    host::longest(
+                        &column.excerpt(row, false, options)?,
+                        &Selection::Range(row..row + 1),
+                        padding,
+                    )?;
                 }
-                Ok(())
-            })
-        })?;
-        let lengths = room.iter().enumerate();
-        lengths.map(|(axis, &longest)| padding.room(axis, longest)).collect()
+                None => {}
+            }
+        }
+        host::longest(&column.fetched(false, options)?, rows, padding)
     }
 }

@@ -27,8 +27,8 @@ pub struct PadOptions {
     axes: Option<usize>,
     max_length: Option<usize>,
     multiple_of: Option<usize>,
-    side: Side,
-    truncate: Option<Side>,
+    pub(super) side: Side,
+    pub(super) truncate: Option<Side>,
 }
 
 impl PadOptions {
@@ -122,7 +122,7 @@ impl PadOptions {
 
     /// The most that is kept of one axis.
     #[inline]
-    fn limit(&self, axis: usize) -> Option<usize> {
+    pub(super) fn limit(&self, axis: usize) -> Option<usize> {
         self.stated_length(axis).or(self.max_length.filter(|_| axis == 0))
     }
 

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::chunks::Chunk;
+use super::chunk::Chunk;
+use super::device;
 use super::execute::execute;
 use super::fault::{Outcome, Problem, relocate};
 use super::job::{Content, Form, Job};
@@ -12,7 +13,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Result};
 use crate::memory::DeviceBuffer;
-use crate::tensor::{Options, Tensor};
+use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// A view's bytes or its slots, or why there can be no view.
 type Viewed<T> = Result<T, CopyReason>;
@@ -31,7 +32,7 @@ impl Job<'_> {
         }
     }
 
-    /// It reads offsets and bitmaps, which are on the host, so every device gets the same plan.
+    /// Every device gets the same plan.
     fn plan(&self, options: &Options) -> Result<Plan> {
         let is_empty = self.shape.contains(&0);
         let view = match (self.form, &self.rows, self.columns) {
@@ -45,13 +46,12 @@ impl Job<'_> {
                 match (parts.next(), parts.next()) {
                     (Some((index, rows)), None) => {
                         let chunk = &chunks.list()[index];
-                        let slots = column.locate_rows(chunk, rows);
-                        view(
-                            chunk,
-                            chunks.explain(chunks.starts()[index], slots)?,
-                            self.device(),
-                            options,
-                        )?
+                        let start = chunks.starts()[index];
+                        let slots = match chunk.is_away() {
+                            true => column.locate_on_gpu(chunk, start, rows, options)?,
+                            false => chunks.explain(start, column.locate_rows(chunk, rows))?,
+                        };
+                        view(chunk, slots, self.device(), options)?
                     }
                     _ => Err(CopyReason::Chunks),
                 }
@@ -82,6 +82,45 @@ impl Reader {
             Some(values) => Ok(Ok(values)),
             None => self.locate(chunk, chunk.rows(), rows),
         }
+    }
+
+    /// The same for a chunk that starts at row `start`, and whose lists a kernel has to read.
+    fn locate_on_gpu(
+        &self,
+        chunk: &Chunk,
+        start: usize,
+        rows: Range<usize>,
+        options: &Options,
+    ) -> Result<Viewed<Range<usize>>> {
+        if let Some(reason) = chunk.storage().obstacle(self.dtype()) {
+            return Ok(Err(reason));
+        }
+        // The copy finds any fault by itself, so only a caller who forbids it needs the true reason.
+        let has_nulls =
+            rows.len() == chunk.len() && chunk.node().has_counted_nulls() && !self.masks(0);
+        let is_asked = options.copy == CopyPolicy::Never;
+        if options.copy == CopyPolicy::Always || (has_nulls && !is_asked) {
+            return Ok(Err(CopyReason::Nulls));
+        }
+        let on_host = |chunk: &Chunk, rows| {
+            self.chunks().explain(start, self.locate(chunk, chunk.rows(), rows))
+        };
+        let excerpt =
+            |rows: Range<usize>| on_host(&chunk.excerpt(rows.clone(), false, options)?, rows);
+        let first = || Ok(excerpt(rows.start..rows.start + 1)?.ok());
+        match device::locate_rows(self, chunk, rows.clone(), first, options)? {
+            Some(Ok(slots)) => return Ok(Ok(slots)),
+            Some(Err(_)) if !is_asked => return Ok(Err(CopyReason::NotContiguous)),
+            Some(Err(row)) => {
+                if let Err(reason) = excerpt(rows.start.max(row.saturating_sub(1))..row + 1)? {
+                    return Ok(Err(reason));
+                }
+            }
+            None => {}
+        }
+        let mut chunk = chunk.clone();
+        chunk.fetch(false, options)?;
+        on_host(&chunk, rows)
     }
 
     /// The innermost slots under `slots` of `place`, if they are the result as they lie. A null that
@@ -131,12 +170,16 @@ impl Reader {
             };
         };
         level.runs(slots.clone(), &self.dims()[level.axes()], &mut |run| match run {
-            Run::Null(rows) => {
-                match masks.then(|| place.slots_under_nulls(rows, self.width(0))).flatten() {
-                    Some(values) => add(found, values),
-                    None => null(found, 0),
-                }
+            Run::Null(rows) if masks => {
+                let step = if place.has_fixed_sizes() { rows.len() } else { 1 };
+                rows.step_by(step).try_for_each(|row| {
+                    match place.slots_under_nulls(row..row + step, self.width(0)) {
+                        Some(values) => add(found, values),
+                        None => null(found, 0),
+                    }
+                })
             }
+            Run::Null(_) => null(found, 0),
             Run::Child(children) => self.extend(level.child, children, found),
             Run::Repeat { .. } | Run::Sparse(_) => stop(found, CopyReason::Encoded),
         })
@@ -164,8 +207,7 @@ fn view(
     // `arrow.bool8` allows any byte for true, and frameworks compute with the byte.
     if dtype == DType::Bool && !matches!(buffer.device(), Device::Other(_)) {
         let flags = Tensor::row_major(buffer.clone(), DType::U8, &[bytes.len()])?;
-        let flags = flags.to_device_with(Device::Cpu, &options.for_step())?;
-        if flags.bytes()?.iter().fold(0, |all, byte| all | byte) > 1 {
+        if !flags.is_boolean(options)? {
             return Ok(Err(CopyReason::Booleans));
         }
     }

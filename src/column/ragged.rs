@@ -1,15 +1,15 @@
 //! Rows of different sizes, as values plus offsets.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use arrow_array::{Array, ArrayRef, StructArray, make_array};
-use arrow_data::ArrayData;
+use arrow_array::{ArrayRef, make_array};
 use arrow_schema::{DataType, Field};
 
 use super::field::{ArrowOptions, ColumnKind};
 use super::metadata::{TensorMetadata, VARIABLE_SHAPE_TENSOR};
 use crate::array::types::extension_field;
+use crate::array::{DeviceArray, Node};
+use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::layout::{Axes, element_count};
@@ -39,7 +39,7 @@ pub struct Ragged {
 }
 
 impl Ragged {
-    /// Lists over the first axis of `values`. `offsets` are `i32` or `i64` on the host, one more
+    /// Lists over the first axis of `values`. `offsets` are `i32` or `i64`, one more
     /// than there are rows, rising and within the values.
     pub fn new(values: Tensor, offsets: Tensor) -> Result<Self, Rejected<(Tensor, Tensor)>> {
         let ragged = Self { values, offsets, shapes: None, from_column: false };
@@ -66,6 +66,18 @@ impl Ragged {
     }
 
     fn check(&self) -> Result<()> {
+        if [&self.offsets]
+            .into_iter()
+            .chain(self.shapes())
+            .any(|it| !it.device().is_host_accessible())
+        {
+            let mut on_host =
+                Self { offsets: self.offsets.to_device(Device::Cpu)?, ..self.clone() };
+            if let Some((shapes, _)) = &mut on_host.shapes {
+                *shapes = shapes.to_device(Device::Cpu)?;
+            }
+            return on_host.check();
+        }
         if self.values.rank() == 0 {
             return Err(Error::WrongRank { expected: 1, found: 0 });
         }
@@ -211,47 +223,96 @@ impl Ragged {
         Ok(or_reject!(self.to_arrow(name, options), self))
     }
 
+    /// Like [`into_arrow_with`](Self::into_arrow_with), on the device of the values.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Device, Options, Ragged, Tensor};
+    ///
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// let padded = Tensor::from_vec(vec![1, 0, 2, 3], &[2, 2])?.to_device(device)?;
+    /// let mask = Tensor::from_vec(vec![true, false, true, true], &[2, 2])?;
+    /// let lists = Ragged::from_padded(&padded, &mask, &Options::new())?;
+    /// let column = lists.into_device_array("tokens", &ArrowOptions::new())?;
+    /// assert_eq!((column.len(), column.device()), (2, device));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `into_arrow_with`, and of a transfer.
+    pub fn into_device_array(
+        self,
+        name: &str,
+        options: &ArrowOptions,
+    ) -> Result<DeviceArray, Rejected<Self>> {
+        Ok(or_reject!(self.to_device_array(name, options), self))
+    }
+
     fn to_arrow(&self, name: &str, options: &ArrowOptions) -> Result<(Field, ArrayRef)> {
+        self.values.buffer.check_host()?;
+        let (field, _, node) = self.to_device_array(name, options)?.into_parts();
+        Ok((Field::clone(&field), make_array(node.to_data(field.data_type())?)))
+    }
+
+    fn to_device_array(&self, name: &str, options: &ArrowOptions) -> Result<DeviceArray> {
         let nested = ArrowOptions {
             kind: options.kind.or(Some(ColumnKind::FixedSizeList)),
             ..options.clone()
         };
-        let (item, values) = self.values.to_arrow(Field::LIST_FIELD_DEFAULT_NAME, &nested)?;
+        let values = self.values.to_device_array(Field::LIST_FIELD_DEFAULT_NAME, &nested)?;
+        let (item, device, values) = values.into_parts();
         let (data_type, dtype) = match (self.offsets.dtype, &self.shapes) {
-            (DType::I64, None) => (DataType::LargeList(item.into()), DType::I64),
-            _ => (DataType::List(item.into()), DType::I32),
+            (DType::I64, None) => (DataType::LargeList(item), DType::I64),
+            _ => (DataType::List(item), DType::I32),
         };
+        let (device, moving) = (device.or_cpu(), options.tensor.clone().copy(CopyPolicy::IfNeeded));
         let is_frozen = self.from_column || self.offsets.buffer.is_private();
         let copy = if is_frozen { CopyPolicy::IfNeeded } else { CopyPolicy::Always };
         let integers = |dtype, copy| options.tensor.clone().dtype(dtype).copy(copy);
-        let offsets =
-            self.offsets.contiguous_with(&integers(dtype, copy))?.into_span().into_arrow()?;
-        let lists = ArrayData::builder(data_type.clone()).len(self.len()).add_buffer(offsets);
-        let lists = make_array(lists.add_child_data(values.to_data()).build()?);
+        let offsets = self.offsets.contiguous_with(&integers(dtype, copy))?;
+        // Whatever else holds these offsets, or held those that were copied, may have changed them.
+        if !is_frozen || offsets.device().is_host_accessible() {
+            check_offsets(&offsets.to_device(Device::Cpu)?, values.len())?;
+        }
+        let offsets = offsets.to_device_with(device, &moving)?.into_span();
+        let lists = Node::new(self.len(), [offsets.into()], vec![values]);
 
         let Some((shapes, metadata)) = &self.shapes else {
-            return Ok((Field::new(name, data_type, true), lists));
+            return Ok(DeviceArray::new(Field::new(name, data_type, true).into(), device, lists));
         };
         let shapes = shapes.contiguous_with(&integers(DType::I32, CopyPolicy::IfNeeded))?;
-        let (shape_field, shapes) =
-            shapes.to_arrow("shape", &ArrowOptions::new().kind(ColumnKind::FixedSizeList))?;
-        let tensors = StructArray::try_new(
-            vec![Field::new("data", data_type, true), shape_field].into(),
-            vec![lists, shapes],
-            None,
-        )?;
-        let field = extension_field(
-            name,
-            tensors.data_type().clone(),
-            VARIABLE_SHAPE_TENSOR,
-            &metadata.to_json(false)?,
-        );
-        Ok((field, Arc::new(tensors)))
+        let fixed = ArrowOptions::new().kind(ColumnKind::FixedSizeList);
+        let (shape, _, shapes) =
+            shapes.to_device_with(device, &moving)?.to_device_array("shape", &fixed)?.into_parts();
+        let storage =
+            DataType::Struct(vec![Field::new("data", data_type, true).into(), shape].into());
+        let field =
+            extension_field(name, storage, VARIABLE_SHAPE_TENSOR, &metadata.to_json(false)?);
+        Ok(DeviceArray::new(field.into(), device, Node::new(self.len(), [], vec![lists, shapes])))
     }
+}
+
+/// Checks contiguous offsets on the host, which Arrow will trust.
+fn check_offsets(offsets: &Tensor, values: usize) -> Result<()> {
+    fn are_right<T: Ord + Copy + TryInto<usize>>(offsets: &[T], values: usize) -> bool {
+        let is_inside = |offset: &T| (*offset).try_into().is_ok_and(|offset| offset <= values);
+        offsets.is_sorted()
+            && offsets.first().is_some_and(is_inside)
+            && offsets.last().is_some_and(is_inside)
+    }
+    let are_right = match offsets.dtype {
+        DType::I32 => are_right(offsets.as_slice::<i32>()?, values),
+        _ => are_right(offsets.as_slice::<i64>()?, values),
+    };
+    are_right.then_some(()).ok_or_else(|| Error::invalid("the offsets have changed since they were checked, and no longer rise within the values"))
 }
 
 /// One entry of a tensor of offsets or extents.
 fn integer(tensor: &Tensor, index: &[usize]) -> Result<usize> {
+    if !tensor.device().is_host_accessible() {
+        let entry =
+            index.iter().try_fold(tensor.clone(), |entry, &index| entry.select(0, index))?;
+        return integer(&entry.to_device(Device::Cpu)?, &[]);
+    }
     let value = match tensor.dtype {
         DType::I32 => tensor.view::<i32>()?.get(index).map(|&value| value.into()),
         _ => tensor.view::<i64>()?.get(index).copied(),

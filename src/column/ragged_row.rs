@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::chunks::Chunk;
+use super::chunk::Chunk;
 use super::fault::Outcome;
 use super::level::{Level, Place, Sparse};
 use crate::layout::Axes;

@@ -1,5 +1,6 @@
 //! A column's rows as one tensor, or as values plus offsets.
 
+use super::device;
 use super::fault::{Outcome, Problem, malformed, relocate};
 use super::job::{Form, Items, Job};
 use super::metadata::TensorMetadata;
@@ -8,6 +9,7 @@ use super::ragged_row::RaggedRow;
 use super::reader::{Pick, Reader, Selection};
 use super::storage::{Extents, Link};
 use crate::array::Node;
+use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Result};
 use crate::memory::vec_with_capacity;
@@ -36,6 +38,20 @@ impl Reader {
         self.chunks().row_type().arrange(job.run(options)?, shape.len(), 0)
     }
 
+    /// The same for a tensor of indices, which stays on its GPU if the column is there too.
+    pub(super) fn take_at(&self, indices: &Tensor, options: &Options) -> Result<Tensor> {
+        let is_beside =
+            indices.device() == self.chunks().device() && indices.device() != Device::Cpu;
+        if is_beside
+            && !indices.is_empty()
+            && options.copy != CopyPolicy::Never
+            && let Some(rows) = device::take(self, indices, options)?
+        {
+            return self.chunks().row_type().arrange(rows, indices.rank(), 0);
+        }
+        self.take(&self.picks_at(indices)?, indices.shape(), options)
+    }
+
     /// False wherever the tensor of all rows needs a fill.
     pub(crate) fn validity(&self, options: &Options) -> Result<Tensor> {
         let job = Job::new(self, self.all(), Form::Stacked, &[self.chunks().len()], 0);
@@ -48,6 +64,9 @@ impl Reader {
 
     /// All of a ragged column. Its offsets and shapes are on the host, where they are read.
     pub(crate) fn to_ragged(&self, options: &Options) -> Result<Ragged> {
+        if self.is_away() {
+            return self.fetched(false, options)?.to_ragged(options);
+        }
         let (chunks, row) = (self.chunks(), self.chunks().row_type());
         let (rows, axes, model) = (chunks.len(), chunks.ragged_axes(), chunks.model());
         let (items, extents) = self.measure_rows()?;
@@ -70,7 +89,9 @@ impl Reader {
                 matches!(level.link, Link::List(DType::I64) | Link::ListView(DType::I64))
             });
         let dtype = if is_large { DType::I64 } else { DType::I32 };
-        let offsets = stored_offsets.map_or_else(|| copy(items.offsets, &[rows + 1], dtype), Ok)?;
+        let offsets = stored_offsets
+            .filter(|it| it.dtype() == dtype)
+            .map_or_else(|| copy(items.offsets, &[rows + 1], dtype), Ok)?;
         if !model.has_shapes() {
             return Ok(Ragged::of_column(values, offsets, None));
         }

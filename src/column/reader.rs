@@ -3,18 +3,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::chunks::{Chunk, Chunks};
+use super::chunk::Chunk;
+use super::chunks::Chunks;
 use super::fault::Outcome;
 use super::storage::Encoding;
 use super::survey::{Goal, Survey};
 use crate::array::Region;
+use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::kernel::Isa;
 use crate::kernel::cast::{self, Cast, Value};
 use crate::layout::{Axes, checked_size, element_count};
 use crate::memory::vec_with_capacity;
-use crate::tensor::Options;
+use crate::tensor::{Options, Tensor};
 
 /// A row, by its chunk and its place there. Columns of one table share their chunks' borders, so
 /// they can share these.
@@ -96,7 +98,7 @@ impl Reader {
         let first = chunks.list().first().map_or(chunks.model(), |chunk| chunk.storage()).encoding;
         let (cast, mut encoding, mut has_null_values) = (cast_from(first)?, Some(first), false);
         for leaf in chunks.list().iter().map(|chunk| chunk.rows().leaf()) {
-            has_null_values |= leaf.nulls().is_some();
+            has_null_values |= leaf.may_have_nulls();
             if leaf.encoding != first {
                 encoding = cast_from(leaf.encoding).map(|_| None)?;
             }
@@ -161,10 +163,32 @@ impl Reader {
         &self.chunks
     }
 
-    /// The same rows with their values on the host.
-    pub(super) fn fetched(&self, options: &Options) -> Result<Self> {
+    /// The same rows with their offsets, keys and bitmaps on the host, and with `values` those too.
+    pub(super) fn fetched(&self, values: bool, options: &Options) -> Result<Self> {
         let mut reader = self.clone();
-        reader.chunks.fetch_values(options).map(|()| reader)
+        reader.chunks.list_mut().iter_mut().try_for_each(|chunk| chunk.fetch(values, options))?;
+        Ok(reader)
+    }
+
+    /// A reader of which the host can read this row alone.
+    pub(super) fn excerpt(&self, row: usize, values: bool, options: &Options) -> Result<Self> {
+        let (mut reader, Pick { chunk, row }) = (self.clone(), self.pick(row));
+        let chunk = &mut reader.chunks.list_mut()[chunk];
+        *chunk = chunk.excerpt(row..row + 1, values, options)?;
+        Ok(reader)
+    }
+
+    /// Whether the CUDA kernels can read every chunk, and write the result's elements.
+    pub(super) fn suits_kernels(&self) -> bool {
+        matches!(self.dtype().size(), 1 | 2 | 4 | 8 | 16)
+            && self.chunks.model().suits_kernels()
+            && self.chunks.list().iter().all(|chunk| chunk.storage().suits_kernels())
+    }
+
+    /// Whether it has offsets, keys or bitmaps that only a GPU can read.
+    #[inline]
+    pub(super) fn is_away(&self) -> bool {
+        self.chunks.device() != Device::Cpu && self.chunks.list().iter().any(Chunk::is_away)
     }
 
     /// The result's element type.
@@ -261,6 +285,17 @@ impl Reader {
             }
         }
         Ok(picks)
+    }
+
+    /// The same for a tensor of integers on any device.
+    pub(super) fn picks_at(&self, indices: &Tensor) -> Result<Vec<Pick>> {
+        let indices = indices.to_device(Device::Cpu)?;
+        match indices.dtype() {
+            DType::U64 => self.picks(indices.contiguous()?.as_slice::<u64>()?),
+            _ => self.picks(
+                indices.contiguous_with(&Options::new().dtype(DType::I64))?.as_slice::<i64>()?,
+            ),
+        }
     }
 
     /// Calls `visit` for each part of a selection that is adjacent rows of one chunk.

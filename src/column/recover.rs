@@ -10,7 +10,8 @@ use arrow_buffer::{Buffer, ScalarBuffer};
 use arrow_schema::{DataType, Field, FieldRef};
 use bytemuck::CheckedBitPattern;
 
-use super::chunks::{Chunk, Chunks, Rows};
+use super::chunk::Chunk;
+use super::chunks::{Chunks, Rows};
 use super::metadata::element_field;
 use super::piece::Piece;
 use super::reader::Reader;

@@ -146,6 +146,12 @@ impl RowType {
         self.values != Values::Unknown
     }
 
+    /// Whether the elements mean no more than their `dtype` says, which times and decimals do.
+    #[cfg(feature = "python")]
+    pub(crate) fn has_plain_numbers(&self) -> bool {
+        matches!(self.values, Values::Numbers(_))
+    }
+
     pub(super) fn is_open(&self) -> bool {
         self.is_open
     }

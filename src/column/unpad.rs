@@ -10,19 +10,41 @@ use crate::tensor::{CopyPolicy, Options, Tensor};
 
 impl Ragged {
     /// The reverse of [`Column::pad`](crate::Column::pad) for lists: row `i` has the items
-    /// `values[i, j]` for which `mask[i, j]` is true, or 1. Of the options, it uses the allocator, and
-    /// refuses to do without a copy.
+    /// `values[i, j]` for which `mask[i, j]` is true, or 1. Of the options, it uses the allocator and
+    /// the stream, and refuses to do without a copy. The values and the offsets are on the device of `values`.
     pub fn from_padded(values: &Tensor, mask: &Tensor, options: &Options) -> Result<Self> {
         options.copy.decide(Some(CopyReason::NotContiguous))?;
-        let [rows, length] = mask.layout.dims()?;
+        mask.check_rank(2)?;
         if values.shape().get(..2) != Some(mask.shape()) {
             return Err(Error::WrongShape {
                 expected: values.shape().iter().take(2).copied().collect(),
                 found: mask.shape().to_vec(),
             });
         }
-        let (values, mask) =
-            (values.contiguous()?, mask.contiguous_with(&Options::new().dtype(DType::Bool))?);
+        let (device, step) = (values.device().or_cpu(), options.for_step());
+        let flags = mask.contiguous_with(&step.clone().dtype(DType::Bool))?;
+        let (values, mask) = (values.contiguous_with(&step)?, flags.to_device_with(device, &step)?);
+        if device == Device::Cpu {
+            return Self::unpad_on_host(&values, &mask, options);
+        }
+        if !mask.is_empty()
+            && let Some([values, offsets]) = values.unpad_on_gpu(&mask, options)?
+        {
+            return Ok(Self::of_column(values, offsets, None));
+        }
+        let fetch = |tensor: &Tensor| tensor.to_device_with(Device::Cpu, &step);
+        let (values, offsets, _) =
+            Self::unpad_on_host(&fetch(&values)?, &fetch(&mask)?, &step)?.into_parts();
+        let upload = Options { allocator: options.allocator.clone(), ..options.for_step() };
+        Ok(Self::of_column(
+            values.to_device_with(device, &upload)?,
+            offsets.to_device_with(device, &upload)?,
+            None,
+        ))
+    }
+
+    fn unpad_on_host(values: &Tensor, mask: &Tensor, options: &Options) -> Result<Self> {
+        let [rows, length] = mask.layout.dims()?;
         let (source, mask) = (values.bytes()?, mask.bytes()?);
         let kept = |row: usize| &mask[row * length..][..length];
 

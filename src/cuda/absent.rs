@@ -5,7 +5,7 @@
 #![allow(dead_code, reason = "some of it serves only other features")]
 
 use std::any::Any;
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
 use crate::device::Device;
@@ -16,15 +16,9 @@ pub(crate) const IS_BUILT: bool = false;
 #[derive(Debug)]
 pub(crate) enum Absent {}
 
-pub(crate) use {Absent as Event, Absent as Fence, Absent as Slice, Absent as Stream};
-
-pub(crate) struct Held<T>(Arc<T>);
-
-impl<T> From<Arc<T>> for Held<T> {
-    fn from(value: Arc<T>) -> Self {
-        Self(value)
-    }
-}
+pub(crate) use {
+    Absent as Event, Absent as Fence, Absent as Module, Absent as Slice, Absent as Stream,
+};
 
 fn unavailable<T>() -> Result<T> {
     Err(Error::CudaUnavailable {
@@ -47,18 +41,26 @@ impl Absent {
         None
     }
 
+    pub(crate) fn get(_: u32, _: &CStr, _: &[&CStr]) -> Result<Option<&'static Self>> {
+        unavailable()
+    }
+
     unreachable_methods! {
         fn add_read(&Arc<Event>);
         fn add_write(&Arc<Event>);
         fn handle_ptr() -> *const c_void;
         fn has_events() -> bool;
         fn is_exported() -> bool;
-        fn is_idle() -> bool;
+        fn is_done() -> bool;
+        fn last_uses() -> Option<Vec<Arc<Event>>>;
+        fn launch(&Stream, usize, [u32; 2], &[u8]) -> Result<()>;
         fn mark_exported();
         fn order_after(&Stream) -> Result<()>;
+        fn order_after_all_streams() -> Result<()>;
         fn order_before(&Stream, bool) -> Result<()>;
         fn precede(&Stream) -> Result<()>;
         fn ptr() -> *mut u8;
+        fn may_be_in_use() -> bool;
         fn synchronize() -> Result<()>;
         fn value() -> Option<&Arc<dyn Any + Send + Sync>>;
         fn wait(bool) -> Result<()>;
@@ -72,7 +74,7 @@ pub(crate) fn default_stream(_: u32) -> Result<Arc<Stream>> {
     unavailable()
 }
 
-pub(crate) use default_stream as new_stream;
+pub(crate) use default_stream as prefetch_stream;
 
 pub(crate) fn foreign_stream(_: u32, _: usize) -> Result<Arc<Stream>> {
     unavailable()
@@ -92,6 +94,20 @@ pub(crate) fn legacy_stream(_: Device) -> Result<Option<Arc<Stream>>> {
 
 pub(crate) fn synchronize_all_users(_: Device) -> Result<()> {
     Ok(())
+}
+
+pub(crate) fn ignore_other_threads_captures() {}
+
+pub(crate) fn can_follow_contexts() -> bool {
+    false
+}
+
+pub(crate) fn current_ordinal() -> Option<u32> {
+    None
+}
+
+pub(crate) fn on_device_of<R>(stream: &Stream, _: impl FnOnce() -> R) -> Result<R> {
+    match *stream {}
 }
 
 pub(crate) fn ordinal(stream: &Stream) -> u32 {
@@ -148,6 +164,10 @@ pub(crate) mod memory {
 
     pub(crate) fn zero(stream: &Stream, _: *mut u8, _: usize) -> Result<()> {
         match *stream {}
+    }
+
+    pub(crate) fn device_of(_: *const u8) -> Result<Device> {
+        unavailable()
     }
 
     pub(crate) fn is_refused_pitch(_: &Error) -> bool {

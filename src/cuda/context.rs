@@ -1,57 +1,25 @@
-//! Finding the driver, and each device's context and stream.
+//! Each device's context and streams.
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaStream as Stream, result, sys};
 
+use super::driver::{context_device, device_count};
 use super::status::{check, retry_once};
 use crate::device::Device;
 use crate::error::{Error, Result};
 
-/// Our stream on each device that has been used. They last as long as the process.
-fn opened() -> MutexGuard<'static, BTreeMap<u32, Arc<Stream>>> {
-    static OPENED: Mutex<BTreeMap<u32, Arc<Stream>>> = Mutex::new(BTreeMap::new());
+/// Our two streams on each device that has been used. They last as long as the process.
+fn opened() -> MutexGuard<'static, BTreeMap<u32, Streams>> {
+    static OPENED: Mutex<BTreeMap<u32, Streams>> = Mutex::new(BTreeMap::new());
     OPENED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Another crate, such as candle, may have cudarc link the driver, and then the program would not have
-/// started without one.
-#[allow(dead_code, unused_imports, reason = "which of the two is used depends on that")]
-fn has_driver() -> bool {
-    unsafe fn is_culib_present() -> bool {
-        true
-    }
-    // cudarc has this function only when it loads the driver, and then the inner import wins.
-    {
-        use sys::*;
-        // SAFETY: this opens the driver's library, whose initialisers are sound to run.
-        unsafe { is_culib_present() }
-    }
-}
-
-/// The number of CUDA devices, or an error that says what is missing if there is none.
-pub fn device_count() -> Result<u32> {
-    static PRESENT: AtomicBool = AtomicBool::new(false);
-    if !PRESENT.load(Ordering::Relaxed) && !has_driver() {
-        return Err(Error::CudaUnavailable {
-            reason: "no NVIDIA driver (libcuda) was found; install one",
-        });
-    }
-    PRESENT.store(true, Ordering::Relaxed);
-    let count = match result::init() {
-        Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_DEVICE => 0,
-        outcome => check("cuInit", outcome)
-            .and_then(|()| check("cuDeviceGetCount", result::device::get_count()))?,
-    };
-    match u32::try_from(count) {
-        Ok(count @ 1..) => Ok(count),
-        _ => Err(Error::CudaUnavailable {
-            reason: "the driver sees no GPU; check CUDA_VISIBLE_DEVICES",
-        }),
-    }
+struct Streams {
+    default: Arc<Stream>,
+    prefetch: Option<Arc<Stream>>,
 }
 
 /// A device's primary context, which PyTorch, CuPy and JAX use too.
@@ -65,8 +33,8 @@ pub fn context(ordinal: u32) -> Result<Arc<CudaContext>> {
 /// The stream for a device's work when the caller names none.
 pub(crate) fn default_stream(ordinal: u32) -> Result<Arc<Stream>> {
     let mut opened = opened();
-    if let Some(stream) = opened.get(&ordinal) {
-        return Ok(Arc::clone(stream));
+    if let Some(streams) = opened.get(&ordinal) {
+        return Ok(Arc::clone(&streams.default));
     }
     let count = device_count()?;
     if ordinal >= count {
@@ -74,27 +42,45 @@ pub(crate) fn default_stream(ordinal: u32) -> Result<Arc<Stream>> {
     }
     let _restore = Restore::current()?;
     let context = check("cuDevicePrimaryCtxRetain", CudaContext::new(ordinal as usize))?;
-    let stream =
-        check("cuStreamCreate", result::stream::create(result::stream::StreamKind::NonBlocking))?;
-    // SAFETY: the stream was just made in this context, and is never destroyed.
-    let stream = unsafe { context.wrap_borrowed_stream(stream) };
-    Ok(Arc::clone(opened.entry(ordinal).or_insert(stream)))
+    let default = lasting_stream(&context)?;
+    opened.insert(ordinal, Streams { default: Arc::clone(&default), prefetch: None });
+    Ok(default)
 }
 
-/// A stream of the caller's own on a device.
-pub(crate) fn new_stream(ordinal: u32) -> Result<Arc<Stream>> {
+/// The stream for loaders' uploads, which other work should not queue behind.
+pub(crate) fn prefetch_stream(ordinal: u32) -> Result<Arc<Stream>> {
     let context = context(ordinal)?;
-    enter(&context, || check("cuStreamCreate", context.new_stream()))
+    let mut opened = opened();
+    let slot = &mut opened.get_mut(&ordinal).expect("it has just been opened").prefetch;
+    let stream = slot.clone().map_or_else(|| lasting_stream(&context), Ok)?;
+    Ok(Arc::clone(slot.insert(stream)))
+}
+
+/// cudarc's own way to make a stream waits for the whole context.
+fn lasting_stream(context: &Arc<CudaContext>) -> Result<Arc<Stream>> {
+    let kind = result::stream::StreamKind::NonBlocking;
+    let stream = enter(context, || check("cuStreamCreate", result::stream::create(kind)))?;
+    // SAFETY: the stream was just made in this context, and is never destroyed.
+    Ok(unsafe { context.wrap_borrowed_stream(stream) })
+}
+
+/// The device of the thread's current context, which is what a framework calls its current device.
+pub(crate) fn current_ordinal() -> Option<u32> {
+    let (get, mut device) = (context_device()?, 0);
+    result::ctx::get_current().ok()??;
+    // SAFETY: the pointer is valid for a write.
+    (unsafe { get(&raw mut device) } == 0).then_some(device.cast_unsigned())
 }
 
 /// Our stream for work on `device`'s memory. Host memory has no device, so one in use is preferred,
 /// because opening a device costs it hundreds of megabytes.
 pub(crate) fn stream_for(device: Device) -> Result<Arc<Stream>> {
-    if let Device::Cuda(ordinal) = device {
-        return default_stream(ordinal);
-    }
-    let first = opened().values().next().cloned();
-    first.map_or_else(|| default_stream(0), Ok)
+    let known = if let Device::Cuda(ordinal) = device { Some(ordinal) } else { None };
+    let known = known.or_else(|| opened().keys().next().copied()).or_else(current_ordinal);
+    default_stream(match known {
+        Some(ordinal) => ordinal,
+        None => active_ordinals()?.first().copied().unwrap_or(0),
+    })
 }
 
 /// The device that a stream belongs to.
@@ -120,6 +106,12 @@ pub(crate) unsafe fn foreign_stream(ordinal: u32, handle: usize) -> Result<Arc<S
     Ok(unsafe {
         context(ordinal)?.wrap_borrowed_stream(std::ptr::with_exposed_provenance_mut(handle))
     })
+}
+
+/// Runs another library's code with the stream's device as the thread's current one.
+#[cfg(feature = "python")]
+pub(crate) fn on_device_of<R>(stream: &Stream, body: impl FnOnce() -> R) -> Result<R> {
+    enter(stream.context(), || Ok(body()))
 }
 
 /// A stream as the `stream` argument of Python's `__dlpack__`, where the default stream is 1.
@@ -157,19 +149,25 @@ pub(crate) fn synchronize_all_users(device: Device) -> Result<()> {
 /// The same for memory that belongs to the `owning` context, if that is given.
 pub(super) fn synchronize_users(device: Device, owning: Option<&CudaContext>) -> Result<()> {
     owning.map_or(Ok(()), synchronize)?;
-    let wait_for = |ordinal| synchronize(&*context(ordinal)?);
-    match (device, owning) {
-        (Device::Cuda(ordinal), None) => if_present(wait_for(ordinal)).map(drop),
+    other_users(device, owning.is_some())?.iter().try_for_each(|context| synchronize(context))
+}
+
+/// The primary contexts that might have work on `device`'s memory, beside the context that owns it.
+pub(super) fn other_users(device: Device, is_owned: bool) -> Result<Vec<Arc<CudaContext>>> {
+    match device {
+        Device::Cuda(ordinal) if !is_owned => Ok(Vec::from_iter(if_present(context(ordinal))?)),
         // Any device can reach these, also one that only another library has opened. If we have
         // not used CUDA at all, the memory is another library's, and so is the waiting.
-        (Device::CudaPinned | Device::CudaManaged, _)
-            if owning.is_some() || !opened().is_empty() =>
-        {
-            (0..device_count()?)
-                .try_for_each(|it| if is_active(it)? { wait_for(it) } else { Ok(()) })
+        Device::CudaPinned | Device::CudaManaged if is_owned || !opened().is_empty() => {
+            active_ordinals()?.into_iter().map(context).collect()
         }
-        _ => Ok(()),
+        _ => Ok(Vec::new()),
     }
+}
+
+fn active_ordinals() -> Result<Vec<u32>> {
+    let active = |ordinal| is_active(ordinal).map(|it| it.then_some(ordinal)).transpose();
+    (0..device_count()?).filter_map(active).collect()
 }
 
 /// Whether anything in the process uses the device.
@@ -182,10 +180,9 @@ fn is_active(ordinal: u32) -> Result<bool> {
     check("cuDevicePrimaryCtxGetState", status.result()).map(|()| active != 0)
 }
 
-/// A context or stream of cudarc's. Dropping the last one makes its context current, which this
-/// undoes.
+/// A context of cudarc's. Dropping the last one makes it current, which this undoes.
 #[derive(Debug)]
-pub(crate) struct Held<T>(Option<Arc<T>>);
+pub(super) struct Held<T>(Option<Arc<T>>);
 
 impl<T> From<Arc<T>> for Held<T> {
     fn from(value: Arc<T>) -> Self {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaStream as Stream, result, sys};
 
 use super::context::{Held, enter};
-use super::status::{check, retry_once};
+use super::driver::record_context;
+use super::status::{check, check_code, retry_once};
 use crate::error::Result;
 
 /// The end of the work that was queued on a stream at one time. It is recorded only once.
@@ -25,11 +26,8 @@ unsafe impl Sync for Event {}
 /// queued has finished, so the memory that it uses can be freed.
 pub(crate) fn enqueue(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Arc<Event>> {
     enter(stream.context(), || {
-        let handle = check(
-            "cuEventCreate",
-            result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING),
-        )?;
-        let event = Event { handle, context: Arc::clone(stream.context()).into() };
+        let event = Event::new(stream.context())?;
+        let handle = event.handle;
         // SAFETY: both handles are live and of the current context.
         let record =
             || check("cuEventRecord", unsafe { result::event::record(handle, stream.cu_stream()) });
@@ -56,6 +54,25 @@ pub(crate) unsafe fn follow_event(stream: &Stream, foreign: *const c_void) -> Re
 }
 
 impl Event {
+    /// One that has yet to be recorded. `context` is current.
+    fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+        let handle = check("cuEventCreate", result::event::create(flags))?;
+        Ok(Self { handle, context: Arc::clone(context).into() })
+    }
+
+    /// The end of all work that is now queued in `context`, on any library's streams. `None` if the
+    /// driver is older than CUDA 12.5.
+    pub(super) fn after_context(context: &Arc<CudaContext>) -> Result<Option<Arc<Self>>> {
+        let Some(record) = record_context() else { return Ok(None) };
+        enter(context, || {
+            let event = Self::new(context)?;
+            // SAFETY: both handles are live, and the event is of that context.
+            check_code("cuCtxRecordEvent", unsafe { record(context.cu_ctx(), event.handle) })?;
+            Ok(Some(Arc::new(event)))
+        })
+    }
+
     /// The address of the handle, which is what Arrow's `sync_event` holds.
     pub(crate) fn handle_ptr(&self) -> *const c_void {
         (&raw const self.handle).cast()
@@ -67,6 +84,11 @@ impl Event {
             // SAFETY: the event is live.
             check("cuEventSynchronize", unsafe { result::event::synchronize(self.handle) })
         })
+    }
+
+    /// The same where no error can be returned. False means that the work may still be running.
+    pub(crate) fn wait_before_free(&self) -> bool {
+        retry_once(|| self.synchronize())
     }
 
     /// Whether the work is known to be done.

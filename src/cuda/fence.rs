@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaStream as Stream};
 
-use super::context::{Held, synchronize_users};
+use super::context::{Held, other_users, synchronize_users};
 use super::event::{Event, enqueue};
 use super::status::retry_once;
 use crate::device::Device;
@@ -93,11 +93,6 @@ impl Fence {
         !state.writes.is_empty() || !state.reads.is_empty()
     }
 
-    /// Whether none of our work on the memory is still running.
-    pub(crate) fn is_idle(&self) -> bool {
-        self.accesses().iter().all(|event| event.is_done())
-    }
-
     /// Makes later work on `stream` wait until it may read the memory, or also write it.
     pub(crate) fn order_before(&self, stream: &Stream, writing: bool) -> Result<()> {
         self.pending(writing).iter().try_for_each(|event| event.precede(stream))
@@ -106,6 +101,40 @@ impl Fence {
     /// Counts the work that is now queued on `stream` as writing the memory.
     pub(crate) fn order_after(&self, stream: &Stream) -> Result<()> {
         enqueue(stream, || Ok(())).map(|done| self.add_write(&done))
+    }
+
+    /// Counts all work that is now queued on the memory's devices as writing it, for a producer whose
+    /// stream is unknown. With an older driver, this waits for that work.
+    #[cfg(feature = "python")]
+    pub(crate) fn order_after_all_streams(&self) -> Result<()> {
+        match self.after_all_streams()? {
+            Some(events) => events.iter().for_each(|event| self.add_write(event)),
+            None => synchronize_users(self.0.device, self.0.context.as_deref())?,
+        }
+        Ok(())
+    }
+
+    fn after_all_streams(&self) -> Result<Option<Vec<Arc<Event>>>> {
+        if self.0.context.is_some() {
+            return Ok(None);
+        }
+        other_users(self.0.device, false)?.iter().map(Event::after_context).collect()
+    }
+
+    /// The events after which nothing uses the memory, if there can be such. Only its last holder may
+    /// ask.
+    pub(crate) fn last_uses(&self) -> Option<Vec<Arc<Event>>> {
+        let mut events = self.accesses();
+        events.retain(|event| !event.is_done());
+        if self.is_exported() {
+            events.extend(self.after_all_streams().ok()??);
+        }
+        Some(events)
+    }
+
+    /// Whether [`wait_until_unused`](Self::wait_until_unused) might block.
+    pub(crate) fn may_be_in_use(&self) -> bool {
+        self.is_exported() || !self.accesses().is_empty()
     }
 
     /// Blocks until the memory may be read, or also written, as far as our own work goes.

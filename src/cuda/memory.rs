@@ -83,6 +83,28 @@ pub(crate) fn check_managed(context: &CudaContext) -> Result<()> {
     }
 }
 
+/// Where the memory at `ptr` lives, as the driver knows it.
+#[cfg(feature = "python")]
+pub(crate) fn device_of(ptr: *const u8) -> Result<Device> {
+    use sys::CUpointer_attribute::*;
+    super::device_count()?;
+    let get = |attribute| {
+        let mut value = 0_u32;
+        // SAFETY: each of these attributes has at most four bytes, and no memory is read.
+        let status =
+            unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), attribute, address(ptr)) };
+        check("cuPointerGetAttribute", status.result()).map(|()| value)
+    };
+    Ok(if get(CU_POINTER_ATTRIBUTE_IS_MANAGED)? != 0 {
+        Device::CudaManaged
+    } else if get(CU_POINTER_ATTRIBUTE_MEMORY_TYPE)? == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
+    {
+        Device::CudaPinned
+    } else {
+        Device::Cuda(get(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)?)
+    })
+}
+
 pub(crate) fn pointer(address: sys::CUdeviceptr) -> *mut u8 {
     std::ptr::with_exposed_provenance_mut(address as usize)
 }

@@ -8,24 +8,29 @@
 // streams serve only as handles.
 
 mod context;
+mod driver;
 mod event;
 mod fence;
 pub(crate) mod memory;
+mod module;
 mod slice;
 mod status;
 
 // `absent.rs` has the same names for builds without CUDA.
 pub(crate) use cudarc::driver::CudaStream as Stream;
 
+pub use self::context::{context, stream_handle};
 #[cfg(feature = "python")]
-pub(crate) use self::context::foreign_stream;
+pub(crate) use self::context::{current_ordinal, foreign_stream, on_device_of};
 pub(crate) use self::context::{
-    Held, default_stream, enter, legacy_stream, new_stream, ordinal, ordinal_for, stream_for,
+    default_stream, enter, legacy_stream, ordinal, ordinal_for, prefetch_stream, stream_for,
     synchronize, synchronize_all_users,
 };
-pub use self::context::{context, device_count, stream_handle};
+pub use self::driver::device_count;
+pub(crate) use self::driver::{can_follow_contexts, ignore_other_threads_captures};
 pub(crate) use self::event::{Event, enqueue, follow_event};
 pub(crate) use self::fence::Fence;
+pub(crate) use self::module::Module;
 pub(crate) use self::slice::Slice;
 pub(crate) use self::status::check;
 

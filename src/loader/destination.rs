@@ -3,13 +3,41 @@
 use std::sync::Arc;
 
 use super::opened::{Opened, Value};
+use super::options::LoaderOptions;
 use crate::column::Selection;
-use crate::cuda::{self, Held, Stream};
+use crate::cuda;
 use crate::device::Device;
 use crate::error::Result;
-use crate::memory::Allocator;
-use crate::memory::cuda::pinned_pool;
-use crate::tensor::{CopyPolicy, Options, Tensor};
+use crate::memory::cuda::{Purpose, own_pool};
+use crate::memory::deferred::Limit;
+use crate::memory::{Allocator, Pool, Room};
+use crate::tensor::{CopyPolicy, Options};
+
+/// The batches that may have been dropped and still be in use on a GPU. Making another waits for the
+/// oldest, so the host cannot run ahead without bound, and the GPU still has later steps to work on.
+const DROPPED: usize = 4;
+
+/// The pools that a loader's batches come from, with room for all that it has in flight.
+pub(super) struct Pools {
+    results: Room,
+    /// Where the batches for a GPU are made.
+    pinned: Option<Room>,
+}
+
+impl Pools {
+    pub(super) fn new(results: Arc<Pool>, device: Device) -> Arc<Self> {
+        let pinned = if let Device::Cuda(ordinal) = device {
+            Some(own_pool(ordinal, Purpose::Batches))
+        } else {
+            None
+        };
+        Arc::new(Self { results: Room::new(results), pinned: pinned.map(Room::new) })
+    }
+
+    fn rooms(&self) -> impl Iterator<Item = &Room> {
+        std::iter::once(&self.results).chain(&self.pinned)
+    }
+}
 
 pub(super) struct Destination {
     device: Device,
@@ -17,43 +45,59 @@ pub(super) struct Destination {
     result: Options,
     /// For those that are made on the host, which may be the same.
     assembly: Options,
-    /// Dropping pinned memory waits for its upload, so that is put off by one batch.
-    uploading: Vec<Tensor>,
-    /// Last, so that it outlives the options' hold on the same stream.
-    _stream: Option<Held<Stream>>,
+    pools: Arc<Pools>,
+    /// The most batches that are in use at once: prefetched, being made, held, and dropped.
+    in_flight: usize,
+    /// The tensors of the last batch.
+    tensors: usize,
 }
 
 impl Destination {
+    /// Without an `allocator`, the pools serve.
     pub(super) fn new(
-        device: Device,
-        allocator: Arc<dyn Allocator>,
-        copy: CopyPolicy,
+        options: &LoaderOptions,
+        allocator: Option<Arc<dyn Allocator>>,
+        pools: Arc<Pools>,
     ) -> Result<Self> {
-        let mut result = Options::new().allocator(allocator);
+        let copy = if options.writable { CopyPolicy::Always } else { CopyPolicy::IfNeeded };
+        let mut result =
+            Options::new().allocator(allocator.unwrap_or_else(|| pools.results.pool().clone()));
         let mut assembly = result.clone().copy(copy);
-        if let Device::Cuda(ordinal) = device {
-            result.stream = Some(cuda::new_stream(ordinal)?);
-            assembly = assembly.allocator(pinned_pool(ordinal));
+        if let (Device::Cuda(ordinal), Some(pinned)) = (options.device, &pools.pinned) {
+            result.stream = Some(cuda::prefetch_stream(ordinal)?);
+            assembly = assembly.allocator(pinned.pool().clone());
         }
-        let _stream = result.stream.clone().map(Into::into);
-        Ok(Self { device, result, assembly, uploading: Vec::new(), _stream })
+        let in_flight = options.prefetch.saturating_add(DROPPED + 4);
+        Ok(Self { device: options.device, result, assembly, pools, in_flight, tensors: 0 })
+    }
+
+    /// Prepares a thread that does nothing but make batches.
+    pub(super) fn adopt_thread(&self) {
+        if self.device != Device::Cpu {
+            cuda::ignore_other_threads_captures();
+        }
     }
 
     /// Arrow arrays stay on the host.
     pub(super) fn make(&mut self, opened: &Opened, rows: &Selection<'_>) -> Result<Vec<Value>> {
-        let mut values = opened.make(rows, &self.assembly)?;
         if self.device == Device::Cpu {
-            return Ok(values);
+            return opened.make(rows, &self.assembly);
         }
-        let mut sources = Vec::with_capacity(values.len());
-        for value in &mut values {
-            if let Value::Tensor(tensor) = value {
-                let moved = tensor.to_device_with(self.device, &self.result)?;
-                sources.push(std::mem::replace(tensor, moved));
-            }
+        if self.tensors > 0 {
+            let limit = Limit { bytes: usize::MAX, blocks: DROPPED * self.tensors };
+            self.pools.rooms().for_each(|room| _ = room.pool().wait_until_within(limit));
         }
-        if !self.device.is_host_accessible() {
-            self.uploading = sources;
+        let mut values = opened.make(rows, &self.assembly)?;
+        let tensors = values
+            .iter_mut()
+            .filter_map(|value| if let Value::Tensor(it) = value { Some(it) } else { None });
+        let tensors: Vec<_> = tensors.collect();
+        // A pool rounds each size up by at most an eighth.
+        let bytes: usize = tensors.iter().map(|it| it.len() * it.dtype().size() / 8 * 9).sum();
+        self.pools.rooms().for_each(|room| room.grow_to(bytes.saturating_mul(self.in_flight)));
+        self.tensors = tensors.len();
+        for tensor in tensors {
+            *tensor = tensor.to_device_with(self.device, &self.result)?;
         }
         Ok(values)
     }

@@ -85,7 +85,7 @@ impl Epoch {
             // The batch that the thread is waiting to send counts as one.
             Some(queued) => {
                 let (sender, receiver) = sync_channel(queued);
-                let work = move || _ = { schedule }.try_for_each(|batch| sender.send(batch));
+                let work = move || schedule.run(|batch| sender.send(batch).is_ok());
                 let thread =
                     std::thread::Builder::new().name("arrow-device-loader".into()).spawn(work);
                 State::Prefetching(receiver, thread.map_err(|error| Error::External(error.into()))?)

@@ -37,7 +37,7 @@ use std::sync::Arc;
 use arrow_array::RecordBatchReader;
 
 use self::assemble::Assembler;
-use self::destination::Destination;
+use self::destination::{Destination, Pools};
 pub use self::epoch::Epoch;
 use self::epoch::Progress;
 use self::opened::Opened;
@@ -53,7 +53,6 @@ use crate::device::Device;
 use crate::error::{Error, Origin, Rejected, Result, or_reject};
 use crate::memory::{Allocator, VecAllocator, scope};
 use crate::table::Table;
-use crate::tensor::CopyPolicy;
 
 /// Yields batches of named tensors with a fixed number of rows, whatever the source's chunks.
 ///
@@ -64,7 +63,7 @@ pub struct Loader {
     options: LoaderOptions,
     identity: Identity,
     /// For batches, and for windows on the host.
-    pool: Arc<dyn Allocator>,
+    pools: Arc<Pools>,
     scratch: Arc<dyn Allocator>,
     /// Of the latest epoch, or of the state that has been loaded since.
     progress: Arc<Progress>,
@@ -211,7 +210,7 @@ impl Loader {
         let start = Position { seed: options.seed.unwrap_or_else(unchosen), ..Position::default() };
         Ok(Self {
             identity: Identity::new(kind, rows, &options),
-            pool: Arc::new(scope::result_pool(options.device)?),
+            pools: Pools::new(Arc::new(scope::result_pool(options.device)?), options.device),
             scratch: Arc::new(scope::result_pool(Device::Cpu)?),
             progress: Progress::new(start),
             source,
@@ -304,9 +303,10 @@ impl Loader {
     #[cfg(feature = "extension-module")]
     pub(crate) fn with_pools(
         self,
-        pool: impl Fn(Device) -> Result<Arc<dyn Allocator>>,
+        pool: impl Fn(Device) -> Result<Arc<crate::Pool>>,
     ) -> Result<Self> {
-        Ok(Self { pool: pool(self.options.device)?, scratch: pool(Device::Cpu)?, ..self })
+        let pools = Pools::new(pool(self.options.device)?, self.options.device);
+        Ok(Self { pools, scratch: pool(Device::Cpu)?, ..self })
     }
 
     /// An epoch whose start is still open. A stream's loader has no rows without a `stream`.
@@ -329,10 +329,8 @@ impl Loader {
         let allocator = options
             .allocator
             .clone()
-            .or_else(|| scope::allocator().filter(|_| options.device.is_host_accessible()))
-            .unwrap_or_else(|| self.pool.clone());
-        let copy = if options.writable { CopyPolicy::Always } else { CopyPolicy::IfNeeded };
-        let destination = Destination::new(options.device, allocator, copy)?;
+            .or_else(|| scope::allocator().filter(|_| options.device.is_host_accessible()));
+        let destination = Destination::new(&options, allocator, Arc::clone(&self.pools))?;
         Ok(Prepared { rows, options, destination, scratch: self.scratch.clone() })
     }
 }

@@ -65,6 +65,12 @@ impl Schedule {
         Self { source, window: None, turns, destination, picks: Vec::new() }
     }
 
+    /// Makes every batch on this thread, which does nothing else, until `send` refuses one.
+    pub(super) fn run(mut self, mut send: impl FnMut(Result<Made>) -> bool) {
+        self.destination.adopt_thread();
+        self.all(&mut send);
+    }
+
     fn next_batch(&mut self) -> Result<Option<Made>> {
         let (Some(source), step) = (&mut self.source, self.turns.first) else { return Ok(None) };
         // A used window is freed before the next is read.

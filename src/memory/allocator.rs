@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::fmt;
 use std::sync::Arc;
 
-use super::backing::{Backing, Hooked, Release};
+use super::backing::{Backing, Group, Hooked, Release};
 use super::heap::Heap;
 use super::request::Request;
 use crate::device::Device;
@@ -141,6 +141,11 @@ impl Block {
         let backing = Backing::Block(Release::new(move || release(self)));
         // The closure owns this block, and nothing can reach it there until it runs.
         Self { ptr, len, device, zeroed, backing, allocator: None }
+    }
+
+    /// Lets a drop put the block's release off until the devices are done with it.
+    pub(super) fn deferrable(self, group: Group) -> Self {
+        Self { backing: Backing::Deferrable(Box::new(self.backing), group), ..self }
     }
 
     pub(super) fn truncate(self, len: usize) -> Self {

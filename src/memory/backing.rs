@@ -53,6 +53,9 @@ pub(crate) enum Backing {
     None,
     Vec(Heap),
     Block(#[expect(dead_code, reason = "held for its drop")] Release),
+    /// A block of the CUDA driver's or of a pool. No code of the user's waits for its release, so that
+    /// can be put off.
+    Deferrable(#[expect(dead_code, reason = "held for its drop")] Box<Backing>, Group),
     /// A block with a release hook, whose memory could still become a `Vec`.
     Hooked(Box<Hooked>),
     Arrow(Buffer),
@@ -89,6 +92,9 @@ impl Backing {
         if let Self::Vec(heap) = backing { Some(heap) } else { None }
     }
 }
+
+/// Where a deferred block returns to: the address of its pool's state, or 0 for the driver.
+pub(crate) type Group = usize;
 
 type Hook = Box<dyn FnOnce(Backing) + Send>;
 

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::backing::{Backing, Release};
 use super::owner::Owner;
-use super::{Block, DeviceBuffer, Request, registry};
+use super::{Block, DeviceBuffer, Request, deferred, registry};
 use crate::cuda;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -36,10 +36,17 @@ impl Block {
         let slack = if request.align() > 256 { request.align() } else { 0 };
         let size =
             request.size().max(1).checked_add(slack).ok_or_else(|| request.out_of_memory())?;
-        let allocation = Box::new(cuda::memory::allocate(ordinal, device, size)?);
+        deferred::collect();
+        let allocate = || cuda::memory::allocate(ordinal, device, size);
+        let allocation = Box::new(match allocate() {
+            Err(Error::OutOfMemory { .. }) if deferred::drain(None) => allocate(),
+            outcome => outcome,
+        }?);
         let ptr = allocation.ptr().map_addr(|address| address.next_multiple_of(slack.max(1)));
         // SAFETY: the memory is fresh, holds the range, and is freed by the closure.
-        Ok(unsafe { Self::from_raw(ptr, request.size(), device, move || drop(allocation)) })
+        let block =
+            unsafe { Self::from_raw(ptr, request.size(), device, move || drop(allocation)) };
+        Ok(if cuda::can_follow_contexts() { block.deferrable(0) } else { block })
     }
 
     /// Marks the block as zeroed, so that it is not zeroed again.

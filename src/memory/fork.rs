@@ -39,6 +39,10 @@ static GATE: RwLock<()> = RwLock::new(());
 pub(crate) struct Lock<T>(Mutex<T>);
 
 impl<T> Lock<T> {
+    pub(crate) const fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
     pub(crate) fn with<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
         install_handlers::<Gate>();
         let _gate = GATE.read().unwrap_or_else(PoisonError::into_inner);

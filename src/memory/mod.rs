@@ -7,6 +7,7 @@ mod block;
 mod buffer;
 mod copy;
 pub(crate) mod cuda;
+pub(crate) mod deferred;
 pub(crate) mod fork;
 mod heap;
 mod host;
@@ -25,7 +26,10 @@ pub use self::buffer::DeviceBuffer;
 #[cfg(feature = "extension-module")]
 pub(crate) use self::heap::trim_heap;
 pub use self::host::{AlignedAllocator, VecAllocator};
+#[cfg(feature = "python")]
+pub(crate) use self::owner::AROUND_WAITING_DELETER;
 pub(crate) use self::owner::Lease;
+pub(crate) use self::pool::Room;
 pub use self::pool::{Pool, PoolStats};
 pub use self::request::Request;
 

@@ -19,7 +19,7 @@ use dlpark::OpaqueContext;
 
 use super::allocator::Allocator;
 use super::backing::{Backing, OwnerKind};
-use super::registry;
+use super::{deferred, registry};
 use crate::cuda::Fence;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -75,7 +75,9 @@ impl Owner {
     pub(super) fn kind(&self) -> OwnerKind {
         match self.backing {
             Backing::None | Backing::Vec(_) => OwnerKind::Vec,
-            Backing::Block(_) | Backing::Hooked(_) => OwnerKind::Allocator,
+            Backing::Block(_) | Backing::Deferrable(..) | Backing::Hooked(_) => {
+                OwnerKind::Allocator
+            }
             Backing::Arrow(_) | Backing::Imported(_) => OwnerKind::Arrow,
             Backing::Bytes(_) => OwnerKind::Bytes,
             Backing::External(_) | Backing::ExternalMut(_) => OwnerKind::External,
@@ -210,6 +212,32 @@ impl Owner {
         };
         if exclusive { Ok(()) } else { Err(Error::NotExclusive) }
     }
+
+    /// For the drop: takes the backing away if a device may still use the memory, or else waits.
+    fn outlast_device_work(&mut self) {
+        let Some(fence) = &self.fence else { return };
+        if let Backing::Deferrable(_, group) = self.backing
+            && let Some(events) = fence.last_uses()
+        {
+            if !events.is_empty() {
+                deferred::push(std::mem::take(&mut self.backing), group, self.len, events);
+            }
+        } else if !fence.wait_before_free() {
+            // Work may still be using the memory, so it is kept for as long as the process lives.
+            static STRANDED: std::sync::Mutex<Vec<Backing>> = std::sync::Mutex::new(Vec::new());
+            let mut stranded = STRANDED.lock().unwrap_or_else(|poison| poison.into_inner());
+            stranded.push(std::mem::take(&mut self.backing));
+        }
+    }
+
+    /// Whether dropping this handle would wait for a device.
+    #[inline]
+    fn stalls_a_drop(self: &Arc<Self>) -> bool {
+        let is_deferrable = matches!(self.backing, Backing::Deferrable(..));
+        self.fence
+            .as_ref()
+            .is_some_and(|fence| !is_deferrable && self.is_unique() && fence.may_be_in_use())
+    }
 }
 
 impl Drop for Owner {
@@ -218,11 +246,8 @@ impl Drop for Owner {
         if *self.registered.get_mut() {
             registry::remove(self);
         }
-        if self.fence.as_ref().is_some_and(|fence| !fence.wait_before_free()) {
-            // Work may still be using the memory, so it is kept for as long as the process lives.
-            static STRANDED: std::sync::Mutex<Vec<Backing>> = std::sync::Mutex::new(Vec::new());
-            let mut stranded = STRANDED.lock().unwrap_or_else(|poison| poison.into_inner());
-            stranded.push(std::mem::take(&mut self.backing));
+        if self.fence.is_some() {
+            self.outlast_device_work();
         }
         // The last holder may be a C library. One at a time, since a second panic would abort.
         if !matches!(self.backing, Backing::None | Backing::Vec(_)) {
@@ -239,6 +264,10 @@ impl Drop for Owner {
 
 /// The hold on an owner of something through which foreign code might write.
 pub(crate) struct Lease(Arc<Owner>);
+
+/// Drops the lease of a DLPack export where that has to wait for a device. CuPy calls deleters with
+/// Python's lock held, so `python` sets this to let go of it.
+pub(crate) static AROUND_WAITING_DELETER: OnceLock<fn(Lease)> = OnceLock::new();
 
 impl Lease {
     #[inline]
@@ -274,7 +303,11 @@ unsafe impl OpaqueContext for Lease {
     #[inline]
     unsafe fn drop_raw(raw: *mut c_void) {
         // SAFETY: dlpark passes the result of `into_raw`, once.
-        drop(Self(unsafe { Arc::from_raw(raw.cast::<Owner>()) }));
+        let lease = Self(unsafe { Arc::from_raw(raw.cast::<Owner>()) });
+        if let Some(drop_around) = AROUND_WAITING_DELETER.get().filter(|_| lease.0.stalls_a_drop())
+        {
+            _ = crate::unwind::catch(|| drop_around(lease));
+        }
     }
 }
 

@@ -3,16 +3,21 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use super::backing::Group;
+use super::deferred::{self, Limit};
 use super::fork::Lock;
 use super::{AlignedAllocator, Allocator, Block, Request};
+use crate::device::Device;
 use crate::error::{Error, Result};
 
 /// Keeps released blocks for the next request of a similar size, which saves the page faults of
 /// fresh memory, or a call to the CUDA driver.
 ///
 /// The cap bounds the bytes that lie idle in the pool, not those in use. Past it, the blocks that
-/// have waited longest are freed.
+/// have waited longest are freed. A block that is dropped while a GPU may still use it counts as used
+/// until that work has ended.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -27,8 +32,11 @@ use crate::error::{Error, Result};
 /// ```
 pub struct Pool {
     source: Arc<dyn Allocator>,
-    cap: usize,
     state: Arc<Lock<State>>,
+    /// Whether it has handed out a block whose release can be put off. Other pools never call CUDA.
+    defers: AtomicBool,
+    /// Whether its blocks never leave the crate, so that our own events tell when they are free.
+    is_internal: bool,
 }
 
 /// What a [`Pool`] holds and has done.
@@ -49,6 +57,9 @@ pub struct PoolStats {
 struct State {
     /// By size, each with the time of its release, oldest first. No queue is empty.
     idle: BTreeMap<usize, VecDeque<(u64, Block)>>,
+    /// The cap is the greater of these: the caller's, and the sum of all [`Room`]s.
+    cap: usize,
+    reserved: usize,
     clock: u64,
     stats: PoolStats,
 }
@@ -61,24 +72,52 @@ impl Pool {
 
     /// A pool of `source`'s blocks, which keeps at most `cap` idle bytes.
     pub fn with_source(cap: usize, source: Arc<dyn Allocator>) -> Self {
-        Self { source, cap, state: Arc::default() }
+        let state = Arc::new(Lock::new(State { cap, ..State::default() }));
+        Self { source, state, defers: AtomicBool::new(false), is_internal: false }
+    }
+
+    pub(super) fn internal(self) -> Self {
+        Self { is_internal: true, ..self }
     }
 
     /// The present figures.
     pub fn stats(&self) -> PoolStats {
+        self.collect();
         self.state.with(|state| state.stats)
     }
 
     /// Frees idle blocks, oldest first, until at most `bytes` remain. `trim(0)` frees them all.
+    /// Blocks that were dropped while a GPU still used them are waited for first.
     pub fn trim(&self, bytes: usize) {
+        self.wait_until_within(Limit { bytes: 0, blocks: 0 });
         drop(self.state.with(|state| state.evict(bytes)));
+    }
+
+    /// Waits for the oldest of its dropped blocks that a GPU still uses, until the rest keep `limit`.
+    pub(crate) fn wait_until_within(&self, limit: Limit) -> bool {
+        self.defers.load(Ordering::Relaxed)
+            && deferred::wait_until_within(Some(self.group()), limit)
+    }
+
+    fn collect(&self) {
+        if self.defers.load(Ordering::Relaxed) {
+            deferred::collect();
+        }
+    }
+
+    /// Each block has a weak hold on the state, so no other pool gets its address meanwhile.
+    fn group(&self) -> Group {
+        Arc::as_ptr(&self.state).addr()
     }
 
     fn fresh(&self, size: usize, request: &Request) -> Result<Block> {
         let rounded = Request::bytes(size, request.device())?.aligned(request.align())?;
         let rounded = if request.is_zeroed() { rounded.zeroed() } else { rounded };
         let block = match Block::checked(&rounded, &*self.source) {
-            Err(Error::OutOfMemory { .. }) if self.stats().idle_bytes > 0 => {
+            Err(Error::OutOfMemory { .. })
+                if self.wait_until_within(Limit { bytes: 0, blocks: 0 })
+                    || self.stats().idle_bytes > 0 =>
+            {
                 self.trim(0);
                 Block::checked(&rounded, &*self.source)
             }
@@ -97,23 +136,72 @@ impl Allocator for Pool {
         // Eight sizes to each power of two waste at most an eighth. What cannot be kept is exact.
         let size = request.size().max(64);
         let rounded = size.next_multiple_of((1 << size.ilog2()) / 8);
-        let size = if rounded <= self.cap { rounded } else { size };
-        let block = match self.state.with(|state| state.take(size, request)) {
-            Some(block) => block,
-            None => self.fresh(size, request)?,
-        };
+        self.collect();
+        let (size, idle) = self.state.with(|state| {
+            let size = if rounded <= state.cap() { rounded } else { size };
+            (size, state.take(size, request))
+        });
+        let block = idle.map_or_else(|| self.fresh(size, request), Ok)?;
         // Weak, so that dropping the pool frees its idle blocks while others are still in use.
-        let (state, cap) = (Arc::downgrade(&self.state), self.cap);
-        Ok(block.always_released_to(move |block| {
+        let state = Arc::downgrade(&self.state);
+        let block = block.always_released_to(move |block| {
             if let Some(state) = state.upgrade() {
-                drop(state.with(|state| state.put(block, cap)));
+                drop(state.with(|state| state.put(block)));
             }
-        }))
+        });
+        let is_cudas =
+            matches!(block.device(), Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged);
+        if !(is_cudas && (self.is_internal || crate::cuda::can_follow_contexts())) {
+            return Ok(block);
+        }
+        self.defers.store(true, Ordering::Relaxed);
+        Ok(block.deferrable(self.group()))
+    }
+}
+
+/// Raises a pool's cap for as long as it lives, so that a loader can reuse batches of any size.
+pub(crate) struct Room {
+    pool: Arc<Pool>,
+    bytes: AtomicUsize,
+}
+
+impl Room {
+    pub(crate) fn new(pool: Arc<Pool>) -> Self {
+        Self { pool, bytes: AtomicUsize::new(0) }
+    }
+
+    pub(crate) fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    pub(crate) fn grow_to(&self, bytes: usize) {
+        // Far more than any device has, and little enough that the sums cannot overflow.
+        let bytes = bytes.min(usize::MAX >> 16);
+        let more = bytes.saturating_sub(self.bytes.fetch_max(bytes, Ordering::Relaxed));
+        if more > 0 {
+            deferred::RESERVED.fetch_add(more, Ordering::Relaxed);
+            self.pool.state.with(|state| state.reserved += more);
+        }
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        let bytes = *self.bytes.get_mut();
+        deferred::RESERVED.fetch_sub(bytes, Ordering::Relaxed);
+        drop(self.pool.state.with(|state| {
+            state.reserved -= bytes;
+            state.evict(state.cap())
+        }));
     }
 }
 
 /// Methods return the blocks to free, because freeing may be slow or come back to the pool.
 impl State {
+    fn cap(&self) -> usize {
+        self.cap.max(self.reserved)
+    }
+
     /// The newest suitable block, which is the likeliest to be in the cache.
     fn take(&mut self, size: usize, request: &Request) -> Option<Block> {
         let index = self.idle.get(&size)?.iter().rposition(|(_, block)| block.suits(request))?;
@@ -122,9 +210,9 @@ impl State {
         self.remove(size, index)
     }
 
-    fn put(&mut self, block: Block, cap: usize) -> Vec<Block> {
+    fn put(&mut self, block: Block) -> Vec<Block> {
         self.stats.used_bytes -= block.len();
-        let Some(room) = cap.checked_sub(block.len()) else {
+        let Some(room) = self.cap().checked_sub(block.len()) else {
             return vec![block];
         };
         let evicted = self.evict(room);
@@ -159,7 +247,7 @@ impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
             .field("source", &self.source)
-            .field("cap", &self.cap)
+            .field("cap", &self.state.with(|state| state.cap))
             .field("stats", &self.stats())
             .finish()
     }

@@ -3,17 +3,18 @@
 use std::ffi::CStr;
 
 use arrow_array::ffi::FFI_ArrowArray;
-use pyo3::exceptions::PyNotImplementedError;
+use arrow_schema::{DataType, Field};
+use pyo3::exceptions::{PyAttributeError, PyNotImplementedError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyIterator, PyTuple};
 
-use super::{copy_policy, drop_detached, run};
+use super::{capsules, copy_policy, cuda_array, drop_detached, run};
 use crate::array::schema::export_field;
 use crate::array::{DeviceArray, DeviceStream};
 use crate::device::Device;
 use crate::error::Error;
 use crate::table::batch::columns;
-use crate::tensor::Options;
+use crate::tensor::{CopyPolicy, Options};
 
 /// An Arrow array with its field, on any device. `pyarrow.array` takes it without a copy.
 #[pyclass(name = "Array", module = "arrow_device", frozen, weakref)]
@@ -64,7 +65,7 @@ fn check_keywords(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
 }
 
 /// A field's type, with its extension and a tensor's shape.
-fn describe(field: &arrow_schema::Field) -> String {
+fn describe(field: &Field) -> String {
     match (field.extension_type_name(), crate::RowType::of(field)) {
         (None, _) => field.data_type().to_string(),
         (Some(name), Ok(row)) => format!("{name}<{row:?}>"),
@@ -76,7 +77,23 @@ fn stream(array: &DeviceArray) -> DeviceStream {
     DeviceStream::new(array.field().clone(), label(array), [Ok(array.clone())])
 }
 
-/// A requested schema is a wish, which the protocol lets a producer pass over.
+/// The protocol lets a producer pass over a requested schema, which the consumer then casts to. One with
+/// other columns asks for other data.
+fn check_request(array: &DeviceArray, requested: Option<Bound<'_, PyAny>>) -> PyResult<()> {
+    let Some(requested) = requested.and_then(|it| capsules::read_field(&it).ok()) else {
+        return Ok(());
+    };
+    let count = |field: &Field| {
+        if let DataType::Struct(fields) = field.data_type() { Some(fields.len()) } else { None }
+    };
+    match (count(array.field()), count(&requested)) {
+        (Some(own), Some(wanted)) if own != wanted => Err(PyValueError::new_err(format!(
+            "the data has {own} fields, and the requested schema has {wanted}; take it as it is, and then select"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 macro_rules! arrow_methods {
     ($class:ident { $($own:tt)* }) => {
         impl Drop for $class {
@@ -107,27 +124,31 @@ macro_rules! arrow_methods {
 
             #[pyo3(signature = (requested_schema=None))]
             fn __arrow_c_array__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
-                let _ = (requested_schema, self.0.check_host()?);
+                check_request(&self.0, requested_schema)?;
+                self.0.check_host()?;
                 let array = run(py, || self.0.export(Device::Cpu))?.into_plain();
                 Ok((self.__arrow_c_schema__(py)?, capsule(py, array, c"arrow_array")?))
             }
 
             #[pyo3(signature = (requested_schema=None, **kwargs))]
             fn __arrow_c_device_array__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
-                let _ = (requested_schema, check_keywords(kwargs)?);
+                check_request(&self.0, requested_schema)?;
+                check_keywords(kwargs)?;
                 let array = run(py, || self.0.export(label(&self.0)))?;
                 Ok((self.__arrow_c_schema__(py)?, capsule(py, array, c"arrow_device_array")?))
             }
 
             #[pyo3(signature = (requested_schema=None))]
             fn __arrow_c_stream__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>) -> PyResult<Capsule<'py>> {
-                let _ = (requested_schema, self.0.check_host()?);
+                check_request(&self.0, requested_schema)?;
+                self.0.check_host()?;
                 capsule(py, stream(&self.0).export::<(), FFI_ArrowArray>(()), c"arrow_array_stream")
             }
 
             #[pyo3(signature = (requested_schema=None, **kwargs))]
             fn __arrow_c_device_stream__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<Capsule<'py>> {
-                let _ = (requested_schema, check_keywords(kwargs)?);
+                check_request(&self.0, requested_schema)?;
+                check_keywords(kwargs)?;
                 capsule(py, stream(&self.0).into_ffi(), c"arrow_device_array_stream")
             }
 
@@ -156,6 +177,18 @@ arrow_methods!(PyArray {
     fn __array__<'py>(&self, py: Python<'py>, dtype: Option<Bound<'py, PyAny>>, copy: Option<bool>) -> PyResult<Bound<'py, PyAny>> {
         let options = Options::new().copy(copy_policy(copy.filter(|copy| !copy)));
         run(py, || self.0.to_tensor(&options))?.into_pyobject(py)?.call_method1("__array__", (dtype, copy))
+    }
+
+    /// For Numba, cuDF and XGBoost. Only an array of numbers on a GPU, of which `to_tensor` gives a view, has it.
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let lacking = |reason| PyAttributeError::new_err(format!("this array has no `__cuda_array_interface__`: {reason}"));
+        let has_numbers = crate::RowType::of(self.0.field()).is_ok_and(|row| row.has_plain_numbers());
+        if !has_numbers || !matches!(self.0.device(), Device::Cuda(_)) {
+            return Err(lacking("it is not numbers on a GPU".into()));
+        }
+        let view = run(py, || Ok(self.0.to_tensor(&Options::new().copy(CopyPolicy::Never))))?;
+        cuda_array::describe(py, &view.map_err(|error| lacking(error.to_string()))?, false)
     }
 
     /// NumPy's rows. Without this, pandas would take an array for one value.

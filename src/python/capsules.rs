@@ -73,11 +73,13 @@ pub(super) fn find_stream(
 
 /// The field of a schema, a field or a type.
 pub(super) fn find_field(object: &Bound<'_, PyAny>) -> PyResult<Option<FieldRef>> {
-    let Some(capsule) = call(object, intern!(object.py(), "__arrow_c_schema__"))? else {
-        return Ok(None);
-    };
+    call(object, intern!(object.py(), "__arrow_c_schema__"))?.as_ref().map(read_field).transpose()
+}
+
+/// The field in a schema's capsule.
+pub(super) fn read_field(capsule: &Bound<'_, PyAny>) -> PyResult<FieldRef> {
     // SAFETY: by its name the capsule holds a schema, and it is alive.
-    Ok(Some(import_field(unsafe { pointer(&capsule, c"arrow_schema")?.as_ref() })?))
+    Ok(import_field(unsafe { pointer(capsule, c"arrow_schema")?.as_ref() })?)
 }
 
 /// `name` is that of the capsule which holds an `I`.

@@ -3,19 +3,18 @@
 //! dlpark's own negotiation refuses null strides and never retries an old producer.
 
 use std::ffi::CStr;
-use std::sync::Arc;
 
 use dlpark::ffi::{
     DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion,
 };
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyBufferError, PyException, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyCapsule, PyDict};
 
-use super::type_name;
+use super::{cuda_array, type_name};
 use crate::cuda::{self, Stream};
 use crate::device::Device;
 use crate::error::Error;
@@ -23,7 +22,8 @@ use crate::tensor::Tensor;
 
 pub(super) fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(object.is_instance_of::<PyCapsule>()
-        || object.hasattr(intern!(object.py(), "__dlpack__"))?)
+        || object.hasattr(intern!(object.py(), "__dlpack__"))?
+        || object.hasattr(intern!(object.py(), "__cuda_array_interface__"))?)
 }
 
 /// The object's tensor, and whether its producer says that writing it changes the object.
@@ -33,9 +33,12 @@ pub(super) fn import_foreign(
 ) -> PyResult<(Tensor, bool)> {
     let py = object.py();
     if let Ok(capsule) = object.cast::<PyCapsule>() {
-        return consume(capsule, may_copy, &Ordering::default());
+        return consume(capsule, may_copy, None);
     }
-    if !is_tensor(object)? {
+    if !object.hasattr(intern!(py, "__dlpack__"))? {
+        if let Some(imported) = cuda_array::import(object)? {
+            return Ok(imported);
+        }
         let is_arrow =
             object.hasattr("__arrow_c_array__")? || object.hasattr("__arrow_c_stream__")?;
         return Err(PyTypeError::new_err(format!(
@@ -78,8 +81,33 @@ fn negotiate(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, boo
         .getattr_opt(intern!(py, "__dlpack_device__"))?
         .map(|method| parse_device(&method.call0()?))
         .transpose()?;
-    let (ordering, arguments) = (Ordering::new(device.unwrap_or_default()), PyDict::new(py));
-    if let Some(handle) = ordering.handle() {
+    // Without a usable device there is no stream, and the tensor can only pass through.
+    let device = device.filter(|device| matches!(device, Device::Cuda(_) | Device::CudaManaged));
+    let Some((device, stream)) = device.and_then(|it| Some((it, cuda::stream_for(it).ok()?)))
+    else {
+        return consume(&ask(object, None, may_copy)?, may_copy, None);
+    };
+    let with_stream = || match ask(object, Some(cuda::stream_handle(&stream)), may_copy) {
+        Ok(capsule) => Ok((capsule, Some(&*stream))),
+        // TensorFlow takes no stream, and nor does NumPy for managed memory.
+        Err(error) if error.is_instance_of::<PyException>(py) => {
+            ask(object, None, may_copy).map(|capsule| (capsule, None)).map_err(|_| error)
+        }
+        Err(error) => Err(error),
+    };
+    let (capsule, stream) =
+        cuda::on_device_of(&stream, || on_pytorchs_device(object, device, with_stream))??;
+    consume(&capsule, may_copy, stream)
+}
+
+/// Calls `__dlpack__`, and again without the newer keywords if it does not know them.
+fn ask<'py>(
+    object: &Bound<'py, PyAny>,
+    stream: Option<usize>,
+    may_copy: bool,
+) -> PyResult<Bound<'py, PyCapsule>> {
+    let (py, arguments) = (object.py(), PyDict::new(object.py()));
+    if let Some(handle) = stream {
         arguments.set_item(intern!(py, "stream"), handle)?;
     }
     let old_arguments = arguments.copy()?;
@@ -94,7 +122,25 @@ fn negotiate(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, boo
     let capsule = call(&arguments).or_else(|error| {
         if error.is_instance_of::<PyTypeError>(py) { call(&old_arguments) } else { Err(error) }
     })?;
-    consume(capsule.cast()?, may_copy, &ordering)
+    Ok(capsule.cast_into()?)
+}
+
+/// PyTorch exports only from its current device, of which it keeps a record of its own.
+fn on_pytorchs_device<T>(
+    object: &Bound<'_, PyAny>,
+    device: Device,
+    body: impl FnOnce() -> PyResult<T>,
+) -> PyResult<T> {
+    let py = object.py();
+    let torch = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch",))?;
+    let is_torch =
+        torch.getattr_opt("Tensor")?.map_or(Ok(false), |class| object.is_instance(&class))?;
+    let (Device::Cuda(ordinal), true) = (device, is_torch) else { return body() };
+    let scope = torch.getattr("cuda")?.call_method1("device", (ordinal,))?;
+    scope.call_method0("__enter__")?;
+    let result = body();
+    scope.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
+    result
 }
 
 pub(super) fn parse_device(pair: &Bound<'_, PyAny>) -> PyResult<Device> {
@@ -105,7 +151,7 @@ pub(super) fn parse_device(pair: &Bound<'_, PyAny>) -> PyResult<Device> {
 fn consume(
     capsule: &Bound<'_, PyCapsule>,
     may_copy: bool,
-    ordering: &Ordering,
+    stream: Option<&Stream>,
 ) -> PyResult<(Tensor, bool)> {
     fn take<M: ManagedTensorBase>(
         capsule: &Bound<'_, PyCapsule>,
@@ -130,7 +176,7 @@ fn consume(
             }
         })
     }
-    if let Some(managed) = take::<DLManagedTensorVersioned>(
+    let (tensor, writable) = if let Some(managed) = take::<DLManagedTensorVersioned>(
         capsule,
         c"dltensor_versioned",
         c"used_dltensor_versioned",
@@ -141,71 +187,46 @@ fn consume(
                 "the producer made a copy; pass copy=None to allow it",
             ));
         }
-        Ok((
-            ordering.import(managed)?,
+        (
+            import_after(managed, stream)?,
             !flags.intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED),
-        ))
+        )
     } else if let Some(managed) = take::<DLManagedTensor>(capsule, c"dltensor", c"used_dltensor")? {
-        Ok((ordering.import(managed)?, false))
+        (import_after(managed, stream)?, false)
     } else {
-        Err(PyValueError::new_err(
+        return Err(PyValueError::new_err(
             "the capsule holds no DLPack tensor, or has been consumed; ask its producer for another",
-        ))
+        ));
+    };
+    // Without a stream PyTorch orders nothing, so its work may be on any.
+    if let Some(fence) = tensor.buffer.fence().filter(|_| stream.is_none() && !tensor.is_empty()) {
+        capsule.py().detach(|| fence.order_after_all_streams())?;
     }
+    Ok((tensor, writable))
 }
 
-/// The stream that a producer is asked to make its data ready for.
-#[derive(Default)]
-struct Ordering {
-    stream: Option<Arc<Stream>>,
-}
-
-impl Ordering {
-    /// Without a usable device there is no stream, and the tensor can only pass through.
-    fn new(device: Device) -> Self {
-        let has_streams = matches!(device, Device::Cuda(_) | Device::CudaManaged);
-        Self { stream: has_streams.then(|| cuda::stream_for(device).ok()).flatten() }
-    }
-
-    fn handle(&self) -> Option<usize> {
-        self.stream.as_deref().map(cuda::stream_handle)
-    }
-
-    fn import<M: ManagedTensorBase + 'static>(&self, managed: Managed<M>) -> PyResult<Tensor> {
-        match &self.stream {
-            Some(stream) => import_after(managed, |_| Ok(Some(Arc::clone(stream)))),
-            None => import_on_default_stream(managed),
-        }
-    }
-}
-
-/// A producer that was given no stream has made its tensor ready for CUDA's default one.
-pub(super) fn import_on_default_stream<M: ManagedTensorBase + 'static>(
+/// Imports a tensor that is ready once the work now queued on `stream` has run. A producer that was given
+/// none has made it ready for CUDA's default stream.
+pub(super) fn import_after<M: ManagedTensorBase + 'static>(
     managed: Managed<M>,
-) -> PyResult<Tensor> {
-    import_after(managed, cuda::legacy_stream)
-}
-
-/// Imports a tensor that is ready once the work now queued on its device's `stream` has run.
-fn import_after<M: ManagedTensorBase + 'static>(
-    managed: Managed<M>,
-    stream: impl FnOnce(Device) -> Result<Option<Arc<Stream>>, Error>,
+    stream: Option<&Stream>,
 ) -> PyResult<Tensor> {
     // SAFETY: a Python producer keeps DLPack's contract, and its pending work enters the fence
     // before anything reads. That Python does not write during a call is the user's part, as with
     // NumPy. If it does, values change, but nothing that an address is computed from.
     let tensor = unsafe { Tensor::from_dlpack(managed) }?;
-    if let Some(fence) = tensor.buffer.fence().filter(|_| !tensor.is_empty())
-        && let Some(stream) = stream(tensor.device())?
-    {
-        fence.order_after(&stream)?;
+    if let Some(fence) = tensor.buffer.fence().filter(|_| !tensor.is_empty()) {
+        let default = if stream.is_none() { cuda::legacy_stream(tensor.device())? } else { None };
+        stream.or(default.as_deref()).map_or(Ok(()), |stream| fence.order_after(stream))?;
     }
     Ok(tensor)
 }
 
 /// The allocator that a tensor, its class, or the module that has that class as `Tensor` offers.
 #[cfg(feature = "extension-module")]
-pub(super) fn allocator_of(framework: &Bound<'_, PyAny>) -> PyResult<Arc<dyn crate::Allocator>> {
+pub(super) fn allocator_of(
+    framework: &Bound<'_, PyAny>,
+) -> PyResult<std::sync::Arc<dyn crate::Allocator>> {
     use dlpark::ffi::{DLPACK_MAJOR_VERSION, DLPackExchangeAPI};
 
     let class = framework.getattr_opt("Tensor")?.unwrap_or_else(|| framework.clone());

@@ -2,7 +2,7 @@
 //!
 //! | Type | Taken from | Returned as |
 //! |---|---|---|
-//! | [`Tensor`](crate::Tensor) | anything with `__dlpack__`, or a capsule | an object with `__dlpack__` |
+//! | [`Tensor`](crate::Tensor) | anything with `__dlpack__` or `__cuda_array_interface__`, or a capsule | an object with them |
 //! | [`DeviceArray`](crate::DeviceArray) | anything with Arrow's PyCapsule protocols, in one chunk | an object with them |
 //! | [`Column`](crate::Column), [`Table`](crate::Table) | the same in any number of chunks, and a `Column` only on the host | |
 //!
@@ -11,6 +11,7 @@
 
 mod array;
 mod capsules;
+mod cuda_array;
 mod dlpack;
 mod errors;
 mod feed;
@@ -19,21 +20,17 @@ mod indexing;
 #[cfg(feature = "extension-module")]
 mod module;
 mod pickle;
+mod pools;
 mod source;
 mod tensor;
 
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use crate::memory::{Pool, scope};
+use crate::memory::scope;
 use crate::unwind;
-
-/// Where results come from: aligned to 64 bytes, or JAX would copy them.
-static POOL: LazyLock<Arc<Pool>> = LazyLock::new(|| {
-    Arc::new(scope::result_pool(crate::Device::Cpu).expect("the CPU is always there"))
-});
 
 /// Runs work that may copy or wait: without the GIL, on Python's allocator, and with a panic turned
 /// into an ordinary exception.
@@ -41,7 +38,7 @@ fn run<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> crate::error::Result<T> + Send,
 ) -> PyResult<T> {
-    let allocator = scope::allocator().unwrap_or_else(|| POOL.clone());
+    let allocator = scope::allocator().unwrap_or_else(pools::results);
     match py.detach(|| unwind::catch(|| scope::with_allocator(Some(allocator), work))) {
         Ok(result) => Ok(result?),
         Err(text) => {

@@ -1,6 +1,6 @@
 //! Arrow data from any Python object.
 
-use arrow_schema::{DataType, FieldRef};
+use arrow_schema::FieldRef;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -11,10 +11,10 @@ use super::feed::Feed;
 use super::{run, type_name};
 use crate::array::types::check_readable;
 use crate::array::{DeviceArray, DeviceStream};
-use crate::column::{Column, record_fields};
+use crate::column::Column;
 use crate::error::Result;
 use crate::table::Table;
-use crate::table::batch::{Batch, columns};
+use crate::table::batch::columns;
 #[cfg(feature = "extension-module")]
 use crate::{
     Options,
@@ -127,23 +127,11 @@ impl Chunked {
 
     fn into_column(self) -> Result<Column> {
         check_readable(&self.field)?;
-        let arrays = self.chunks.iter().map(|chunk| Ok((chunk.field().clone(), chunk.to_arrow()?)));
-        Ok(Column::with_fields(self.field, arrays.collect::<Result<Vec<_>>>()?))
+        Column::from_host_arrays(self.field, &self.chunks)
     }
 
     pub(super) fn into_table(self) -> Result<Table> {
-        // Structs that are tensors, as Spark's vectors are, stay one column.
-        if matches!(self.field.data_type(), DataType::Struct(_))
-            && record_fields(&self.field).is_none()
-        {
-            return Table::new(
-                vec![self.field].into(),
-                self.chunks.into_iter().map(|it| Ok(Batch::of_column(it))),
-            );
-        }
-        let batches = self.chunks.into_iter().map(Batch::from_device_array);
-        let table = Table::new(columns(&self.field)?.clone(), batches)?;
-        Ok(table.with_pandas(self.field.metadata().get("pandas")))
+        Table::of_arrays(&self.field, self.chunks)
     }
 }
 

@@ -9,15 +9,15 @@ use dlpark::versioned::Dlpack;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{IntoPyDict, PyIterator, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyIterator, PyTuple};
 
-use super::dlpack::{import_foreign, import_on_default_stream, parse_device};
-use super::{POOL, copy_policy, drop_detached, indexing, run};
+use super::dlpack::{import_after, import_foreign, parse_device};
+use super::{copy_policy, cuda_array, drop_detached, indexing, pools, run};
 use crate::cuda;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Result};
-use crate::memory::{Lease, scope};
+use crate::memory::{AROUND_WAITING_DELETER, Lease, scope};
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// A strided array of one element type, on any device.
@@ -74,7 +74,11 @@ impl PyTensor {
 
     pub(super) fn install(py: Python<'_>) -> PyResult<()> {
         static INSTALLED: PyOnceLock<()> = PyOnceLock::new();
-        INSTALLED.get_or_try_init(py, || install_exchange_api::<Self>(py)).copied()
+        let install = || {
+            _ = AROUND_WAITING_DELETER.set(drop_detached);
+            install_exchange_api::<Self>(py)
+        };
+        INSTALLED.get_or_try_init(py, install).copied()
     }
 
     /// PyTorch and pyarrow refuse pinned memory under its own name.
@@ -119,9 +123,18 @@ pub(super) fn write_matrix<'py>(
         ));
     };
     run(out.py(), || {
-        tensor.buffer.check_host()?;
+        let is_on_gpu = matches!(tensor.device(), Device::Cuda(_));
+        if !is_on_gpu {
+            tensor.buffer.check_host()?;
+        }
         let table = table()?;
         let matrix = table.matrix_for(&tensor, options)?;
+        if is_on_gpu {
+            // The caller goes on with `out`, on streams that we cannot see.
+            return matrix
+                .write_to_gpu(table.num_rows(), &tensor, options)
+                .and_then(|()| tensor.synchronize());
+        }
         // SAFETY: its producer lets us write it, `out=` is the caller's word that nothing else uses
         // it, and `matrix_for` found that the table does not.
         matrix.write(table.num_rows(), &mut unsafe { tensor.grid_unchecked() }?, options)
@@ -286,6 +299,12 @@ impl PyTensor {
         ))
     }
 
+    /// For Numba, cuDF and XGBoost. Only a tensor on a GPU has it.
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        cuda_array::describe(py, &self.tensor, self.writable)
+    }
+
     fn __dlpack_device__(&self) -> (u32, i32) {
         DLDevice::from(self.label()).into()
     }
@@ -303,7 +322,12 @@ impl PyTensor {
         dl_device: Option<Bound<'py, PyAny>>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let device = dl_device.map_or(Ok(self.label()), |device| parse_device(&device))?;
+        let own = match (self.label(), stream) {
+            // PyTorch refuses managed memory under its own name, and like NumPy gives no stream for it.
+            (Device::CudaManaged, None) => Device::Cpu,
+            (label, _) => label,
+        };
+        let device = dl_device.map_or(Ok(own), |device| parse_device(&device))?;
         match (device, stream) {
             (Device::Cuda(_), Some(..=-2 | 0)) => {
                 return Err(PyValueError::new_err(
@@ -432,13 +456,13 @@ unsafe impl DlpackExchangeProducer for PyTensor {
 
     fn allocate(prototype: &DLTensor) -> Result<Dlpack, String> {
         let allocate = |request: &_| {
-            scope::with_allocator(Some(POOL.clone()), || scope::allocate(request, None, None))
+            scope::with_allocator(Some(pools::results()), || scope::allocate(request, None, None))
         };
         // SAFETY: the exchange API's caller passes a valid prototype.
         unsafe { crate::env::allocate_like(prototype, allocate) }.map_err(|error| error.to_string())
     }
 
     fn from_managed_tensor_no_sync(py: Python<'_>, managed: Dlpack) -> PyResult<Py<Self>> {
-        Ok(import_on_default_stream(managed)?.into_pyobject(py)?.cast_into()?.unbind())
+        Ok(import_after(managed, None)?.into_pyobject(py)?.cast_into()?.unbind())
     }
 }

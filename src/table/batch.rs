@@ -7,7 +7,7 @@ use arrow_array::{Array, ArrayRef, RecordBatch, StructArray};
 use arrow_schema::{FieldRef, Fields};
 
 use crate::array::names::NameIndex;
-use crate::array::{Node, SharedNode};
+use crate::array::{DeviceArray, Node, SharedNode};
 use crate::column::Piece;
 use crate::device::Device;
 use crate::error::{Error, Origin, Result};
@@ -45,8 +45,7 @@ impl Batch {
         Self { fields, names: NameIndex::default(), device: Device::Cpu, rows, columns, arrays }
     }
 
-    #[cfg(any(feature = "python", feature = "files"))]
-    pub(crate) fn from_device_array(array: crate::array::DeviceArray) -> Result<Self> {
+    pub(crate) fn from_device_array(array: DeviceArray) -> Result<Self> {
         let (field, device, node) = array.into_parts();
         let (fields, names) = (columns(&field)?.clone(), NameIndex::default());
         let (columns, rows) = node.into_fields();
@@ -54,8 +53,7 @@ impl Batch {
     }
 
     /// A batch of this one column.
-    #[cfg(feature = "python")]
-    pub(crate) fn of_column(array: crate::array::DeviceArray) -> Self {
+    pub(crate) fn of_column(array: DeviceArray) -> Self {
         let (field, device, node) = array.into_parts();
         let (rows, names) = (Node::new(node.len(), [], Vec::new()), NameIndex::default());
         Self {
@@ -139,7 +137,6 @@ impl From<RecordBatch> for Batch {
 }
 
 /// The columns of a record batch or a plain struct.
-#[cfg(any(feature = "python", feature = "files"))]
 pub(crate) fn columns(field: &FieldRef) -> Result<&Fields> {
     match field.data_type() {
         arrow_schema::DataType::Struct(fields) if field.extension_type_name().is_none() => {

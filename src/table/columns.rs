@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_schema::{Field, Schema};
 
+use crate::array::DeviceArray;
 use crate::column::ArrowOptions;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::tensor::group::{Group, TensorId};
@@ -37,19 +38,52 @@ impl Tensor {
         Ok(or_reject!(self.to_record_batch(&names.into_iter().collect::<Vec<_>>(), options), self))
     }
 
+    /// Like [`into_record_batch`](Self::into_record_batch), on the matrix's own device.
+    /// [`Table::from_device_arrays`](crate::Table::from_device_arrays) is the reverse, and has an example.
+    ///
+    /// # Errors
+    /// If the tensor is not a matrix with one column for each name, or the options forbid a copy that is
+    /// needed.
+    pub fn into_device_batch(
+        self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        options: &ArrowOptions,
+    ) -> Result<DeviceArray, Rejected<Self>> {
+        let names: Vec<_> = names.into_iter().collect();
+        let batch = match self.device() {
+            device if device.is_host_accessible() => self
+                .to_record_batch(&names, options)
+                .and_then(|batch| Ok(DeviceArray::from_record_batch(batch)?)),
+            device => self
+                .map_columns(&names, options, Self::to_device_array)
+                .map(|it| DeviceArray::batch(it, self.shape()[0], device)),
+        };
+        Ok(or_reject!(batch, self))
+    }
+
     fn to_record_batch(
         &self,
         names: &[impl AsRef<str>],
         options: &ArrowOptions,
     ) -> Result<RecordBatch> {
-        let [rows, width] = self.layout.dims()?;
+        self.buffer.check_host()?;
+        record_batch(self.map_columns(names, options, Self::to_arrow)?, self.shape()[0])
+    }
+
+    /// Converts each column of a matrix, once all are contiguous.
+    fn map_columns<T>(
+        &self,
+        names: &[impl AsRef<str>],
+        options: &ArrowOptions,
+        convert: impl Fn(&Self, &str, &ArrowOptions) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let [_, width] = self.layout.dims()?;
         if names.len() != width {
             return Err(Error::invalid(format!(
                 "{} names were given for {width} columns; give one for each",
                 names.len()
             )));
         }
-        self.buffer.check_host()?;
         let mut columns = self.permute(&[1, 0])?;
         if options.tensor.copy == CopyPolicy::Always
             || (width > 0 && columns.select(0, 0)?.obstacle().is_some())
@@ -62,11 +96,8 @@ impl Tensor {
             options
         };
         let column =
-            |(index, name): (usize, &str)| columns.select(0, index)?.to_arrow(name, options);
-        record_batch(
-            names.iter().map(AsRef::as_ref).enumerate().map(column).collect::<Result<_>>()?,
-            rows,
-        )
+            |(index, name): (usize, &str)| convert(&columns.select(0, index)?, name, options);
+        names.iter().map(AsRef::as_ref).enumerate().map(column).collect()
     }
 }
 

@@ -86,6 +86,12 @@ impl Matrix {
         }
     }
 
+    /// Like [`write`](Self::write), to a tensor on a GPU that the caller may write.
+    pub(crate) fn write_to_gpu(&self, rows: usize, out: &Tensor, options: &Options) -> Result<()> {
+        let rows = Selection::Range(0..rows);
+        Job::matrix(&self.columns, rows, self.width, self.dtype, false).run_into_gpu(out, options)
+    }
+
     /// Writes the first `rows` to a grid that has passed [`check_output`](Self::check_output).
     pub(crate) fn write(&self, rows: usize, grid: &mut Grid<'_>, options: &Options) -> Result<()> {
         let rows = Selection::Range(0..rows);

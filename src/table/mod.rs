@@ -13,15 +13,17 @@ use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch, StructArray};
-use arrow_schema::{DataType, Fields};
+use arrow_schema::{DataType, FieldRef, Fields};
 
 use self::batch::Batch;
 use self::matrix::Matrix;
 pub use self::matrix::Order;
 use self::path::Path;
+use crate::array::DeviceArray;
 use crate::array::names::NameIndex;
 use crate::array::types::stands_for;
 use crate::column::{Chunks, Column, Piece, Rows, Selection, check_fields, record_fields};
+use crate::device::Device;
 use crate::error::{Error, Origin, Result};
 use crate::tensor::{Options, Tensor};
 
@@ -70,6 +72,45 @@ impl Table {
         .map(|table| table.with_pandas(first.schema_ref().metadata().get("pandas")))
     }
 
+    /// Record batches or struct arrays on any device, by the rules of [`from_batches`](Self::from_batches).
+    /// The matrix is then made on their device.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Device, Options, Order, Table, Tensor};
+    ///
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?.to_device(device)?;
+    /// let batch = matrix.into_device_batch(["a", "b"], &ArrowOptions::new())?;
+    /// let swapped = Table::from_device_arrays(&[batch])?.select(["b", "a"])?;
+    /// let matrix = swapped.to_matrix(Order::RowMajor, &Options::new())?;
+    /// assert_eq!(matrix.to_device(Device::Cpu)?.to_vec::<i32>()?, [2, 1, 4, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If there is no array, one is not a struct, or their columns differ.
+    pub fn from_device_arrays(arrays: &[DeviceArray]) -> Result<Self> {
+        let first = arrays.first().ok_or_else(|| {
+            Error::invalid("there are no batches to tell the columns' types; pass an empty one")
+        })?;
+        Self::of_arrays(first.field(), arrays.to_vec())
+    }
+
+    /// Any number of arrays of the `field`. Structs that are tensors stay one column.
+    pub(crate) fn of_arrays(field: &FieldRef, arrays: Vec<DeviceArray>) -> Result<Self> {
+        if matches!(field.data_type(), DataType::Struct(_)) && record_fields(field).is_none() {
+            return Self::new(
+                vec![field.clone()].into(),
+                arrays.into_iter().map(|it| Ok(Batch::of_column(it))),
+            );
+        }
+        let table = Self::new(
+            batch::columns(field)?.clone(),
+            arrays.into_iter().map(Batch::from_device_array),
+        )?;
+        Ok(table.with_pandas(field.metadata().get("pandas")))
+    }
+
     /// The fields of a column of structs. A null struct is a null in each. Structs that are tensors, as
     /// Spark's vectors are, stay one column.
     pub fn from_structs(column: &Column) -> Result<Self> {
@@ -80,6 +121,9 @@ impl Table {
                 "only structs have columns; `to_tensor` serves it",
             ));
         };
+        if !column.device_arrays().is_empty() {
+            return Self::from_device_arrays(column.device_arrays());
+        }
         if record_fields(field).is_none() {
             let alone = |chunk: &ArrayRef| {
                 let own = field
@@ -174,9 +218,13 @@ impl Table {
     }
 
     /// Like [`to_matrix`](Self::to_matrix), into a tensor of the right shape, in its type and with
-    /// its strides. It needs what [`Tensor::view_mut`] needs. After an error that names a row, some
-    /// of it has been written.
+    /// its strides. It needs what [`Tensor::view_mut`] needs, but may be on a GPU. After an error that
+    /// names a row, some of it has been written.
     pub fn write_matrix(&self, out: &mut Tensor, options: &Options) -> Result<()> {
+        if let Device::Cuda(_) = out.device() {
+            out.buffer.check_writable()?;
+            return self.matrix_for(out, options)?.write_to_gpu(self.rows, out, options);
+        }
         out.buffer.check_host()?;
         out.buffer.check_writable()?;
         self.matrix_for(out, options)?.write(self.rows, &mut out.grid_mut()?, options)

@@ -4,6 +4,7 @@ mod copy;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod debug;
+pub(crate) mod gpu;
 pub mod group;
 #[cfg(feature = "ndarray")]
 mod ndarray;

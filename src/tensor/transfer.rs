@@ -82,32 +82,28 @@ impl Tensor {
             })?;
             return Ok(transfer.finish());
         }
-        if let Some(rows) = self.pitched_rows() {
-            let last_step = device == self.device() && !casts;
-            let stream = Transfer::stream(self.device(), self.device(), options.stream.as_ref())
-                .or_else(|_| Transfer::stream(self.device(), self.device(), None))?;
-            let mut transfer = Transfer::new(
-                self.allocate(self.device(), self.dtype, if last_step { options } else { &step })?,
-                stream,
-            );
-            match transfer.push_rows(&self.clone().into_span(), rows[0], rows[1], rows[2]) {
-                Ok(()) if last_step => return Ok(transfer.finish()),
-                Ok(()) => {
-                    return Self::row_major(transfer.finish(), self.dtype, self.shape())?
-                        .transfer(device, options);
-                }
-                Err(error) if cuda::memory::is_refused_pitch(&error) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        // By way of the host, with whatever lies between the elements.
-        let span = self.clone().into_span();
-        let step = Options {
-            stream: step
-                .stream
-                .filter(|stream| Device::Cuda(cuda::ordinal(stream)) == self.device()),
-            ..Options::new()
+        // The elements are put in order where they are, and only then travel.
+        let here =
+            options.stream.clone().filter(|it| Device::Cuda(cuda::ordinal(it)) == self.device());
+        let is_last = device == self.device();
+        let first =
+            Options { stream: here.clone(), ..if is_last { options.clone() } else { step } };
+        let dtype = options.dtype.unwrap_or(self.dtype);
+        let ordered = match self.copy_on_gpu(dtype, &first)? {
+            None if !casts => self.copy_pitched(&first)?,
+            ordered => ordered,
         };
+        match ordered {
+            Some(ordered) if is_last => return Ok(ordered),
+            Some(ordered) => {
+                let mut transfer = Transfer::new(self.allocate(device, dtype, options)?, stream);
+                return transfer.push(&ordered).map(|()| transfer.finish());
+            }
+            None => {}
+        }
+        // Without our kernels it goes by way of the host, with whatever lies between the elements.
+        let span = self.clone().into_span();
+        let step = Options { stream: here, ..Options::new() };
         let bytes = Self::row_major(span.clone(), self.dtype, &[span.len() / size])?
             .transfer(Device::Cpu, &step)?;
         let on_host = Self::new(bytes, self.dtype, self.layout.rebased())?;
@@ -120,8 +116,19 @@ impl Tensor {
         Ok(on_host.copy_to(device, &Options { stream, allocator, ..options.clone() })?.buffer)
     }
 
-    /// The number, width and pitch in bytes of evenly spaced runs with gaps, which the driver can
-    /// gather in one copy.
+    /// The row-major bytes on the same GPU, if the driver can gather them in one copy.
+    fn copy_pitched(&self, options: &Options) -> Result<Option<DeviceBuffer>> {
+        let Some([rows, width, pitch]) = self.pitched_rows() else { return Ok(None) };
+        let stream = Transfer::stream(self.device(), self.device(), options.stream.as_ref())?;
+        let mut transfer =
+            Transfer::new(self.allocate(self.device(), self.dtype, options)?, stream);
+        match transfer.push_rows(&self.clone().into_span(), rows, width, pitch) {
+            Err(error) if cuda::memory::is_refused_pitch(&error) => Ok(None),
+            outcome => outcome.map(|()| Some(transfer.finish())),
+        }
+    }
+
+    /// The number, width and pitch in bytes of evenly spaced runs with gaps.
     fn pitched_rows(&self) -> Option<[usize; 3]> {
         let (rows, pitch, width) = match self.layout.merged()[..] {
             [(rows, pitch)] => (rows, pitch, 1),

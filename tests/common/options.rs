@@ -40,9 +40,11 @@ pub fn call(
     rows: &ArrayRef,
     device: Device,
 ) -> Result<Tensor, Error> {
-    let column: Column = column(rows.clone());
-    let table = Table::from(RecordBatch::try_from_iter([("x", rows.clone())])?);
-    let array = || DeviceArray::from_arrow(column.field().clone(), rows.clone()).unwrap();
+    let field = column(rows.clone()).field().clone();
+    let array = || DeviceArray::from_arrow(field.clone(), rows.clone()).unwrap();
+    let column = Column::from_device_arrays(&[array().to_device(device)?])?;
+    let batch = DeviceArray::from_record_batch(RecordBatch::try_from_iter([("x", rows.clone())])?)?;
+    let table = Table::from_device_arrays(&[batch.to_device(device)?])?;
     match name {
         "Column::to_tensor" => column.to_tensor(options),
         "Column::to_masked" => Ok(column.to_masked(options)?.0),
@@ -54,12 +56,14 @@ pub fn call(
         "DeviceArray::to_tensor" => array().to_device(device)?.to_tensor(options),
         "Table::to_matrix" => table.to_matrix(Order::RowMajor, options),
         "Table::write_matrix" => {
-            let mut out = arange(&[2, 4]);
+            let mut out = arange(&[2, 4]).to_device(device)?;
             table.write_matrix(&mut out, options).map(|()| out)
         }
         "Ragged::from_padded" => {
             let mask = Tensor::from_vec(vec![true; 4], &[2, 2])?;
-            Ok(Ragged::from_padded(&arange(&[2, 2]), &mask, options)?.into_parts().0)
+            Ok(Ragged::from_padded(&arange(&[2, 2]).to_device(device)?, &mask, options)?
+                .into_parts()
+                .0)
         }
         "Tensor::contiguous_with" => arange(&[2, 4]).to_device(device)?.contiguous_with(options),
         "Tensor::to_device_with" => arange(&[2, 4]).to_device_with(device, options),

@@ -1,8 +1,12 @@
 //! What only the stand-in can tell: which calls are made, and what a failing one leaves behind.
 
 use std::os::unix::process::ExitStatusExt;
+use std::sync::Arc;
 
-use arrow_device::{ArrowOptions, CopyPolicy, DType, Device, DeviceArray, Error, Options, Tensor};
+use arrow_device::{
+    ArrowOptions, Column, CopyPolicy, CudaAllocator, DType, Device, DeviceArray, Error, Options,
+    Order, PadOptions, Pool, Ragged, Table, Tensor,
+};
 
 use crate::common::arrays::{every_type, through_c};
 use crate::common::{arange, batch};
@@ -45,7 +49,7 @@ fn transfers_and_ordered_exports_do_not_block() {
     let pinned = uploaded.to_device(Device::CudaPinned).unwrap();
     let _again = pinned.to_device(Device::Cuda(1)).unwrap();
     let _export = uploaded.clone().into_dlpack_on(Some(&consumer)).unwrap();
-    let _array = DeviceArray::from_record_batch(every_type())
+    let _array = DeviceArray::from_record_batch(every_type().project(&[0, 2, 5, 9]).unwrap())
         .unwrap()
         .to_device(GPU)
         .unwrap()
@@ -85,13 +89,15 @@ fn staging_is_reused_and_bounded() {
     assert!(count(c"queued") > 1);
 }
 
+/// Arrow C++ reads a string array's last offset before it looks at the event.
 #[test]
-fn pitched_rows_are_gathered_by_the_driver() {
-    let _driver = driver();
-    let block = arange(&[4, 4]).to_device(GPU).unwrap().slice(1, 1..3, 1).unwrap();
-    let (downloads, (pitched, _copy)) =
-        during(c"cuMemcpyDtoH", || during(c"cuMemcpy2D", || block.contiguous().unwrap()));
-    assert_eq!((downloads, pitched), (0, 1));
+fn an_export_of_strings_has_its_offsets_ready() {
+    let driver = driver();
+    let strings = DeviceArray::from_record_batch(every_type()).unwrap().column("strings").unwrap();
+    let there = strings.to_device_with(GPU, &Options::new().stream(driver.busy_stream())).unwrap();
+    let (exported, _) = there.into_ffi().unwrap();
+    let offsets = crate::common::arrays::CArray::of(&exported).array.buffer(1);
+    assert_eq!(Reading::queue(&driver.busy_stream(), offsets.cast(), 4).finish(), [0, 0, 0, 10]);
 }
 
 #[test]
@@ -114,6 +120,7 @@ fn failing_each_call_in_turn_gives_an_error_or_the_right_values_and_leaks_nothin
     let stream = driver.busy_stream();
     let columns = every_type().project(&[0, 3, 5]).unwrap();
     let scenario = || -> Result<(), Error> {
+        let pool = Arc::new(Pool::with_source(1 << 20, Arc::new(CudaAllocator::device(0))));
         let there = arange(&[3, 3]).to_device(Device::CudaPinned)?.to_device(GPU)?;
         let export = there
             .select(1, 1)?
@@ -127,6 +134,41 @@ fn failing_each_call_in_turn_gives_an_error_or_the_right_values_and_leaks_nothin
             .slice(0, .., -1)?
             .contiguous_with(&Options::new().copy(CopyPolicy::Always))?;
         assert_eq!(zeros.to_device(Device::Cpu)?.to_vec::<i32>()?, [0, 0]);
+
+        let batch = DeviceArray::from_record_batch(every_type().project(&[0, 9, 12]).unwrap())?
+            .to_device(GPU)?;
+        let (lists, filled) = (
+            Column::from_device_arrays(&[batch.column("lists")?.slice(2..4)?])?,
+            Options::new().fill(9),
+        );
+        let (values, mask) = lists.pad(&PadOptions::new(), &filled)?;
+        let lists = Ragged::from_padded(&values, &mask, &Options::new())?
+            .into_device_array("x", &ArrowOptions::new())?;
+        let first = lists.slice(..1)?.to_tensor(&Options::new())?.to_device(Device::Cpu)?;
+        let matrix = Table::from_device_arrays(&[batch])?
+            .select(["ints", "pairs"])?
+            .to_matrix(Order::RowMajor, &filled)?;
+        let rows = matrix
+            .slice(0, 1..3, 1)?
+            .to_device_with(Device::Cpu, &Options::new().dtype(DType::U8))?;
+        assert_eq!(
+            (first.to_vec::<i32>()?, rows.to_vec::<u8>()?),
+            (vec![2], vec![9, 9, 9, 2, 2, 9])
+        );
+
+        // A block that was reused while its consumer reads it would give that the next one's zeros.
+        let pooled = arange(&[2]).to_device_with(GPU, &Options::new().allocator(pool.clone()))?;
+        let export = pooled.into_dlpack_on(Some(&stream))?;
+        set(c"pause", 1);
+        let reading = Reading::queue(&stream, data(&export), 2);
+        set(c"pause", 0);
+        drop(export);
+        let zeros =
+            Tensor::zeros_in(&[2], DType::I32, GPU, pool.clone()).and_then(|it| it.synchronize());
+        set(c"pause", 1);
+        assert_eq!(reading.finish(), [0, 1]);
+        set(c"pause", 0);
+        zeros?;
 
         let (array, schema) =
             DeviceArray::from_record_batch(columns.clone())?.to_device(GPU)?.into_ffi()?;
@@ -159,7 +201,7 @@ fn failing_each_call_in_turn_gives_an_error_or_the_right_values_and_leaks_nothin
             Err(error) => panic!("call {call}: {error}"),
         }
     }
-    assert!(errors > 50, "{errors}");
+    assert!(errors > 300, "{errors}");
 }
 
 #[test]

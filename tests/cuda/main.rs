@@ -1,6 +1,6 @@
 //! CUDA, on the stand-in driver or, with `ARROW_DEVICE_GPU=1`, on a real one.
 //!
-//! Tests in `counted` need the stand-in, and those named `managed` or `two_devices` need that.
+//! Tests in `counted` and `deferred` need the stand-in, and those named `managed` or `two_devices` need that.
 #![cfg(all(feature = "cuda", target_os = "linux"))]
 
 mod arrays;
@@ -8,7 +8,10 @@ mod columns;
 #[path = "../common/mod.rs"]
 mod common;
 mod counted;
+mod deferred;
+mod kernels;
 mod loading;
+mod malformed;
 mod ordering;
 mod owners;
 #[path = "../stand_in/mod.rs"]
@@ -17,7 +20,7 @@ mod transfers;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use arrow_device::{Device, Options, Tensor, cuda};
+use arrow_device::{DType, Device, Error, Options, Tensor, cuda};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result, sys};
 
 const GPU: Device = Device::Cuda(0);
@@ -117,6 +120,31 @@ impl Reading {
 
 fn download(tensor: &Tensor) -> Vec<i32> {
     tensor.to_device(Device::Cpu).unwrap().to_vec().unwrap()
+}
+
+/// The type, shape and bytes of a result on `device`, or the text of its error.
+fn outcome(
+    result: Result<Tensor, Error>,
+    device: Device,
+) -> Result<(DType, Vec<usize>, Vec<u8>), String> {
+    let tensor = result.map_err(|error| error.to_string())?;
+    assert_eq!(tensor.device(), device);
+    let bytes = tensor.to_device(Device::Cpu).unwrap().contiguous().unwrap().into_buffer().unwrap();
+    Ok((tensor.dtype(), tensor.shape().to_vec(), bytes.to_vec::<u8>().unwrap()))
+}
+
+/// The bytes that `body` downloads. A real driver does not tell, so there it is 0.
+fn downloads<R>(body: impl FnOnce() -> R) -> (u64, R) {
+    if is_real() { (0, body()) } else { stand_in::during(c"downloaded", body) }
+}
+
+/// Writes to device memory as another library would, behind our back.
+fn overwrite(address: *const std::ffi::c_void, bytes: &[u8]) {
+    let (context, stream) = (cuda::context(0).unwrap(), std::ptr::null_mut());
+    context.synchronize().unwrap();
+    // SAFETY: the caller has these bytes there, and the copy has ended when this returns.
+    unsafe { result::memcpy_htod_async(address as u64, bytes, stream) }.unwrap();
+    context.synchronize().unwrap();
 }
 
 fn data(dlpack: &dlpark::versioned::Dlpack) -> *const std::ffi::c_void {

@@ -118,11 +118,11 @@ fn memory_is_reused_only_after_both_of_our_readers() {
     });
     std::thread::spawn(move || drop(source)).join().unwrap();
 
+    // The later reader ends first, which must not be enough.
+    copies[1].synchronize().unwrap();
     Tensor::zeros_in(&[4], DType::I32, GPU, pool.clone()).unwrap().synchronize().unwrap();
-    assert_eq!(
-        (pool.stats().hits, copies.map(|copy| download(&copy))),
-        (1, [VALUES.to_vec(), VALUES.to_vec()])
-    );
+    assert_eq!(copies.map(|copy| download(&copy)), [VALUES; 2]);
+    assert_eq!(pool.stats().used_bytes, 0);
 }
 
 #[test]
@@ -223,4 +223,18 @@ fn a_frameworks_block_is_written_only_after_its_last_use_there() {
     let to_host = Options::new().allocator(Arc::new(arrow_device::VecAllocator::new()));
     let zeros = zeros.to_device_with(Device::Cpu, &to_host).unwrap();
     assert_eq!((download(&zeros), last_use.finish()), (vec![0; 4], VALUES.to_vec()));
+}
+
+#[test]
+fn a_matrix_is_written_only_after_those_who_read_its_target() {
+    let driver = driver();
+    let mut out = arange(&[2, 2]).to_device(GPU).unwrap();
+    let slow = Options::new().stream(driver.busy_stream());
+    let earlier = out.to_device_with(Device::CudaPinned, &slow).unwrap();
+    let zeros = Tensor::zeros(&[2, 2], DType::I32, GPU)
+        .unwrap()
+        .into_device_batch(["a", "b"], &Default::default());
+    let table = arrow_device::Table::from_device_arrays(&[zeros.unwrap()]).unwrap();
+    table.write_matrix(&mut out, &Options::new()).unwrap();
+    assert_eq!((download(&out), download(&earlier)), (vec![0; 4], VALUES.to_vec()));
 }

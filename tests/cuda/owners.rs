@@ -99,13 +99,14 @@ fn managed_memory_is_an_ordinary_array_and_is_recognised_again() {
 
 #[test]
 fn allocators_zero_and_work_under_a_pool() {
-    let _driver = driver();
+    let driver = driver();
     for (device, source) in
         [(GPU, CudaAllocator::device(0)), (Device::CudaPinned, CudaAllocator::pinned(0))]
     {
         assert_eq!(download(&Tensor::zeros(&[5], DType::I32, device).unwrap()), [0; 5]);
         let pool = Arc::new(Pool::with_source(1 << 20, Arc::new(source)));
         drop(arange(&[5]).to_device_with(device, &Options::new().allocator(pool.clone())).unwrap());
+        driver.context.synchronize().unwrap();
         let reused = Tensor::zeros_in(&[5], DType::I32, device, pool.clone()).unwrap();
         assert_eq!(
             (reused.device(), download(&reused), pool.stats().hits),

@@ -35,12 +35,11 @@ def extension(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
+def stand_in():
     """Code that loads the stand-in CUDA driver as `driver`."""
-    library = tmp_path_factory.mktemp("driver") / "libcuda.so"
-    flags = ["--edition=2024", "--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libcuda.so"]
-    subprocess.run(["rustc", *flags, "-o", library, ROOT / "tests/stand_in/libcuda.rs"], check=True)
-    return f"import ctypes; driver = ctypes.CDLL({str(library)!r})\n"
+    build = [ROOT / "tests/stand_in/build", ROOT / "target/tmp"]
+    library = subprocess.run(build, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+    return f"import ctypes; driver = ctypes.CDLL({library!r})\n"
 
 
 @pytest.fixture

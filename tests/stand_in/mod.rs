@@ -2,11 +2,15 @@
 #![allow(dead_code, unreachable_pub, reason = "each test file uses a part")]
 
 use std::ffi::{CStr, CString, c_char};
-use std::path::PathBuf;
-use std::process::Command;
+use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 type Control = unsafe extern "C" fn(*const c_char, i64) -> u64;
+
+/// Set before the first use, it makes the stand-in a driver from before CUDA 12.5 that refuses our PTX.
+pub static IS_OLD: AtomicBool = AtomicBool::new(false);
 
 /// The way into the stand-in, if that is the driver which `libcuda.so` now names.
 pub fn loaded() -> Option<Control> {
@@ -27,23 +31,17 @@ pub fn loaded() -> Option<Control> {
 fn control() -> Control {
     static CONTROL: OnceLock<Control> = OnceLock::new();
     *CONTROL.get_or_init(|| {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let library = folder.path().join("libcuda.so");
-        let built = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
-            .args([
-                "--edition=2024",
-                "--crate-type=cdylib",
-                "-Copt-level=1",
-                "-Clink-arg=-Wl,-soname,libcuda.so",
-                "-o",
-            ])
-            .args([
-                library.clone(),
-                PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/stand_in/libcuda.rs"),
-            ])
-            .status();
-        assert!(built.unwrap().success(), "the stand-in driver did not build");
-        let path = CString::new(library.into_os_string().into_encoded_bytes()).unwrap();
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stand_in/build");
+        let old = IS_OLD.load(Ordering::Relaxed).then_some("--old");
+        let mut build = Command::new(script);
+        let built = build
+            .arg(env!("CARGO_TARGET_TMPDIR"))
+            .args(old)
+            .stderr(Stdio::inherit())
+            .output()
+            .unwrap();
+        assert!(built.status.success(), "the stand-in driver did not build; it needs g++");
+        let path = CString::new(built.stdout.trim_ascii_end()).unwrap();
         // SAFETY: the library has no initialisers of its own.
         assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
         loaded().expect("the stand-in is loaded")
@@ -55,7 +53,7 @@ pub fn set(command: &CStr, value: i64) -> u64 {
     unsafe { control()(command.as_ptr(), value) }
 }
 
-/// A count: `allocations`, `events`, `queued`, `violations`, or the calls whose names start so.
+/// A count: `allocations`, `events`, `queued`, `violations`, the bytes `downloaded`, or the calls whose names start so.
 pub fn count(what: &CStr) -> u64 {
     set(what, 0)
 }

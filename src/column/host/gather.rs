@@ -2,12 +2,12 @@
 
 use super::rows::Pass;
 use super::values::SCRATCH;
-use crate::column::chunks::Chunk;
+use crate::column::chunk::Chunk;
 use crate::column::job::Content;
 use crate::column::reader::{Pick, Selection};
 use crate::column::storage::Encoding;
 use crate::error::Result;
-use crate::kernel::{Out, gather};
+use crate::kernel::{Out, Scratch, gather};
 
 /// Scattered rows cost about this many times as much as adjacent ones, and at least a cache miss.
 pub(super) const PICK_WEIGHT: usize = 4;
@@ -21,6 +21,18 @@ impl Pass<'_> {
             Selection::Picks(_) => (128 * rows.len() / out.remaining()).max(PICK_WEIGHT),
         };
         out.share_rows(rows.len(), weight, |part, out| self.read_rows(&rows.part(part), out))
+    }
+
+    /// Reads `rows` only for their first error, a few at a time.
+    pub(super) fn check_stacked(self, rows: &Selection<'_>, scratch: &mut Scratch) -> Result<()> {
+        let row_bytes = self.column.width(0) * self.size();
+        let Some(step) = (128_usize << 10).checked_div(row_bytes).map(|step| step.max(1)) else {
+            return self.check(rows);
+        };
+        (0..rows.len()).step_by(step).try_for_each(|start| {
+            let part = rows.part(start..rows.len().min(start + step));
+            scratch.fill(part.len() * row_bytes, |out| self.read_each(&part, out)).map(drop)
+        })
     }
 
     /// Appends `rows`, which have values, each in its stored order.

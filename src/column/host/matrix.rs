@@ -21,8 +21,18 @@ const GROUP: usize = 16;
 /// Any other column passes through about this many bytes of scratch at a time.
 const SCRATCH: usize = 128 << 10;
 
-/// Writes all of `grid`, which has the shape of the job's matrix.
+/// Writes all of `grid`, which has the shape of the job's matrix. An error is the first of the leftmost
+/// column that has one, whichever the threads happened to meet first.
 pub(in crate::column) fn write(job: &Job<'_>, grid: &mut Grid<'_>) -> Result<()> {
+    write_bands(job, grid).or_else(|error| {
+        let mut scratch = Scratch::default();
+        let check =
+            |column| Pass::new(column, Content::Values).check_stacked(&job.rows, &mut scratch);
+        job.columns.iter().try_for_each(check).and(Err(error))
+    })
+}
+
+fn write_bands(job: &Job<'_>, grid: &mut Grid<'_>) -> Result<()> {
     let (size, [rows, width]) = (job.dtype.size(), grid.shape());
     let cell_bytes = if matches!(job.rows, Selection::Picks(_)) { 64 } else { 0 };
     let mut row_bytes = 0_usize;

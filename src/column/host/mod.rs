@@ -6,10 +6,14 @@ mod ragged;
 mod rows;
 mod values;
 
+use std::ops::Range;
+
+pub(super) use self::ragged::longest;
 use self::rows::Pass;
 use super::job::{Form, Job};
+use super::reader::{Reader, Selection};
 use crate::error::Result;
-use crate::kernel::{Grid, Out};
+use crate::kernel::{Grid, Out, Scratch};
 
 /// Fills `out` with the job's tensor.
 pub(super) fn run(job: &Job<'_>, out: &mut Out<'_>) -> Result<()> {
@@ -23,6 +27,20 @@ pub(super) fn run(job: &Job<'_>, out: &mut Out<'_>) -> Result<()> {
             Grid::append_to(out, shape, by_columns, job.dtype.size(), |grid| {
                 matrix::write(job, grid)
             })
+        }
+    }
+}
+
+/// The job's first error in some `rows` of one column, if it has any there.
+pub(super) fn check_rows(job: &Job<'_>, column: &Reader, rows: Range<usize>) -> Result<()> {
+    let (pass, mut scratch) = (Pass::new(column, job.content), Scratch::default());
+    let (count, rows) = (rows.len(), Selection::Range(rows));
+    match job.form {
+        Form::Stacked | Form::Matrix { .. } => pass.check_stacked(&rows, &mut scratch),
+        Form::Joined(_) => pass.check_joined(&rows, &mut scratch),
+        Form::Padded(padding, room) => {
+            let bytes = count * job.shape[1..].iter().product::<usize>() * job.dtype.size();
+            scratch.fill(bytes, |out| pass.pad(&rows, padding, room, out)).map(drop)
         }
     }
 }

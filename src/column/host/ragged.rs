@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use super::gather::PICK_WEIGHT;
 use super::rows::Pass;
-use crate::column::chunks::Chunk;
+use crate::column::chunk::Chunk;
 use crate::column::fault::{Outcome, malformed, relocate};
 use crate::column::job::{Content, Items};
 use crate::column::level::{Level, Slots};
 use crate::column::padding::PadOptions;
 use crate::column::ragged_row::RaggedRow;
-use crate::column::reader::Selection;
+use crate::column::reader::{Reader, Selection};
 use crate::error::Result;
 use crate::kernel::{Out, Scratch, gather, strided};
-use crate::layout::Layout;
+use crate::layout::{Axes, Layout};
 
 impl<'a> Pass<'a> {
     /// Fills `out` with the items of all rows.
@@ -39,6 +39,21 @@ impl<'a> Pass<'a> {
                     _ => malformed("the offsets changed while they were read", 0),
                 }
             })
+        })
+    }
+
+    /// Reads the items of `rows` only for their first error.
+    pub(super) fn check_joined(self, rows: &Selection<'_>, scratch: &mut Scratch) -> Result<()> {
+        let item_bytes = self.column.width(self.column.chunks().ragged_axes()) * self.size();
+        if item_bytes == 0 {
+            return self.check_items(rows, |len| Ok(0..len));
+        }
+        self.for_each_row(rows, |chunk, row| {
+            let Some(row) = RaggedRow::find(chunk, row)?.filter(|row| row.len() > 0) else {
+                return Ok(());
+            };
+            let bytes = row.len().saturating_mul(item_bytes);
+            scratch.fill(bytes, |out| self.read_items(&row, 0..row.len(), out)).map(drop)
         })
     }
 
@@ -236,4 +251,30 @@ impl<'a> Pass<'a> {
         let values = scratch.fill(bytes, |out| self.read_items(&row, 0..row.len(), out))?;
         Ok(strided::copy_between(self.isa, (values, &from), (out.since(start), &to), self.size())?)
     }
+}
+
+/// The greatest length that each ragged axis has in `rows`.
+pub(in crate::column) fn longest(
+    column: &Reader,
+    rows: &Selection<'_>,
+    padding: &PadOptions,
+) -> Result<Axes<usize>> {
+    let row = column.chunks().row_type();
+    let mut longest = Axes::from_elem(0, column.chunks().ragged_axes());
+    column.for_each_part(rows, |chunk, rows| {
+        chunk.rows().for_each_list(rows, &mut |level, slots| {
+            // There may be billions of rows of a fixed size, so look only at the first.
+            let count = if level.is_implicit() { 1 } else { slots.len() };
+            for slot in slots.take(count).filter(|&slot| !level.is_null(slot)) {
+                let shape = RaggedRow::new(chunk, level, slot)?.shape()?;
+                for (axis, longest) in longest.iter_mut().enumerate() {
+                    let len = shape[row.stored_axis(axis)];
+                    *longest = len.max(*longest);
+                    relocate(padding.fit(axis, len, usize::MAX), |_| slot)?;
+                }
+            }
+            Ok(())
+        })
+    })?;
+    Ok(longest)
 }

@@ -128,6 +128,14 @@ impl<'a> Place<'a> {
         (self.storage.encoding != Encoding::Null).then_some(start)
     }
 
+    /// Whether all slots here have equally many values, whatever the buffers say.
+    pub(super) fn has_fixed_sizes(self) -> bool {
+        let is_fixed = |level: &LevelType| {
+            matches!(level.link, Link::Fixed(_) | Link::Bytes(Binary::Fixed(_), _))
+        };
+        self.levels.iter().all(is_fixed)
+    }
+
     /// The innermost slots under `slots`, whatever is null there, if they are `width` for each.
     pub(super) fn slots_under_nulls(
         mut self,
@@ -188,7 +196,7 @@ impl<'a> Place<'a> {
 impl<'a> Slots<'a> {
     /// Those of `node` after the first `skip`.
     #[inline(always)]
-    fn new(link: Link, node: &'a Node, skip: usize) -> Self {
+    pub(super) fn new(link: Link, node: &'a Node, skip: usize) -> Self {
         let integers = |buffer, dtype| node.integers(buffer, dtype).skip(skip);
         match link {
             Link::Fixed(size) => Self::Fixed { size, offset: node.offset() + skip },
@@ -209,7 +217,7 @@ impl<'a> Slots<'a> {
 
     /// The children of one slot, among `len`.
     #[inline(always)]
-    fn span(&self, slot: usize, len: usize) -> Outcome<Range<usize>> {
+    pub(super) fn span(&self, slot: usize, len: usize) -> Outcome<Range<usize>> {
         #[inline(always)]
         fn span(slots: &Slots<'_>, slot: usize, len: usize) -> Option<Range<usize>> {
             match *slots {

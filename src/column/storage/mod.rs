@@ -119,6 +119,20 @@ impl Storage {
                 .is_some_and(|tensors| !matches!(tensors.extents, Extents::Vector { .. }))
     }
 
+    /// Whether the CUDA kernels can read it. They lack decimals, runs and sparse vectors, and also
+    /// tensors without axes and elements of an odd size.
+    pub(super) fn suits_kernels(&self) -> bool {
+        let suits = |level: &LevelType| {
+            let extents = level.tensors.as_ref().map(|tensors| &tensors.extents);
+            !matches!(level.link, Link::RunEnd(_))
+                && !matches!(extents, Some(Extents::Vector { .. }))
+        };
+        self.levels.iter().all(suits)
+            && self.ragged_axes != Some(0)
+            && !matches!(self.encoding, Encoding::Decimal { .. })
+            && matches!(self.encoding.dtype().size(), 1 | 2 | 4 | 8 | 16)
+    }
+
     /// What in the type stands in the way of a view as `dtype`.
     pub(super) fn obstacle(&self, dtype: DType) -> Option<CopyReason> {
         let is_indirect =

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::cuda;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::memory::{Allocator, Block, Pool, Request};
+use crate::memory::{Allocator, Block, Pool, Request, deferred};
 
 /// Device, pinned or managed memory straight from the driver.
 ///
@@ -53,19 +53,33 @@ impl Allocator for CudaAllocator {
     }
 }
 
-/// The most idle pinned memory that is kept for each device.
-const PINNED_CAP: usize = 128 << 20;
-
-static PINNED: Mutex<BTreeMap<u32, Arc<Pool>>> = Mutex::new(BTreeMap::new());
-
-/// The pinned memory that the crate's own transfers reuse.
-pub(crate) fn pinned_pool(ordinal: u32) -> Arc<dyn Allocator> {
-    let mut pools = PINNED.lock().unwrap_or_else(PoisonError::into_inner);
-    let new = || Arc::new(Pool::with_source(PINNED_CAP, Arc::new(CudaAllocator::pinned(ordinal))));
-    pools.entry(ordinal).or_insert_with(new).clone()
+/// What one of the crate's own pools for a device holds.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Purpose {
+    /// Pinned memory that transfers pass through.
+    Staging,
+    /// Pinned memory in which loaders make their batches.
+    Batches,
+    /// Device memory for what kernels are told.
+    Tables,
 }
 
-pub(super) fn release_pinned_pools() {
-    let pools = std::mem::take(&mut *PINNED.lock().unwrap_or_else(PoisonError::into_inner));
+static POOLS: Mutex<BTreeMap<(u32, Purpose), Arc<Pool>>> = Mutex::new(BTreeMap::new());
+
+pub(crate) fn own_pool(ordinal: u32, purpose: Purpose) -> Arc<Pool> {
+    let (cap, source) = match purpose {
+        Purpose::Staging | Purpose::Batches => (128 << 20, CudaAllocator::pinned(ordinal)),
+        Purpose::Tables => (16 << 20, CudaAllocator::device(ordinal)),
+    };
+    let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
+    let new = || Arc::new(Pool::with_source(cap, Arc::new(source)).internal());
+    Arc::clone(pools.entry((ordinal, purpose)).or_insert_with(new))
+}
+
+/// Frees the CUDA memory that the crate still holds: blocks that were dropped while a GPU used them,
+/// which are waited for, and idle memory for transfers and kernels. Later calls allocate that again.
+pub fn release_cuda_staging() {
+    deferred::drain(None);
+    let pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner).clone();
     pools.values().for_each(|pool| pool.trim(0));
 }

@@ -2,16 +2,19 @@
 #![cfg_attr(not(feature = "cuda"), allow(dead_code))]
 
 mod allocator;
+mod launch;
 #[cfg(feature = "cuda")]
 mod order;
+mod queue;
 #[cfg(feature = "cuda")]
 mod slice;
-mod staging;
+pub(crate) mod staging;
 mod transfer;
 
 pub use self::allocator::CudaAllocator;
-pub(crate) use self::allocator::pinned_pool;
-pub(crate) use self::staging::CHUNK;
 #[cfg(feature = "cuda")]
-pub use self::staging::release_cuda_staging;
+pub use self::allocator::release_cuda_staging;
+pub(crate) use self::allocator::{Purpose, own_pool};
+pub(crate) use self::launch::{Launch, Queue, Report};
+pub(crate) use self::staging::CHUNK;
 pub(crate) use self::transfer::Transfer;

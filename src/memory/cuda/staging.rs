@@ -1,54 +1,31 @@
-//! The pinned memory that pageable data passes through.
+//! The memory that data passes through on its way to or from a device.
 
-use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use super::allocator::{pinned_pool, release_pinned_pools};
+use super::allocator::{Purpose, own_pool};
 use crate::device::Device;
 use crate::error::Result;
-use crate::memory::{Block, DeviceBuffer, Request};
+use crate::memory::deferred::Limit;
+use crate::memory::{Block, Request};
 
 /// Large transfers go in pieces of this size, so that the host fills one while another travels.
 pub(crate) const CHUNK: usize = 16 << 20;
 
-/// An upload waits for the oldest piece once this many bytes, or this many pieces, are travelling.
-const IN_FLIGHT: (usize, usize) = (3 * CHUNK, 64);
+/// A new piece waits for the oldest while more than this is travelling.
+const IN_FLIGHT: Limit = Limit { bytes: 2 * CHUNK, blocks: 256 };
 
-/// Pieces whose upload may be running. Dropping one waits for that and returns it to its pool.
-fn in_flight() -> MutexGuard<'static, VecDeque<DeviceBuffer>> {
-    static PIECES: Mutex<VecDeque<DeviceBuffer>> = Mutex::new(VecDeque::new());
-    PIECES.lock().unwrap_or_else(PoisonError::into_inner)
+/// Pinned memory for a transfer.
+pub(crate) fn pinned(ordinal: u32, len: usize) -> Result<Block> {
+    acquire(ordinal, Purpose::Staging, Device::CudaPinned, len)
 }
 
-pub(super) fn acquire(ordinal: u32, len: usize) -> Result<Block> {
-    while let Some(piece) = take_oldest() {
-        drop(piece);
-    }
+/// Device memory for a kernel's table, or for what one kernel tells the next.
+pub(crate) fn on_device(ordinal: u32, len: usize) -> Result<Block> {
+    acquire(ordinal, Purpose::Tables, Device::Cuda(ordinal), len)
+}
+
+fn acquire(ordinal: u32, purpose: Purpose, device: Device, len: usize) -> Result<Block> {
+    let pool = own_pool(ordinal, purpose);
+    pool.wait_until_within(IN_FLIGHT);
     // Powers of two, so that a few blocks serve every size.
-    let size = len.next_power_of_two().max(4096);
-    Ok(Block::allocate(&Request::bytes(size, Device::CudaPinned)?, pinned_pool(ordinal))?
-        .truncate(len))
-}
-
-/// The oldest piece, if it has arrived or has to be waited for.
-fn take_oldest() -> Option<DeviceBuffer> {
-    let mut pieces = in_flight();
-    let full = pieces.len() >= IN_FLIGHT.1
-        || pieces.iter().map(DeviceBuffer::len).sum::<usize>() >= IN_FLIGHT.0;
-    let arrived =
-        || pieces.front().and_then(DeviceBuffer::fence).is_some_and(|fence| fence.is_idle());
-    if full || arrived() { pieces.pop_front() } else { None }
-}
-
-/// Keeps a piece until its upload has ended, so that the caller need not wait.
-pub(super) fn retire(piece: DeviceBuffer) {
-    in_flight().push_back(piece);
-}
-
-/// Waits for uploads from pageable memory, and frees the pinned memory that is kept for transfers:
-/// at most 128 MiB for each device, and 64 MiB in flight. Later transfers allocate it again.
-pub fn release_cuda_staging() {
-    let pieces = std::mem::take(&mut *in_flight());
-    drop(pieces);
-    release_pinned_pools();
+    let size = if len > CHUNK { len } else { len.next_power_of_two().max(4096) };
+    Ok(Block::allocate(&Request::bytes(size, device)?.aligned(8)?, pool)?.truncate(len))
 }

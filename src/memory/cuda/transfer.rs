@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::queue::{Uses, queue};
 use super::staging::{self, CHUNK};
 use crate::cuda::{self, Stream, memory};
 use crate::device::Device;
@@ -85,10 +86,8 @@ impl Transfer {
         len: usize,
         write: impl FnOnce(&mut Out<'_>) -> Result<()>,
     ) -> Result<()> {
-        let piece = staging::acquire(self.ordinal(), len)?.fill(write)?;
-        self.push(&piece)?;
-        staging::retire(piece);
-        Ok(())
+        let piece = staging::pinned(self.ordinal(), len)?.fill(write)?;
+        self.push(&piece)
     }
 
     /// Appends the `rows` runs of `width` bytes that start `pitch` apart in `source`, which is on
@@ -104,8 +103,8 @@ impl Transfer {
             source.device() == self.target.device() && (rows - 1) * pitch + width <= source.len()
         );
         let target = self.take(rows * width);
-        // SAFETY: the runs lie in `source`, and `ordered` keeps both buffers and holds writers off.
-        ordered(&self.stream, Some(source), &target, || unsafe {
+        // SAFETY: the runs lie in `source`, and `queue` keeps both buffers and holds writers off.
+        queue(&self.stream, Uses::copy(source, &target), || unsafe {
             memory::copy_rows(&self.stream, source.ptr(), target.ptr(), [rows, width, pitch])
         })
     }
@@ -120,10 +119,12 @@ impl Transfer {
             unsafe { target.ptr().write_bytes(0, len) };
             Ok(())
         } else {
-            // SAFETY: `ordered` keeps the target until the stream has written it.
-            ordered(&self.stream, None, &target, || unsafe {
-                memory::zero(&self.stream, target.ptr(), len)
-            })
+            // SAFETY: `queue` keeps the target until the stream has written it.
+            queue(
+                &self.stream,
+                Uses { fills: std::slice::from_ref(&target), ..Uses::default() },
+                || unsafe { memory::zero(&self.stream, target.ptr(), len) },
+            )
         }
     }
 
@@ -131,8 +132,8 @@ impl Transfer {
     /// The target is pinned.
     pub(crate) fn push_from_anywhere(&mut self, source: &DeviceBuffer) -> Result<()> {
         let target = self.take(source.len());
-        // SAFETY: `ordered` keeps both buffers and holds writers off.
-        ordered(&self.stream, Some(source), &target, || unsafe {
+        // SAFETY: `queue` keeps both buffers and holds writers off.
+        queue(&self.stream, Uses::copy(source, &target), || unsafe {
             memory::copy_from_anywhere(&self.stream, source.ptr(), target.ptr(), source.len())
         })
     }
@@ -143,7 +144,7 @@ impl Transfer {
         for start in (0..source.len()).step_by(CHUNK) {
             let part = source.clone().narrow(start, CHUNK.min(source.len() - start));
             let mut piece =
-                Self::new(staging::acquire(self.ordinal(), part.len())?, Arc::clone(&self.stream));
+                Self::new(staging::pinned(self.ordinal(), part.len())?, Arc::clone(&self.stream));
             piece.push(&part)?;
             arriving.push_back(piece.finish());
             if arriving.len() > 1 {
@@ -164,37 +165,8 @@ impl Transfer {
 fn copy(stream: &Stream, source: &DeviceBuffer, target: &DeviceBuffer) -> Result<()> {
     let (from, to) =
         ((source.device(), source.ptr().cast_const()), (target.device(), target.ptr()));
-    // SAFETY: the buffers are equally long, and `ordered` keeps both and holds writers off.
-    ordered(stream, Some(source), target, || unsafe {
+    // SAFETY: the buffers are equally long, and `queue` keeps both and holds writers off.
+    queue(stream, Uses::copy(source, target), || unsafe {
         memory::copy(stream, from, to, source.len())
     })
-}
-
-/// Queues `work` after the writes to `source`, and enters it in both fences. Neither memory is then
-/// freed, reused or written by the host before it has run. Both buffers are CUDA's.
-///
-/// Another library that holds the source knows nothing of fences. So the work also takes its turn
-/// on the default stream, or for host memory ends before this returns.
-fn ordered(
-    stream: &Stream,
-    source: Option<&DeviceBuffer>,
-    target: &DeviceBuffer,
-    work: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    let foreign = source.filter(|source| source.is_foreign()).map(DeviceBuffer::device);
-    let theirs = foreign.map_or(Ok(None), cuda::legacy_stream)?;
-    if let Some(theirs) = &theirs {
-        cuda::enqueue(theirs, || Ok(()))?.precede(stream)?;
-    }
-    let [source, target] = [source, Some(target)]
-        .map(|buffer| buffer.map(|buffer| buffer.fence().expect("CUDA's memory has a fence")));
-    source.map_or(Ok(()), |fence| fence.order_before(stream, false))?;
-    let done = cuda::enqueue(stream, work)?;
-    source.inspect(|fence| fence.add_read(&done));
-    target.inspect(|fence| fence.add_write(&done));
-    match (foreign, theirs) {
-        (Some(Device::Cuda(_)), Some(theirs)) => done.precede(&theirs),
-        (Some(_), _) => done.synchronize(),
-        (None, _) => Ok(()),
-    }
 }

@@ -94,9 +94,12 @@ fn scalar(value: &Bound<'_, PyAny>) -> PyResult<(Scalar, bool)> {
         .map_or((Scalar::Float(float), true), |whole| (whole, false)))
 }
 
-/// A name, or a device of PyTorch, which prints as one.
+/// A name, or a device of PyTorch, which prints as one. As there, "cuda" is the thread's current device.
 pub(super) fn device(value: &Bound<'_, PyAny>) -> PyResult<Device> {
-    Ok(value.to_string().parse()?)
+    Ok(match value.to_string().as_str() {
+        "cuda" => Device::Cuda(crate::cuda::current_ordinal().unwrap_or(0)),
+        name => name.parse()?,
+    })
 }
 
 fn choose<T: Copy>(argument: &str, value: &str, choices: &[(&str, T)]) -> PyResult<T> {

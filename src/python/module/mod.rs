@@ -12,8 +12,9 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 
-use super::POOL;
-use crate::memory::{Allocator, scope};
+use super::pools;
+use crate::memory::{Allocator, Block, Request, scope};
+use crate::{Device, Error};
 
 /// An allocator, or the lack of one, for `use_allocator` to set and restore.
 #[pyclass(name = "Allocator", module = "arrow_device._native", frozen)]
@@ -27,12 +28,28 @@ impl PyAllocator {
         if framework.is_none() {
             return Ok(Self(None));
         }
-        super::dlpack::allocator_of(framework).map(Some).map(Self)
+        Ok(Self(Some(Arc::new(Framework(super::dlpack::allocator_of(framework)?)))))
     }
 
     /// Makes this the thread's allocator, and returns the previous one.
     fn install(&self) -> Self {
         Self(scope::replace(self.0.clone()))
+    }
+}
+
+/// A framework's allocator, which is passed over for the memory that it refuses to know.
+#[derive(Debug)]
+struct Framework(Arc<dyn Allocator>);
+
+impl Allocator for Framework {
+    fn allocate(&self, request: &Request) -> Result<Block, Error> {
+        self.0.allocate(request).map_err(|error| match request.device() {
+            // PyTorch has no name for these.
+            device @ (Device::CudaPinned | Device::CudaManaged) => {
+                Error::UnsupportedDevice { device }
+            }
+            _ => error,
+        })
     }
 }
 
@@ -43,13 +60,13 @@ fn set_max_threads(threads: &Bound<'_, PyAny>) -> PyResult<()> {
 }
 
 /// Frees the memory that is kept for CUDA transfers, and for later results and batches: at most
-/// 512 MiB on each device.
+/// 512 MiB on each device, or what a live loader has in flight. It waits for dropped tensors that a GPU
+/// still uses.
 #[pyfunction]
 fn release_memory(py: Python<'_>) {
     py.detach(|| {
-        POOL.trim(0);
-        loader::trim_device_pools();
         crate::release_cuda_staging();
+        pools::trim();
         crate::memory::trim_heap();
     });
 }
@@ -79,7 +96,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         // Made now, because a fork while another thread makes it would leave it locked.
-        std::sync::LazyLock::force(&super::POOL);
+        super::pools::results();
         PyTensor::install(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

@@ -1,7 +1,5 @@
 //! The functions that make Arrow data, and the one that moves either kind.
 
-use arrow_array::cast::AsArray;
-use arrow_buffer::NullBuffer;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -57,7 +55,7 @@ pub(super) fn to_arrow(
             "a `field` says how the rows are stored and named; leave the other options out",
         ));
     }
-    let nulls = valid.map(|valid| row_nulls(&valid)).transpose()?;
+    let valid = valid.map(|valid| flags(&valid)).transpose()?;
     let (py, (mut tensor, _)) = (tensor.py(), import(tensor, copy != Some(false))?);
     if let Some(names) = dim_names {
         tensor = tensor.with_dim_names(arguments::names("dim_names", &names)?)?;
@@ -66,11 +64,12 @@ pub(super) fn to_arrow(
         Some(field) => tensor.to_field(field, &options.tensor),
         None => tensor.to_device_array(name, &options),
     };
-    run(py, || array()?.with_row_nulls(nulls)).map(PyArray)
+    run(py, || array().and_then(|array| valid.iter().try_fold(array, DeviceArray::with_valid_rows)))
+        .map(PyArray)
 }
 
-/// A bitmap from bools in a tensor, an Arrow array or a sequence.
-fn row_nulls(valid: &Bound<'_, PyAny>) -> PyResult<NullBuffer> {
+/// Bools from a tensor, an Arrow array or a sequence.
+fn flags(valid: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     let (py, options) = (valid.py(), Options::new());
     let flags = match Source::find(valid)? {
         Some(source) => run(py, || {
@@ -92,11 +91,7 @@ fn row_nulls(valid: &Bound<'_, PyAny>) -> PyResult<NullBuffer> {
             flags.dtype()
         )));
     }
-    run(py, || {
-        flags.check_rank(1)?;
-        let (_, bits) = flags.to_device(Device::Cpu)?.into_arrow("")?;
-        Ok(NullBuffer::new(bits.as_boolean().values().clone()))
-    })
+    Ok(flags)
 }
 
 /// A matrix's columns as a record batch, one for each name.
@@ -110,36 +105,18 @@ pub(super) fn from_matrix(
 ) -> PyResult<PyBatch> {
     let (py, (matrix, _), names) =
         (matrix.py(), import(matrix, copy != Some(false))?, arguments::names("names", names)?);
-    let batch = run(py, || {
-        let on_host = matrix.to_device_with(
-            Device::Cpu,
-            &Options::new().copy(copy_policy(copy.filter(|copy| !copy))),
-        )?;
-        let batch =
-            on_host.into_record_batch(names, &ArrowOptions::new().copy(copy_policy(copy)))?;
-        DeviceArray::from_record_batch(batch)?.to_device(matrix.device().or_cpu())
-    });
-    batch.map(PyBatch)
+    let options = ArrowOptions::new().copy(copy_policy(copy));
+    run(py, || Ok(matrix.into_device_batch(names, &options)?)).map(PyBatch)
 }
 
-fn lists(ragged: Ragged, device: Device) -> Result<PyArray> {
-    let (field, array) = ragged.into_arrow("")?;
-    DeviceArray::from_arrow(field, array)?.to_device(device).map(PyArray)
+fn lists(ragged: Ragged) -> Result<PyArray> {
+    Ok(PyArray(ragged.into_device_array("", &ArrowOptions::new())?))
 }
 
 /// The reverse of `pad`: an array of lists with the items `values[i, j]` where `mask[i, j]` is set.
 #[pyfunction]
 pub(super) fn unpad(py: Python<'_>, values: Tensor, mask: Tensor) -> PyResult<PyArray> {
-    run(py, || {
-        lists(
-            Ragged::from_padded(
-                &values.to_device(Device::Cpu)?,
-                &mask.to_device(Device::Cpu)?,
-                &Options::new(),
-            )?,
-            values.device().or_cpu(),
-        )
-    })
+    run(py, || lists(Ragged::from_padded(&values, &mask, &Options::new())?))
 }
 
 /// The reverse of `to_ragged`: an array of lists, or with `shapes` of variable-shape tensors.
@@ -163,15 +140,16 @@ pub(super) fn from_ragged(
             integers
                 .to_device_with(Device::Cpu, &Options::new().dtype(dtype).copy(CopyPolicy::Always))
         };
-        let mut ragged = Ragged::new(values.to_device(Device::Cpu)?, own(offsets)?)?;
+        let mut ragged = Ragged::new(values, own(offsets)?)?;
         if let Some(shapes) = shapes {
             ragged = ragged.with_shapes(own(shapes)?)?;
         }
-        lists(ragged, values.device().or_cpu())
+        lists(ragged)
     })
 }
 
 /// A tensor, an Arrow array or a table on `device`: "cpu", "cuda:N", "cuda_pinned" or "cuda_managed".
+/// A bare "cuda" is the thread's current GPU, or else the first.
 ///
 /// Data that is there already is not copied, except that chunks are joined. An upload may still be
 /// running when this returns; whatever reads the result waits for it.

@@ -1,10 +1,5 @@
 //! The functions that make tensors.
 
-use std::sync::Arc;
-
-use arrow_array::BooleanArray;
-use arrow_buffer::NullBuffer;
-use arrow_schema::{DataType, Field};
 use pyo3::prelude::*;
 
 use super::arguments::{self, Argument};
@@ -72,18 +67,8 @@ pub(super) fn to_masked(
 ) -> PyResult<(Tensor, Tensor)> {
     let options = for_writing(arguments::options(dtype, fill, shape, stored, copy)?, writable)?;
     with_column(column, Rows::Uniform, &options, |chunks| {
-        let (device, rows) = (chunks.device(), chunks.len());
-        let valid = |nulls: Option<NullBuffer>| match nulls {
-            Some(nulls) => Ok(Tensor::from_arrow(
-                &Field::new("", DataType::Boolean, false),
-                Arc::new(BooleanArray::new(nulls.into_inner(), None)),
-            )?),
-            None => Tensor::from(vec![true])
-                .broadcast(&[rows])?
-                .contiguous_with(&Options::new().copy(CopyPolicy::Always)),
-        };
-        let (values, nulls) = chunks.into_masked(&options)?;
-        Ok((values, valid(nulls)?.to_device(device)?))
+        let reader = Reader::new(chunks, &options)?.masked();
+        Ok((reader.to_tensor(reader.all(), &options)?, reader.valid_rows(&options)?))
     })
 }
 

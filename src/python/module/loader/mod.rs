@@ -7,39 +7,18 @@ mod sources;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 
 pub(super) use self::epoch::{PyEpoch, PyProgress, wait_for_loaders};
 use self::errors::explain;
+use crate::Error;
 use crate::loader::state::Position;
 use crate::loader::{Loader, files};
-use crate::memory::{Allocator, Pool, scope};
 use crate::python::source::Source;
-use crate::python::{POOL, lock, run};
-use crate::{Device, Error};
-
-/// All loaders for a device share its pool, so that one cap holds and `release_memory` reaches it.
-static DEVICE_POOLS: Mutex<Vec<(Device, Arc<Pool>)>> = Mutex::new(Vec::new());
-
-fn pool(device: Device) -> Result<Arc<dyn Allocator>, Error> {
-    if device == Device::Cpu {
-        return Ok(POOL.clone());
-    }
-    let (new, mut pools) = (Arc::new(scope::result_pool(device)?), lock(&DEVICE_POOLS));
-    if let Some((_, pool)) = pools.iter().find(|(own, _)| *own == device) {
-        return Ok(pool.clone());
-    }
-    pools.push((device, new.clone()));
-    Ok(new)
-}
-
-pub(super) fn trim_device_pools() {
-    let pools = lock(&DEVICE_POOLS).clone();
-    pools.iter().for_each(|(_, pool)| pool.trim(0));
-}
+use crate::python::{lock, pools, run};
 
 #[pyclass(name = "Loader", module = "arrow_device._native")]
 pub(super) struct PyLoader {
@@ -82,7 +61,7 @@ impl PyLoader {
                 options,
             ),
         };
-        let loader = loader.and_then(|loader| loader.with_pools(pool));
+        let loader = loader.and_then(|loader| loader.with_pools(pools::pool));
         Ok(Self { loader: Mutex::new(loader.map_err(|error| explain(py, error))?), wanted })
     }
 

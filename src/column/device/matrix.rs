@@ -1,0 +1,101 @@
+//! Columns side by side on a GPU.
+
+use std::ops::Range;
+
+use super::rows::{Chosen, Gathering, Goal};
+use super::setup::{Verdict, reading};
+use crate::column::job::Content;
+use crate::column::reader::Reader;
+use crate::error::Result;
+use crate::kernel::cuda::arguments::{Line, Matrix};
+use crate::kernel::cuda::{JOIN_COLUMNS, LINE_BYTES, LINES, THREADS};
+use crate::layout::Layout;
+use crate::memory::cuda::Launch;
+use crate::tensor::Options;
+
+/// A column of this many elements in a row is read row by row. Narrower ones go through tiles.
+const WIDE: usize = 32;
+
+/// # Safety
+/// The launch has a report, and writes a matrix of these `rows` and of all columns' elements, which are
+/// all of one type. Its first element is at `target`, and its strides are `pitch` and `step` bytes.
+pub(super) unsafe fn write(
+    mut launch: Launch,
+    columns: &[Reader],
+    rows: Range<usize>,
+    (target, [pitch, step]): (u64, [isize; 2]),
+    options: &Options,
+) -> Result<Verdict> {
+    let size = columns.first().map_or(1, |column| column.dtype().size());
+    let (mut wide, mut lines, mut can_fail, mut left) = (Vec::new(), Vec::new(), false, 0);
+    for (index, column) in columns.iter().enumerate() {
+        assert!(rows.end <= column.chunks().len() && column.dtype().size() == size);
+        let (width, key, chunks) = (column.width(0), index * rows.len(), column.chunks().list());
+        let place =
+            |element: usize| target.wrapping_add_signed(((left + element) as isize * step) as i64);
+        let (reading, permutation) =
+            (reading(column, Content::Values), column.chunks().row_type().permutation());
+        if width == 0 || (width >= WIDE && step == size as isize && permutation.is_none()) {
+            let goal = if width == 0 { Goal::Check } else { Goal::Copy(place(0), pitch) };
+            let gathering = Gathering::new(
+                &mut launch,
+                (chunks, &reading),
+                (Chosen::Range(rows.clone()), goal),
+                key,
+                options,
+            )?;
+            if gathering.is_too_long {
+                return Ok(Verdict::NoKernels);
+            }
+            can_fail |= gathering.can_fail;
+            wide.push(gathering);
+        } else {
+            let mut described = reading.describe(&mut launch, chunks, options)?;
+            (described.column.key, can_fail) = (key as u64, can_fail || described.can_fail);
+            let (offset, stored) =
+                (launch.push(&[described.column]), Layout::row_major(column.dims())?);
+            let cells = permutation.map_or(Ok(stored.clone()), |axes| stored.permute(axes))?;
+            lines.extend((0..width).map(|it| Line {
+                column: offset,
+                cell: cell(&cells, it),
+                target: place(it),
+            }));
+        }
+        left += width;
+    }
+    let job = Matrix {
+        first: rows.start as u64,
+        count: rows.len() as u64,
+        lines: launch.push(&lines),
+        line_count: lines.len() as u64,
+        size: size as u64,
+        pitch: pitch as u64,
+        by_columns: (pitch.unsigned_abs() < step.unsigned_abs()).into(),
+        ..Default::default()
+    };
+    let tiles =
+        rows.len().div_ceil(LINE_BYTES / size) as u128 * lines.len().div_ceil(LINES) as u128;
+    // SAFETY: each column was described to this launch, and has these rows and each line's cell. Each wide
+    // column and each line has places of its own in the matrix.
+    let report = launch.run(|queue| unsafe {
+        wide.iter().try_for_each(|gathering| gathering.push(queue))?;
+        queue.push(
+            JOIN_COLUMNS,
+            tiles * THREADS as u128,
+            &Matrix { table: queue.table, report: queue.table, ..job },
+        )
+    })?;
+    let fault = if can_fail { report.read()?.0 } else { None };
+    Ok(fault.map_or(Verdict::Done, |key| Verdict::Fault {
+        column: key / rows.len(),
+        position: key % rows.len(),
+    }))
+}
+
+/// Where a row stores the element that has this position in the result.
+fn cell(row: &Layout, position: usize) -> u64 {
+    let add = |(rest, cell), (extent, stride): (usize, isize)| {
+        (rest / extent, cell + rest % extent * stride as usize)
+    };
+    row.axes().rev().fold((position, 0), add).1 as u64
+}

@@ -1,0 +1,156 @@
+//! Ragged rows on a GPU: measuring them, laying them end to end, and padding them.
+
+use std::ops::Range;
+
+use super::describe::{Reading, Yield};
+use super::rows::{MOST_CHECKS, most_items};
+use super::setup::{self, Verdict, reading};
+use crate::column::job::{Content, Form, Job};
+use crate::column::padding::{PadOptions, Side};
+use crate::column::reader::Reader;
+use crate::error::Result;
+use crate::kernel::cuda::arguments::{Cut, Nulls, Ragged, RaggedAxis, Rows};
+use crate::kernel::cuda::{JOIN_ROWS, Kernel, MEASURE_ROWS, PAD_LISTS, PAD_TENSORS, team_shift};
+use crate::layout::{Axes, Layout};
+use crate::memory::cuda::{Launch, Report};
+use crate::tensor::Options;
+
+/// The greatest length that each ragged axis has in `rows`, or else the first faulty row. `None` if the
+/// kernels cannot tell.
+pub(in crate::column) fn longest(
+    column: &Reader,
+    rows: Range<usize>,
+    padding: &PadOptions,
+    options: &Options,
+) -> Result<Option<Result<Axes<usize>, usize>>> {
+    let (chunks, rank) = (column.chunks(), column.chunks().ragged_axes());
+    let Some(launch) = setup::launch(std::slice::from_ref(column), chunks.device(), options)?
+    else {
+        return Ok(None);
+    };
+    let mut launch = launch.with_report(rank);
+    let described =
+        reading(column, Content::Validity).describe(&mut launch, chunks.list(), options)?;
+    let mut job = with_axes(&mut launch, column, padding, &vec![usize::MAX; rank], &vec![0; rank]);
+    job.rows.column = described.column;
+    // SAFETY: the column was described to this launch, whose report has a count for each axis.
+    Ok(Some(match unsafe { run(launch, MEASURE_ROWS, job, column, &rows) }?.read()? {
+        (Some(position), _) => Err(rows.start + position),
+        (None, stored) => {
+            Ok((0..rank).map(|axis| stored[chunks.row_type().stored_axis(axis)]).collect())
+        }
+    }))
+}
+
+/// # Safety
+/// The launch has a report, and fills the job's tensor at `target`.
+pub(super) unsafe fn write(
+    mut launch: Launch,
+    job: &Job<'_>,
+    rows: Range<usize>,
+    target: u64,
+    options: &Options,
+) -> Result<Verdict> {
+    let (column, chunks) = (&job.columns[0], job.columns[0].chunks().list());
+    let mut reading: Reading = reading(column, job.content);
+    let marks_items = reading.yields == Yield::Validity && reading.width() != 1;
+    if marks_items && reading.width() > 0 {
+        reading.nulls[1] = Nulls::Faulty;
+    }
+    let described = reading.describe(&mut launch, chunks, options)?;
+    let checks =
+        || chunks.iter().map(most_items).sum::<u128>().saturating_mul(described.cells as u128);
+    if reading.width() == 0 && checks() > MOST_CHECKS {
+        return Ok(Verdict::NoKernels);
+    }
+    let (elements, width) =
+        (job.shape.iter().product::<usize>(), if marks_items { 1 } else { reading.width() });
+    let (kernel, mut ragged) = match job.form {
+        Form::Padded(padding, room) => {
+            let strides = Layout::row_major(room)?;
+            let ragged = with_axes(&mut launch, column, padding, room, strides.strides());
+            (
+                if room.len() == 1 { PAD_LISTS } else { PAD_TENSORS },
+                Ragged { cells: strides.len() as u64, ..ragged },
+            )
+        }
+        Form::Joined(items) => {
+            assert!(
+                items.offsets.is_sorted()
+                    && items.offsets[0] == 0
+                    && items.offsets.len() == rows.len() + 1
+            );
+            (JOIN_ROWS, Ragged { offsets: launch.push(&items.offsets), ..Default::default() })
+        }
+        _ => unreachable!("its rows are not ragged"),
+    };
+    let outer = if let Form::Joined(items) = job.form {
+        items.len()
+    } else {
+        rows.len() * ragged.cells as usize
+    };
+    assert_eq!(outer * width, elements);
+    let per_row = elements.div_ceil(rows.len());
+    (ragged.width, ragged.marks_items) = (width as u64, marks_items.into());
+    ragged.rows = Rows {
+        target,
+        pitch: (per_row * reading.size()) as u64,
+        team_shift: team_shift(per_row, described.share.min(8)),
+        column: described.column,
+        ..Default::default()
+    };
+    // SAFETY: the column was described to this launch. The kernels write a row only in its room, or among
+    // its items, and those make up the job's tensor.
+    let report = unsafe { run(launch, kernel, ragged, column, &rows) }?;
+    // The values come first, and have shown any fault that their mask could.
+    let fault = if job.content == Content::Values { report.read()?.0 } else { None };
+    Ok(fault.map_or(Verdict::Done, |position| Verdict::Fault { column: 0, position }))
+}
+
+/// `room` and `strides` are in the order of the result's axes.
+fn with_axes(
+    launch: &mut Launch,
+    column: &Reader,
+    padding: &PadOptions,
+    room: &[usize],
+    strides: &[isize],
+) -> Ragged {
+    let mut axes = vec![RaggedAxis::default(); room.len()];
+    for (axis, (&room, &stride)) in room.iter().zip(strides).enumerate() {
+        let (room, limit) = (room as u64, padding.limit(axis).unwrap_or(room).min(room) as u64);
+        axes[column.chunks().row_type().stored_axis(axis)] =
+            RaggedAxis { room, limit, stride: stride as u64 };
+    }
+    let cut = match padding.truncate {
+        None => Cut::None,
+        Some(Side::Left) => Cut::Left,
+        Some(Side::Right) => Cut::Right,
+    };
+    let pads_left = (padding.side == Side::Left).into();
+    Ragged {
+        axes: launch.push(&axes),
+        rank: axes.len() as u64,
+        cut: cut as u64,
+        pads_left,
+        ..Default::default()
+    }
+}
+
+/// # Safety
+/// The job has the `column` as it was described to the launch, and what the kernel writes is in the
+/// launch's report or in a buffer that it fills.
+unsafe fn run(
+    launch: Launch,
+    kernel: Kernel<Ragged>,
+    job: Ragged,
+    column: &Reader,
+    rows: &Range<usize>,
+) -> Result<Report> {
+    assert!(rows.end <= column.chunks().len());
+    launch.run(|queue| {
+        let (first, count) = (rows.start as u64, rows.len() as u64);
+        let rows = Rows { table: queue.table, report: queue.table, first, count, ..job.rows };
+        // SAFETY: the column has these rows, and the caller vouches for the rest.
+        unsafe { queue.push(kernel, u128::from(count) << rows.team_shift, &Ragged { rows, ..job }) }
+    })
+}

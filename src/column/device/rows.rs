@@ -1,0 +1,157 @@
+//! A described column's rows, one after the other.
+
+use super::describe::{Described, Reading};
+use crate::column::chunk::Chunk;
+use crate::column::storage::Link;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::kernel::cuda::arguments::{Gather, Integers, Number, Rows};
+use crate::kernel::cuda::{GATHER, team_shift};
+use crate::memory::cuda::{Launch, Queue};
+use crate::tensor::Options;
+
+/// Lists without values can be shared any number of times, and only the host's survey visits each once.
+/// So past this many, it checks them.
+pub(super) const MOST_CHECKS: u128 = 1 << 36;
+
+/// A team takes as many short rows as have about this many elements.
+const GROUP: usize = 4096;
+
+/// Where a column's rows go.
+#[derive(Clone, Copy)]
+pub(super) enum Goal {
+    /// To this address, this many bytes apart.
+    Copy(u64, isize),
+    /// Nowhere, since they are only checked.
+    Check,
+}
+
+/// The `gather` kernel for one column, ready to be queued.
+pub(super) struct Gathering {
+    job: Gather,
+    /// The address of the indices is an offset in the table.
+    has_listed_rows: bool,
+    pub(super) can_fail: bool,
+    pub(super) is_too_long: bool,
+}
+
+/// Which rows are read.
+pub(super) enum Chosen {
+    Range(std::ops::Range<usize>),
+    /// These, which the column has.
+    Listed(Vec<u64>),
+    /// This many in a buffer, which the kernel checks.
+    Indices(Integers, usize),
+}
+
+impl Chosen {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Range(rows) => rows.len(),
+            Self::Listed(rows) => rows.len(),
+            Self::Indices(_, count) => *count,
+        }
+    }
+}
+
+impl Gathering {
+    /// A fault is reported as `key` plus its position among the chosen rows.
+    pub(super) fn new(
+        launch: &mut Launch,
+        (chunks, reading): (&[Chunk], &Reading),
+        (chosen, goal): (Chosen, Goal),
+        key: usize,
+        options: &Options,
+    ) -> Result<Self> {
+        let Described { mut column, can_fail, is_dense, is_deep, cells, share } =
+            reading.describe(launch, chunks, options)?;
+        let (count, number) = (chosen.len(), Number::of(DType::U64));
+        let (first, indices) = match &chosen {
+            Chosen::Range(rows) => (rows.start, Integers::default()),
+            Chosen::Listed(rows) => (0, Integers { address: launch.push(rows), number }),
+            Chosen::Indices(indices, _) => (0, *indices),
+        };
+        let is_grouped = match goal {
+            _ if !matches!(chosen, Chosen::Range(_)) || reading.width() == 0 => false,
+            Goal::Copy(_, pitch) => {
+                pitch as usize == cells * reading.size() && (is_dense || cells < 32)
+            }
+            Goal::Check => is_dense,
+        };
+        // A team goes through its chunks one by one, so it should not get many.
+        let group =
+            if is_grouped { (GROUP / cells).min(count / chunks.len().max(1)).max(1) } else { 1 };
+        let writes = matches!(goal, Goal::Copy(target, _) if target != 0);
+        let work = if writes || is_deep { cells } else { 1 };
+        column.key = key as u64;
+        let team_shift =
+            team_shift((group * work).min(1 << 40), if is_dense || group == 1 { share } else { 4 });
+        let mut job = Gather { group: group as u64, ..Default::default() };
+        job.rows = Rows {
+            first: first as u64,
+            count: count as u64,
+            team_shift,
+            indices,
+            column,
+            ..job.rows
+        };
+        if let Goal::Copy(target, pitch) = goal {
+            (job.rows.target, job.rows.pitch) = (target, pitch as u64);
+        }
+        Ok(Self {
+            job,
+            has_listed_rows: matches!(chosen, Chosen::Listed(_)),
+            can_fail: can_fail || matches!(chosen, Chosen::Indices(..)),
+            is_too_long: !writes && count as u128 * work as u128 > MOST_CHECKS,
+        })
+    }
+
+    /// Makes it a fault if the rows' values do not lie at `address`, `pitch` bytes apart.
+    pub(super) fn expect_values(&mut self, address: u64, pitch: usize) {
+        (self.job.expected, self.job.expected_pitch) = (address, pitch as u64);
+    }
+
+    /// # Safety
+    /// The queue is that of the launch that this was made for, which has a report. A goal's target has room
+    /// for each row in a buffer that the launch writes, and indices lie in one that it reads.
+    pub(super) unsafe fn push(&self, queue: &Queue<'_>) -> Result<()> {
+        let mut job = self.job;
+        (job.rows.table, job.rows.report) = (queue.table, queue.table);
+        if self.has_listed_rows {
+            job.rows.indices.address += queue.table;
+        }
+        if job.rows.target == 0 && !self.can_fail {
+            return Ok(());
+        }
+        let threads = u128::from(job.rows.count.div_ceil(job.group)) << job.rows.team_shift;
+        // SAFETY: the kernel checks each row's number, and the column has been described to this launch.
+        // The caller vouches for the rest.
+        unsafe { queue.push(GATHER, threads, &job) }
+    }
+
+    /// Runs it alone, and waits for its fault if it can have one.
+    ///
+    /// # Safety
+    /// As for [`push`](Self::push).
+    pub(super) unsafe fn run(&self, launch: Launch) -> Result<Option<usize>> {
+        if self.job.rows.target == 0 && !self.can_fail {
+            return Ok(None);
+        }
+        // SAFETY: passed on from the caller.
+        let report = launch.run(|queue| unsafe { self.push(queue) })?;
+        if self.can_fail { Ok(report.read()?.0) } else { Ok(None) }
+    }
+}
+
+/// A bound on the items of all ragged rows of a chunk, which may share them unless they are plain lists.
+pub(super) fn most_items(chunk: &Chunk) -> u128 {
+    let (mut node, mut is_shared) = (chunk.node(), false);
+    for level in &chunk.storage().levels {
+        node = level.path().fold(node, |node, child| &node.children()[child]);
+        is_shared |= matches!(level.link, Link::Dictionary(_) | Link::ListView(_));
+        if !level.is_transparent() {
+            break;
+        }
+    }
+    node.len() as u128 * if is_shared { chunk.len() as u128 } else { 1 }
+}

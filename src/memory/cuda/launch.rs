@@ -1,0 +1,168 @@
+//! Running kernels over buffers.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::queue::{Uses, queue};
+use super::staging;
+use super::transfer::Transfer;
+use crate::cuda::{self, Module, Stream};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::kernel::cuda::{Kernel, NAMES, NONE, PTX, THREADS};
+use crate::memory::{Block, DeviceBuffer};
+
+/// Kernels that are about to be queued: the buffers that they use, and a table for them to read.
+///
+/// The table starts with their report, whose first word is the lowest fault.
+pub(crate) struct Launch {
+    stream: Arc<Stream>,
+    module: &'static Module,
+    table: Vec<u64>,
+    report_len: usize,
+    reads: Vec<DeviceBuffer>,
+    fills: Vec<DeviceBuffer>,
+    overwrites: Vec<DeviceBuffer>,
+}
+
+impl Launch {
+    /// On `stream` or else our own. `None` if the device cannot run our kernels.
+    pub(crate) fn new(device: Device, stream: Option<&Arc<Stream>>) -> Result<Option<Self>> {
+        let Device::Cuda(ordinal) = device else { return Ok(None) };
+        let stream = Transfer::stream(device, device, stream)?;
+        let (table, reads, fills, overwrites) = Default::default();
+        let launch =
+            |module| Self { stream, module, table, report_len: 0, reads, fills, overwrites };
+        Ok(Module::get(ordinal, PTX, NAMES)?.map(launch))
+    }
+
+    /// Gives the kernels a report of a fault and then `counts` zeros. It has to come before any `push`.
+    pub(crate) fn with_report(mut self, counts: usize) -> Self {
+        assert!(self.table.is_empty());
+        self.table.extend(std::iter::once(NONE).chain(std::iter::repeat_n(0, counts)));
+        Self { report_len: 1 + counts, ..self }
+    }
+
+    /// Appends to the table, and returns the offset in bytes.
+    pub(crate) fn push<T: Pod>(&mut self, entries: &[T]) -> u64 {
+        let offset = size_of_val(&self.table[..]);
+        self.table.extend_from_slice(bytemuck::cast_slice(entries));
+        offset as u64
+    }
+
+    /// The address of a buffer that the kernels read.
+    pub(crate) fn read(&mut self, buffer: &DeviceBuffer) -> u64 {
+        let device = self.device();
+        note(&mut self.reads, buffer, device)
+    }
+
+    /// The address of a buffer that exists already, and that the kernels write.
+    pub(crate) fn overwrite(&mut self, buffer: &DeviceBuffer) -> u64 {
+        let device = self.device();
+        note(&mut self.overwrites, buffer, device)
+    }
+
+    /// A new buffer that the kernels write, and its address.
+    pub(crate) fn fill(&mut self, block: Block) -> (DeviceBuffer, u64) {
+        let device = self.device();
+        assert_eq!(block.device(), device);
+        // SAFETY: the host cannot refer to a GPU's bytes. It sees them only in a copy that the driver
+        // writes, so even one that no kernel has written is initialised there.
+        let buffer = unsafe { block.assume_init() };
+        let address = note(&mut self.fills, &buffer, device);
+        (buffer, address)
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        Device::Cuda(cuda::ordinal(&self.stream))
+    }
+
+    /// Uploads the table, and lets `kernels` queue their work. It does not wait for them.
+    pub(crate) fn run(mut self, kernels: impl FnOnce(&Queue<'_>) -> Result<()>) -> Result<Report> {
+        let (mut address, mut words) = (0, None);
+        if !self.table.is_empty() {
+            let bytes: &[u8] = bytemuck::cast_slice(&self.table);
+            let block = staging::on_device(cuda::ordinal(&self.stream), bytes.len())?;
+            let mut upload = Transfer::new(block, Arc::clone(&self.stream));
+            upload.push_with(bytes.len(), |out| out.push_large(bytes))?;
+            let table = upload.finish();
+            address = table.ptr().expose_provenance() as u64;
+            words = Some(table.clone().narrow(0, 8 * self.report_len));
+            self.fills.push(table);
+        }
+        let uses = Uses { reads: &self.reads, fills: &self.fills, overwrites: &self.overwrites };
+        queue(&self.stream, uses, || kernels(&Queue { launch: &self, table: address }))?;
+        Ok(Report { stream: self.stream, words })
+    }
+}
+
+/// An empty buffer is never reached, and may be anywhere.
+fn note(buffers: &mut Vec<DeviceBuffer>, buffer: &DeviceBuffer, device: Device) -> u64 {
+    if buffer.is_empty() {
+        return 0;
+    }
+    assert_eq!(buffer.device(), device);
+    if !buffers.last().is_some_and(|last| last.shares_owner(buffer)) {
+        buffers.push(buffer.clone());
+    }
+    buffer.ptr().expose_provenance() as u64
+}
+
+/// The stream of a [`Launch`], once that is ready for its kernels.
+pub(crate) struct Queue<'a> {
+    launch: &'a Launch,
+    /// The address of the table, and so of the report.
+    pub(crate) table: u64,
+}
+
+impl Queue<'_> {
+    /// Queues a kernel with at least this many threads.
+    ///
+    /// # Safety
+    /// Given this argument, the kernel reaches only the table and the buffers that the launch was told
+    /// of, and writes only the table and those that it fills or overwrites.
+    pub(crate) unsafe fn push<A: Pod>(
+        &self,
+        kernel: Kernel<A>,
+        threads: u128,
+        argument: &A,
+    ) -> Result<()> {
+        const MOST: usize = i32::MAX as usize;
+        let found = usize::try_from(threads.div_ceil(THREADS as u128)).unwrap_or(usize::MAX);
+        let size = match found {
+            0 => return Ok(()),
+            1..=MOST => [found as u32, THREADS as u32],
+            _ => {
+                return Err(Error::Limit {
+                    what: "a kernel's number of blocks",
+                    limit: MOST,
+                    found,
+                });
+            }
+        };
+        let Launch { module, stream, .. } = self.launch;
+        // SAFETY: `queue` has made the stream's context current, and keeps and orders the buffers. The
+        // kernel's type is that of its argument, and the caller vouches for the rest.
+        unsafe { module.launch(stream, kernel.position(), size, bytemuck::bytes_of(argument)) }
+    }
+}
+
+/// What the kernels of a [`Launch`] will have found. Dropping it waits for nothing.
+pub(crate) struct Report {
+    stream: Arc<Stream>,
+    words: Option<DeviceBuffer>,
+}
+
+impl Report {
+    /// Waits for the kernels, and returns their lowest fault and their counts.
+    pub(crate) fn read(self) -> Result<(Option<usize>, Vec<usize>)> {
+        let Some(words) = self.words else { return Ok((None, Vec::new())) };
+        let block = staging::pinned(cuda::ordinal(&self.stream), words.len())?;
+        let mut download = Transfer::new(block, self.stream);
+        download.push(&words)?;
+        let words = download.finish().to_vec::<u64>()?;
+        let counts = words[1..].iter().map(|&count| count as usize).collect();
+        Ok(((words[0] != NONE).then_some(words[0] as usize), counts))
+    }
+}

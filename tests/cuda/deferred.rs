@@ -1,0 +1,172 @@
+//! A drop waits for nothing, and its memory is freed or reused only once the GPU is done with it.
+
+use std::sync::Arc;
+
+use arrow_device::loader::{Loader, LoaderOptions};
+use arrow_device::{
+    Allocator, Block, CudaAllocator, DType, Device, Error, Options, Pool, Request, Table, Tensor,
+};
+
+use crate::common::{Counter, arange, batch};
+use crate::stand_in::{count, during, set};
+use crate::{GPU, Reading, data, driver};
+
+fn waits() -> u64 {
+    [c"cuEventSynchronize", c"cuStreamSynchronize", c"cuCtxSynchronize"].map(count).iter().sum()
+}
+
+fn pool() -> Arc<Pool> {
+    Arc::new(Pool::with_source(1 << 20, Arc::new(CudaAllocator::device(0))))
+}
+
+#[test]
+fn a_dropped_export_is_reused_once_its_consumer_is_done() {
+    let (driver, pool) = (driver(), pool());
+    let upload =
+        || arange(&[4]).to_device_with(GPU, &Options::new().allocator(pool.clone())).unwrap();
+    let export = upload().into_dlpack().unwrap();
+    let (address, reading) =
+        (data(&export), Reading::queue(&driver.busy_stream(), data(&export), 4));
+    let before = waits();
+    drop(export);
+    let other = Tensor::zeros_in(&[4], DType::I32, GPU, pool.clone()).unwrap();
+    assert_eq!((waits(), pool.stats().hits, pool.stats().used_bytes), (before, 0, 128));
+    other.synchronize().unwrap();
+    assert_eq!(reading.finish(), [0, 1, 2, 3]);
+    driver.context.synchronize().unwrap();
+    assert_eq!(upload().device_ptr(), Some(address));
+}
+
+#[test]
+fn trimming_and_a_lack_of_memory_wait_for_dropped_blocks() {
+    let (_driver, pool) = (driver(), pool());
+    drop(Tensor::zeros_in(&[100], DType::U8, GPU, pool.clone()).unwrap());
+    pool.trim(0);
+    assert_eq!((pool.stats().used_bytes, count(c"allocations")), (0, 0));
+
+    set(c"capacity", 1500);
+    let plain = (0..3).try_for_each(|_| Tensor::zeros(&[1000], DType::U8, GPU).map(drop));
+    let pooled = (0..3).try_for_each(|it| {
+        Tensor::zeros_in(&[800 + 128 * it], DType::U8, GPU, pool.clone()).map(drop)
+    });
+    let too_much = Tensor::zeros(&[2000], DType::U8, GPU);
+    set(c"capacity", 0);
+    plain.and(pooled).unwrap();
+    crate::assert_error!(too_much, Error::OutOfMemory { .. });
+}
+
+#[test]
+fn what_waits_is_bounded() {
+    let (driver, before) = (driver(), waits());
+    let stream = driver.busy_stream();
+    for dropped in 1..=6 {
+        let block = Block::allocate(
+            &Request::new(&[128 << 20], DType::U8, GPU).unwrap(),
+            Arc::new(CudaAllocator::device(0)),
+        );
+        // SAFETY: nothing reads the bytes.
+        let buffer = unsafe { block.unwrap().assume_init() };
+        let address = buffer.device_ptr().unwrap() as u64;
+        driver.context.bind_to_thread().unwrap();
+        // SAFETY: the block has this byte.
+        unsafe { cudarc::driver::result::memset_d8_async(address, 0, 1, stream.cu_stream()) }
+            .unwrap();
+        drop(buffer);
+        assert_eq!(
+            (count(c"bytes"), waits() > before),
+            (dropped.min(4) * (128 << 20), dropped > 4)
+        );
+    }
+}
+
+#[test]
+fn a_users_callback_runs_when_the_gpu_is_done_and_before_the_drop_returns() {
+    let (driver, released) = (driver(), Counter::default());
+    let request = Request::new(&[4], DType::I32, GPU).unwrap();
+    let hook = released.callback();
+    let buffer = CudaAllocator::device(0)
+        .allocate(&request)
+        .unwrap()
+        .on_release(|_| hook())
+        .into_zeroed()
+        .unwrap();
+    buffer.synchronize().unwrap();
+    let reading = Reading::queue(&driver.busy_stream(), buffer.device_ptr().unwrap(), 4);
+    drop(buffer);
+    assert_eq!((released.get(), count(c"queued"), reading.finish()), (1, 0, vec![0; 4]));
+}
+
+#[test]
+fn a_copy_that_cannot_fail_waits_for_nothing() {
+    let driver = driver();
+    let batch = driver
+        .queued_upload(&arange(&[40, 40]))
+        .into_device_batch((0..40).map(|it| it.to_string()), &Default::default())
+        .unwrap();
+    let (before, wide) = (waits(), Options::new().dtype(DType::F64));
+    let column = arrow_device::Column::from_device_arrays(&[
+        batch.column("0").unwrap(),
+        batch.column("1").unwrap(),
+    ])
+    .unwrap();
+    drop((column.to_tensor(&wide).unwrap(), column.take(&[3, 70], &wide).unwrap()));
+    drop(
+        Table::from_device_arrays(&[batch]).unwrap().to_matrix(Default::default(), &wide).unwrap(),
+    );
+    assert_eq!(waits(), before);
+}
+
+/// The consumer never waits, so only the loader keeps the host from running ahead.
+#[test]
+fn a_steady_loader_neither_allocates_nor_waits_for_the_context() {
+    let driver = driver();
+    let trainer = driver.busy_stream();
+    for (width, steps, shuffle, prefetch) in
+        [(4, 40, true, 0), (4, 40, true, 2), (4, 400, false, 0), (35 << 20, 11, true, 0)]
+    {
+        // Every batch is the same rows, so that a large one costs little memory.
+        let rows = batch([Tensor::zeros(&[1, width], DType::I32, Device::Cpu)
+            .unwrap()
+            .into_arrow("x")
+            .unwrap()]);
+        let options = LoaderOptions::new(1).shuffle(shuffle).prefetch(prefetch).device(GPU);
+        let mut loader =
+            Loader::from_table(Table::from_batches(&vec![rows; steps]).unwrap(), options).unwrap();
+        let (contexts, mut allocations) = (count(c"cuCtxSynchronize"), Vec::new());
+        for batch in loader.epoch(0).unwrap() {
+            let export =
+                batch.unwrap().remove("x").unwrap().into_dlpack_on(Some(&trainer)).unwrap();
+            driver.context.bind_to_thread().unwrap();
+            // SAFETY: the export is writable.
+            unsafe {
+                cudarc::driver::result::memset_d8_async(
+                    data(&export) as u64,
+                    1,
+                    4,
+                    trainer.cu_stream(),
+                )
+            }
+            .unwrap();
+            allocations.push(
+                [c"cuMemAlloc", c"cuMemHostAlloc", c"cuMemFree"].map(count).iter().sum::<u64>(),
+            );
+        }
+        // With a thread, the most batches that are in flight at once depends on its timing.
+        let late = allocations[steps - 1] - allocations[steps * 2 / 3];
+        assert!(late <= prefetch as u64, "{late} for a width of {width}");
+        assert_eq!(count(c"cuCtxSynchronize"), contexts);
+    }
+}
+
+#[test]
+fn prefetching_goes_on_while_a_graph_is_captured() {
+    let _driver = driver();
+    let table = Table::from(batch([arange(&[100]).into_arrow("x").unwrap()]));
+    let mut loader =
+        Loader::from_table(table, LoaderOptions::new(10).shuffle(true).device(GPU)).unwrap();
+    set(c"capturing", 1);
+    let (allocations, batches) =
+        during(c"cuMemAlloc", || loader.epoch(0).unwrap().collect::<Result<Vec<_>, _>>());
+    set(c"capturing", 0);
+    assert_eq!((allocations, batches.unwrap().len()), (10, 10));
+}

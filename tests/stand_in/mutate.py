@@ -1,0 +1,140 @@
+#!/usr/bin/env python3
+"""Remove each barrier, bounds check and wait of the CUDA code in turn, and see a test fail.
+
+    tests/stand_in/mutate.py [TEXT...]    only the removals whose description has one of these
+
+It works on a copy of the tree under target/.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+COPY = ROOT / "target/mutants/tree"
+TESTS = ["cuda_process", "cuda_old_driver", "cuda"]
+
+# A check is a line that leaves early on a comparison, unless it is one of these, which only choose.
+CHECK = re.compile(r"if \((.*(?:[<>!]=?|==).*?)\) (?:return|break)\b")
+CHOICES = [
+    "type.size == 8",
+    "exponent == top",
+    "!fraction",
+    "from.kind == RAW",
+    "to.kind >= FLOAT",
+    "from.kind == ONE && !target",
+    "depth == chunk.depth",
+    "job.rank == 1",
+]
+# The other checks, and the waits: a file, its text, and what takes its place.
+OTHERS = [
+    ("flags.cu", " && first + k < job.count", ""),
+    ("flags.cu", "least(start + next, job.kept)", "start + next"),
+    ("flags.cu", "least(first + each, job.spans)", "first + each"),
+    ("tensors.cu", "least(LINES, across.extent - left)", "LINES"),
+    ("tensors.cu", "least(height, along.extent - top)", "height"),
+    ("columns.cu", "least(LINES, job.line_count - left)", "LINES"),
+    ("columns.cu", "least(height, job.count - top)", "height"),
+    ("columns.cu", "least(job.group, rows.count - position)", "job.group"),
+    ("columns.cu", "least(extent, own.limit)", "extent"),
+    ("levels.cu", "least(rest, count - done)", "count - done"),
+    ("levels.cu", "return is_inside(first, count, link.limit)", "return true"),
+    ("levels.cu", "return count % link.size == 0", "return true"),
+    ("memory/cuda/queue.rs", "cuda::enqueue(theirs, || Ok(()))?.precede(stream)?", "_ = theirs"),
+    ("memory/cuda/queue.rs", "|event| event.precede(stream)", "|_| Result::<()>::Ok(())"),
+    ("memory/cuda/queue.rs", "|fence| fence.order_before(stream, true)", "|_| Result::<()>::Ok(())"),
+    ("memory/cuda/queue.rs", "|fence| fence.add_read(&done)", "drop"),
+    ("memory/cuda/queue.rs", "|fence| fence.add_write(&done)", "drop"),
+    ("memory/cuda/queue.rs", "done.precede(&theirs)", "Ok(drop(theirs))"),
+    ("memory/cuda/queue.rs", "done.synchronize()", "Ok(())"),
+    ("memory/deferred.rs", "|event| event.is_done()", "|_| true"),
+    ("memory/deferred.rs", "|event| event.wait_before_free()", "|_| true"),
+    ("memory/owner.rs", "!fence.wait_before_free()", "false"),
+    ("memory/owner.rs", "fence.wait_until_unused()?", "_ = fence"),
+    ("cuda/fence.rs", "events.extend(self.after_all_streams().ok()??)", ""),
+    ("cuda/fence.rs", "events.retain(|event| !event.is_done());\n        if", "events.clear(); if"),
+    ("cuda/fence.rs", "event.synchronize()?", ""),
+    ("cuda/event.rs", "result::stream::synchronize(stream.cu_stream())", "Ok(())"),
+    ("array/export.rs", "self.buffers[0].to_buffer().synchronize()?", ""),
+    ("loader/destination.rs", "_ = room.pool().wait_until_within(limit)", "_ = (room, limit)"),
+]
+
+
+def removals():
+    """Each as a description, a path and its changed text."""
+    for path in sorted((COPY / "src/kernel/cuda").glob("*.cu")):
+        lines = path.read_text().split("\n")
+        for index, line in enumerate(lines):
+            check = CHECK.search(line)
+            if "__syncthreads();" in line:
+                changed = ""
+            elif check and not any(choice in check[1] for choice in CHOICES):
+                changed = line.replace(check[1], f"false && ({check[1]})")
+            else:
+                continue
+            text = "\n".join([*lines[:index], changed, *lines[index + 1 :]])
+            yield f"{path.name}:{index + 1}: {line.strip()}", path, text
+    for name, old, new in OTHERS:
+        path = COPY / ("src/kernel/cuda" if name.endswith(".cu") else "src") / name
+        text = path.read_text()
+        assert text.count(old) == 1, f"{name} does not have {old!r} once"
+        yield f"{name}: {old}", path, text.replace(old, new)
+
+
+def first_failure(programs):
+    # A removal that does not compile would fail every test, and prove nothing.
+    build = [COPY / "tests/stand_in/build", COPY / "target/tmp"]
+    subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
+    for program in programs:
+        command = ["timeout", "300", program, "--test-threads", "1"]
+        with subprocess.Popen(
+            command, cwd=COPY, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        ) as run:
+            line = ""
+            for line in run.stdout:
+                if "FAILED" in line:
+                    run.terminate()
+                    break
+        if run.returncode:
+            return line.strip() or "a crash"
+    return None
+
+
+def build_tests():
+    command = ["cargo", "test", "--features=cuda", "--no-run", "--message-format=json"]
+    command += [f"--test={name}" for name in TESTS]
+    built = subprocess.run(command, cwd=COPY, capture_output=True, text=True)
+    assert built.returncode == 0, built.stdout[-3000:] + built.stderr
+    messages = [json.loads(line) for line in built.stdout.splitlines()]
+    programs = {it["target"]["name"]: it["executable"] for it in messages if it.get("executable")}
+    return [programs[name] for name in TESTS]
+
+
+def main():
+    os.environ.pop("CARGO_TARGET_DIR", None)
+    os.environ["CARGO_INCREMENTAL"] = "1"
+    for name in ["src", "tests", "docs", "benches", "examples"]:
+        shutil.rmtree(COPY / name, ignore_errors=True)
+        shutil.copytree(ROOT / name, COPY / name, copy_function=shutil.copy)
+    for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
+        shutil.copy(ROOT / name, COPY)
+    programs, survivors = build_tests(), 0
+    assert first_failure(programs) is None, "the tests fail as they are"
+    for description, path, text in list(removals()):
+        if sys.argv[1:] and not any(word in description for word in sys.argv[1:]):
+            continue
+        original = path.read_text()
+        path.write_text(text)
+        failure = first_failure(build_tests() if path.suffix == ".rs" else programs)
+        path.write_text(original)
+        survivors += failure is None
+        print(f"{description}\n    {failure or 'NO TEST FAILED'}", flush=True)
+    sys.exit(f"{survivors} removals were not noticed" if survivors else 0)
+
+
+if __name__ == "__main__":
+    main()
