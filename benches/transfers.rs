@@ -34,7 +34,9 @@ fn main() -> Result<()> {
     }
     let context = match cuda::context(0) {
         Ok(context) => context,
-        Err(error) if std::env::args().any(|argument| argument == "--required") => {
+        Err(error)
+            if std::env::args().any(|argument| ["--required", "--probe"].contains(&&*argument)) =>
+        {
             return Err(error.to_string().into());
         }
         Err(error) => {
@@ -43,6 +45,9 @@ fn main() -> Result<()> {
         }
     };
     println!("{}", context.name()?);
+    if std::env::args().any(|argument| argument == "--probe") {
+        return Ok(());
+    }
     let stream = context.new_stream()?;
     let pooled = |source| Options::new().allocator(Arc::new(Pool::with_source(2 * BYTES, source)));
     let (to_gpu, to_pinned) =

@@ -42,7 +42,7 @@ class Loader(_Dataset):
         batch_size: the rows in each batch but perhaps the last.
         shuffle: shuffle all of a table's rows, or others' within each window.
         seed: makes the shuffle repeatable. It still differs by epoch.
-        device: "cpu" or "cuda:N".
+        device: "cpu", "cuda:N", or "cuda" for the current GPU of the thread that makes the loader.
         columns: the columns to yield, or a dict from output names to a column's name or an
             `Output`. By default each column is its own tensor.
         drop_last: drop the last batch if it is short.

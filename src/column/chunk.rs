@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::excerpt;
 use super::level::Place;
 use super::storage::Storage;
-use crate::array::{Node, SharedNode};
+use crate::array::{Node, Region, SharedNode};
 use crate::device::Device;
 use crate::error::Result;
 use crate::tensor::Options;
@@ -54,7 +54,7 @@ impl Chunk {
     }
 
     fn arrive_from(&mut self, device: Device, options: &Options) -> Result<()> {
-        if !matches!(device, Device::Cuda(_)) || !self.storage.suits_kernels() {
+        if !matches!(device, Device::Cuda(_)) || !self.suits_kernels() {
             return self.fetch(false, options);
         }
         // This learns the lengths of binary data, which the C interface does not tell.
@@ -103,6 +103,12 @@ impl Chunk {
     #[inline]
     pub(super) fn is_away(&self) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.is_away)
+    }
+
+    pub(super) fn suits_kernels(&self) -> bool {
+        let is_elsewhere =
+            &mut |it: &Region| it.device() != Device::Cpu && !it.to_buffer().suits_kernels();
+        self.gpu.is_some() || (self.storage.suits_kernels() && !self.node.any_buffer(is_elsewhere))
     }
 
     /// The GPU whose kernels can read it where it is, or else the CPU.

@@ -43,7 +43,8 @@ impl Job<'_> {
     pub(crate) fn run_into_gpu(&self, out: &Tensor, options: &Options) -> Result<()> {
         let columns = for_kernels(self, out.device(), options);
         if self.rows.len() == 0
-            || device::write_matrix(&Job { columns: &columns, ..self.clone() }, out, options)?
+            || (out.buffer.suits_kernels()
+                && device::write_matrix(&Job { columns: &columns, ..self.clone() }, out, options)?)
         {
             return Ok(());
         }

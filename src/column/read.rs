@@ -44,6 +44,7 @@ impl Reader {
             indices.device() == self.chunks().device() && indices.device() != Device::Cpu;
         if is_beside
             && !indices.is_empty()
+            && indices.buffer.suits_kernels()
             && options.copy != CopyPolicy::Never
             && let Some(rows) = device::take(self, indices, options)?
         {

@@ -182,7 +182,7 @@ impl Reader {
     pub(super) fn suits_kernels(&self) -> bool {
         matches!(self.dtype().size(), 1 | 2 | 4 | 8 | 16)
             && self.chunks.model().suits_kernels()
-            && self.chunks.list().iter().all(|chunk| chunk.storage().suits_kernels())
+            && self.chunks.list().iter().all(Chunk::suits_kernels)
     }
 
     /// Whether it has offsets, keys or bitmaps that only a GPU can read.

@@ -61,6 +61,7 @@ impl Absent {
         fn precede(&Stream) -> Result<()>;
         fn ptr() -> *mut u8;
         fn may_be_in_use() -> bool;
+        fn suits_kernels() -> bool;
         fn synchronize() -> Result<()>;
         fn value() -> Option<&Arc<dyn Any + Send + Sync>>;
         fn wait(bool) -> Result<()>;
@@ -107,6 +108,10 @@ pub(crate) fn current_ordinal() -> Option<u32> {
 }
 
 pub(crate) fn on_device_of<R>(stream: &Stream, _: impl FnOnce() -> R) -> Result<R> {
+    match *stream {}
+}
+
+pub(crate) fn is_primary(stream: &Stream) -> bool {
     match *stream {}
 }
 

@@ -88,6 +88,11 @@ pub(crate) fn ordinal(stream: &Stream) -> u32 {
     stream.context().ordinal() as u32
 }
 
+/// Whether a stream belongs to its device's primary context.
+pub(crate) fn is_primary(stream: &Stream) -> bool {
+    stream.context().is_primary()
+}
+
 /// The device through which memory on `device` is allocated.
 pub(crate) fn ordinal_for(device: Device) -> Result<u32> {
     match device {

@@ -68,6 +68,11 @@ impl Fence {
         self.state().exported = true;
     }
 
+    /// Whether our kernels can reach the memory, since they run in its device's primary context.
+    pub(crate) fn suits_kernels(&self) -> bool {
+        self.0.context.as_ref().is_none_or(|context| context.is_primary())
+    }
+
     pub(crate) fn is_exported(&self) -> bool {
         self.state().exported
     }

@@ -23,8 +23,8 @@ pub use self::context::{context, stream_handle};
 #[cfg(feature = "python")]
 pub(crate) use self::context::{current_ordinal, foreign_stream, on_device_of};
 pub(crate) use self::context::{
-    default_stream, enter, legacy_stream, ordinal, ordinal_for, prefetch_stream, stream_for,
-    synchronize, synchronize_all_users,
+    default_stream, enter, is_primary, legacy_stream, ordinal, ordinal_for, prefetch_stream,
+    stream_for, synchronize, synchronize_all_users,
 };
 pub use self::driver::device_count;
 pub(crate) use self::driver::{can_follow_contexts, ignore_other_threads_captures};

@@ -256,6 +256,11 @@ impl DeviceBuffer {
             .then(|| Self { len, ..self.clone() })
     }
 
+    /// False for a slice of a CUDA context in which our kernels do not run.
+    pub(crate) fn suits_kernels(&self) -> bool {
+        self.fence().is_none_or(Fence::suits_kernels)
+    }
+
     pub(crate) fn shares_owner(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.owner, &other.owner)
     }

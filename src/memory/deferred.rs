@@ -87,10 +87,12 @@ pub(super) fn push(backing: Backing, group: Group, bytes: usize, events: Vec<Arc
             bytes,
         });
     });
-    wait_until_within(
-        None,
-        Limit { bytes: MOST.bytes.max(RESERVED.load(Ordering::Relaxed)), ..MOST },
-    );
+    keep_within_bound();
+}
+
+pub(super) fn keep_within_bound() {
+    let bytes = MOST.bytes.max(RESERVED.load(Ordering::Relaxed));
+    wait_until_within(None, Limit { bytes, ..MOST });
 }
 
 /// Releases the blocks that have finished, without waiting.

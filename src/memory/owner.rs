@@ -230,13 +230,10 @@ impl Owner {
         }
     }
 
-    /// Whether dropping this handle would wait for a device.
+    /// Whether dropping this handle might wait for a device.
     #[inline]
-    fn stalls_a_drop(self: &Arc<Self>) -> bool {
-        let is_deferrable = matches!(self.backing, Backing::Deferrable(..));
-        self.fence
-            .as_ref()
-            .is_some_and(|fence| !is_deferrable && self.is_unique() && fence.may_be_in_use())
+    fn may_stall_a_drop(self: &Arc<Self>) -> bool {
+        self.fence.as_ref().is_some_and(|fence| self.is_unique() && fence.may_be_in_use())
     }
 }
 
@@ -265,7 +262,7 @@ impl Drop for Owner {
 /// The hold on an owner of something through which foreign code might write.
 pub(crate) struct Lease(Arc<Owner>);
 
-/// Drops the lease of a DLPack export where that has to wait for a device. CuPy calls deleters with
+/// Drops the lease of a DLPack export where that might wait for a device. CuPy calls deleters with
 /// Python's lock held, so `python` sets this to let go of it.
 pub(crate) static AROUND_WAITING_DELETER: OnceLock<fn(Lease)> = OnceLock::new();
 
@@ -304,7 +301,8 @@ unsafe impl OpaqueContext for Lease {
     unsafe fn drop_raw(raw: *mut c_void) {
         // SAFETY: dlpark passes the result of `into_raw`, once.
         let lease = Self(unsafe { Arc::from_raw(raw.cast::<Owner>()) });
-        if let Some(drop_around) = AROUND_WAITING_DELETER.get().filter(|_| lease.0.stalls_a_drop())
+        if let Some(drop_around) =
+            AROUND_WAITING_DELETER.get().filter(|_| lease.0.may_stall_a_drop())
         {
             _ = crate::unwind::catch(|| drop_around(lease));
         }

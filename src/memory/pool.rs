@@ -5,11 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use super::backing::Group;
+use super::backing::{Backing, Group};
 use super::deferred::{self, Limit};
 use super::fork::Lock;
 use super::{AlignedAllocator, Allocator, Block, Request};
-use crate::device::Device;
 use crate::error::{Error, Result};
 
 /// Keeps released blocks for the next request of a similar size, which saves the page faults of
@@ -142,6 +141,8 @@ impl Allocator for Pool {
             (size, state.take(size, request))
         });
         let block = idle.map_or_else(|| self.fresh(size, request), Ok)?;
+        // Another source's block may have a callback of the user's, which has to run before a drop returns.
+        let defers = self.is_internal || matches!(block.backing, Backing::Deferrable(..));
         // Weak, so that dropping the pool frees its idle blocks while others are still in use.
         let state = Arc::downgrade(&self.state);
         let block = block.always_released_to(move |block| {
@@ -149,9 +150,7 @@ impl Allocator for Pool {
                 drop(state.with(|state| state.put(block)));
             }
         });
-        let is_cudas =
-            matches!(block.device(), Device::Cuda(_) | Device::CudaPinned | Device::CudaManaged);
-        if !(is_cudas && (self.is_internal || crate::cuda::can_follow_contexts())) {
+        if !defers {
             return Ok(block);
         }
         self.defers.store(true, Ordering::Relaxed);
@@ -188,7 +187,11 @@ impl Room {
 impl Drop for Room {
     fn drop(&mut self) {
         let bytes = *self.bytes.get_mut();
+        if bytes == 0 {
+            return;
+        }
         deferred::RESERVED.fetch_sub(bytes, Ordering::Relaxed);
+        deferred::keep_within_bound();
         drop(self.pool.state.with(|state| {
             state.reserved -= bytes;
             state.evict(state.cap())

@@ -115,9 +115,17 @@ pub(super) fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<(Tensor, bool
         let handle @ 1.. = stream.extract()? else {
             return Err(invalid("the stream 0, where the default one is 1"));
         };
-        // SAFETY: by the protocol it is a live stream of the memory's device, or one of the two default ones.
-        fence
-            .order_after(&*unsafe { cuda::foreign_stream(cuda::ordinal_for(device)?, handle) }?)?;
+        match device {
+            Device::Cuda(ordinal) => {
+                // SAFETY: by the protocol it is a live stream of that device, or one of the two default ones.
+                fence.order_after(&*unsafe { cuda::foreign_stream(ordinal, handle) }?)?
+            }
+            // Nothing says which device the stream belongs to.
+            _ => {
+                cuda::stream_for(device)?;
+                object.py().detach(|| fence.order_after_all_streams())?;
+            }
+        }
     }
     Ok(Some((Tensor::new(buffer, dtype, layout)?, !is_read_only.is_truthy()?)))
 }

@@ -27,7 +27,7 @@ impl Tensor {
         options: &Options,
     ) -> Result<Option<DeviceBuffer>> {
         let on_host = self.cast_to(dtype)?;
-        let Some(mut launch) = Launch::new(self.device(), options.stream.as_ref())? else {
+        let Some(mut launch) = Launch::over(&[&self.buffer], options.stream.as_ref())? else {
             return Ok(None);
         };
         let (buffer, target) = launch.fill(self.allocate(self.device(), dtype, options)?);
@@ -46,7 +46,7 @@ impl Tensor {
 
     /// Whether a tensor of bytes holds only 0 and 1.
     pub(crate) fn is_boolean(&self, options: &Options) -> Result<bool> {
-        if let Some(launch) = Launch::new(self.device(), options.stream.as_ref())? {
+        if let Some(launch) = Launch::over(&[&self.buffer], options.stream.as_ref())? {
             return Ok(self
                 .copy(launch, Cast::new(DType::U8, DType::Bool), 0)?
                 .read()?
@@ -108,7 +108,7 @@ impl Tensor {
 
     /// One bit for each element of a `bool` tensor, in row-major order.
     pub(crate) fn pack_on_gpu(&self, options: &Options) -> Result<Option<DeviceBuffer>> {
-        let Some(mut launch) = Launch::new(self.device(), options.stream.as_ref())? else {
+        let Some(mut launch) = Launch::over(&[&self.buffer], options.stream.as_ref())? else {
             return Ok(None);
         };
         let request = Request::bytes(self.len().div_ceil(8), self.device())?;
@@ -163,9 +163,10 @@ impl Tensor {
     pub(crate) fn unpad_on_gpu(&self, mask: &Self, options: &Options) -> Result<Option<[Self; 2]>> {
         assert!(self.is_contiguous() && mask.is_contiguous() && mask.dtype.size() == 1);
         assert!(self.shape().get(..2) == Some(mask.shape()) && !mask.is_empty());
-        let (device, stream) = (self.device(), options.stream.as_ref());
+        let device = self.device();
+        let launch = || Launch::over(&[&self.buffer, &mask.buffer], options.stream.as_ref());
         let (Some(counting), Some(mut copying), Device::Cuda(ordinal)) =
-            (Launch::new(device, stream)?, Launch::new(device, stream)?, device)
+            (launch()?, launch()?, device)
         else {
             return Ok(None);
         };
@@ -228,7 +229,7 @@ impl Tensor {
 pub(crate) fn count_bits(bitmap: DeviceBuffer, bits: Range<usize>) -> Result<usize> {
     let bitmap = bitmap.slice(bits.start / 8..bits.end.div_ceil(8))?;
     let (offset, count) = (bits.start % 8, bits.len());
-    let Some(launch) = Launch::new(bitmap.device(), None)? else {
+    let Some(launch) = Launch::over(&[&bitmap], None)? else {
         let bitmap = fetch(bitmap, &Options::new())?;
         return Ok(UnalignedBitChunk::new(bitmap.as_slice()?, offset, count).count_ones());
     };

@@ -22,7 +22,8 @@ const FEW: u64 = 700;
 /// An array on the GPU, which is still being uploaded and is sliced there.
 fn upload(driver: &Driver, field: &Field, array: &ArrayRef, skip: usize) -> DeviceArray {
     let on_host = DeviceArray::from_arrow(field.clone(), array.clone()).unwrap();
-    let there = on_host.to_device_with(GPU, &Options::new().stream(driver.busy_stream())).unwrap();
+    let there =
+        on_host.to_device_with(GPU, &Options::new().stream(driver.stream_behind(2))).unwrap();
     if skip == 0 { through_c(there) } else { through_c(there).slice(skip..).unwrap() }
 }
 

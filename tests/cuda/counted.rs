@@ -225,3 +225,30 @@ fn managed_memory_is_refused_where_the_host_could_fault_on_it() {
     set(c"attribute", 1);
     crate::assert_error!(outcome, Error::CudaUnavailable { reason, .. } if reason.contains("pinned"));
 }
+
+/// The kernels are loaded in the primary context, from which another's memory is out of reach.
+#[test]
+fn a_slice_or_stream_of_another_context_goes_by_way_of_the_host() {
+    let _driver = driver();
+    // SAFETY: the stand-in's contexts are never destroyed. This one is the first GPU's own, though cudarc
+    // does not take it for the primary one.
+    let context = unsafe {
+        cudarc::driver::CudaContext::from_raw_context(0, 0, std::ptr::without_provenance_mut(1))
+    };
+    let stream = context.unwrap().default_stream();
+    let theirs = Tensor::try_from(stream.clone_htod(&[1, 2]).unwrap()).unwrap();
+    let ours = Tensor::from(vec![1, 2]).to_device(GPU).unwrap();
+    let (launches, ()) = during(c"cuLaunchKernel", || {
+        for (tensor, options) in [(theirs, Options::new()), (ours, Options::new().stream(stream))] {
+            assert_eq!(
+                download(&tensor.slice(0, .., -1).unwrap().contiguous_with(&options).unwrap()),
+                [2, 1]
+            );
+            let column = Column::from_device_arrays(&[tensor
+                .into_device_array("x", &ArrowOptions::new())
+                .unwrap()]);
+            assert_eq!(download(&column.unwrap().take(&[1, 0], &options).unwrap()), [2, 1]);
+        }
+    });
+    assert_eq!(launches, 0);
+}

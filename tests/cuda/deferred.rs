@@ -170,3 +170,17 @@ fn prefetching_goes_on_while_a_graph_is_captured() {
     set(c"capturing", 0);
     assert_eq!((allocations, batches.unwrap().len()), (10, 10));
 }
+
+#[test]
+fn a_pool_over_a_users_allocator_waits_too() {
+    #[derive(Debug)]
+    struct Hooked;
+    impl Allocator for Hooked {
+        fn allocate(&self, request: &Request) -> Result<Block, Error> {
+            Ok(CudaAllocator::device(0).allocate(request)?.on_release(drop))
+        }
+    }
+    let (_driver, pool) = (driver(), Arc::new(Pool::with_source(1 << 20, Arc::new(Hooked))));
+    drop(Tensor::zeros_in(&[4], DType::U8, GPU, pool.clone()).unwrap());
+    assert_eq!((count(c"queued"), pool.stats().idle_bytes), (0, 64));
+}

@@ -59,10 +59,15 @@ fn driver() -> Driver {
 impl Driver {
     /// A stream whose next work will not run for a while. The stand-in's never runs by itself.
     fn busy_stream(&self) -> Arc<CudaStream> {
+        self.stream_behind(100)
+    }
+
+    /// The same, behind the clearing of this many GiB.
+    fn stream_behind(&self, gibibytes: usize) -> Arc<CudaStream> {
         let stream = self.context.new_stream().unwrap();
         if let Some(ballast) = &self.ballast {
             let address = ballast.device_ptr(ballast.stream()).0;
-            for _ in 0..100 {
+            for _ in 0..gibibytes {
                 // SAFETY: the ballast outlives the work, and nothing reads it.
                 unsafe { result::memset_d8_async(address, 0, ballast.len(), stream.cu_stream()) }
                     .unwrap();

@@ -1,29 +1,52 @@
-"""CUDA tensors to and from PyTorch, CuPy and JAX, with work pending on non-default streams."""
+"""CUDA tensors to and from one framework, with work pending on non-default streams.
 
+python3 frameworks.py torch | cupy | jax | numba
+"""
+
+import importlib
 import os
+import sys
+import time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import arrow_device as ad
-import cupy
-import jax
 import numpy as np
-import torch
 
-# Large enough that an upload is still running when its consumer starts.
 SIZE = 64 << 20
-PINNED = ad.to_device(np.arange(SIZE, dtype="int32"), "cuda_pinned")
-EXPECTED = np.asarray(PINNED)
+EXPECTED = np.arange(SIZE, dtype="int32")
+# No other library may see this memory, or each upload from it would end before it returned.
+PINNED = ad.to_device(EXPECTED, "cuda_pinned")
+BUSY = []
+
+
+def pending_upload():
+    """An upload that is still queued behind others, into a block that holds other values."""
+    BUSY.clear()
+    ad.release_memory()
+    stale = ad.to_device(np.full(SIZE, -1, "int32"), "cuda:0")
+    ad.to_device(stale[:1], "cpu")
+    start = time.perf_counter()
+    earlier = [ad.to_device(PINNED, "cuda:0")]
+    ad.to_device(earlier[0][:1], "cpu")
+    duration = time.perf_counter() - start
+    earlier += [ad.to_device(PINNED, "cuda:0") for _ in range(8)]
+    BUSY[:] = earlier
+    del stale
+    start = time.perf_counter()
+    upload = ad.to_device(PINNED, "cuda:0")
+    assert time.perf_counter() - start < duration / 2, "the upload was waited for"
+    return upload
 
 
 def check(name, tensor, expected):
-    np.testing.assert_array_equal(np.asarray(ad.to_device(tensor, "cpu")), expected)
+    assert np.array_equal(ad.to_device(tensor, "cpu"), expected), name
     print(f"ok: {name}")
 
 
 def exchange(name, take, pointer):
     """`take` imports a tensor. Each addition is queued behind the one before."""
-    ours = ad.to_device(PINNED, "cuda:0")
+    ours = pending_upload()
     theirs = take(ours)
     result = theirs + 1
     for _ in range(199):
@@ -34,43 +57,95 @@ def exchange(name, take, pointer):
 
     column = ad.to_arrow(result.reshape(-1, 8))
     check(f"{name} through a device column", ad.to_tensor(column), EXPECTED.reshape(-1, 8) + 200)
+    rows = take(ad.take(column, take(ad.to_device(np.array([5, 1]), "cuda:0"))))
+    check(f"{name} before and after a kernel", rows + 0, EXPECTED.reshape(-1, 8)[[5, 1]] + 200)
 
-    # The last holder goes while the framework's stream still has to read.
-    late = take(ad.to_device(PINNED, "cuda:0")) + result
+    # The last holder goes while the framework's stream still has to read, and its pool is used.
+    late = take(pending_upload()) + result
+    ad.to_device(np.zeros(SIZE, "int32"), "cuda:0")
     check(f"{name} after its input is dropped", late, 2 * EXPECTED + 200)
 
 
-with torch.cuda.stream(torch.cuda.Stream()):
-    exchange("PyTorch", torch.from_dlpack, torch.Tensor.data_ptr)
-    strided = torch.arange(24, device="cuda").reshape(4, 6)
-    for view in [strided.T, strided[:, 1:4]]:
-        check("PyTorch's strided tensor", ad.from_dlpack(view).contiguous(), view.cpu().numpy())
-    freed = torch.ones(SIZE, dtype=torch.int32, device="cuda")
+def with_torch(torch):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        exchange("PyTorch", torch.from_dlpack, torch.Tensor.data_ptr)
+        strided = torch.arange(24, device="cuda").reshape(4, 6)
+        for view in [strided.T, strided[:, 1:4]]:
+            check("a strided tensor", ad.from_dlpack(view).contiguous(), view.cpu().numpy())
+        torch.cuda._sleep(10**9)
+        check("a bare capsule", torch.to_dlpack(strided + 1), np.arange(1, 25).reshape(4, 6))
+
+        freed = torch.ones(SIZE, dtype=torch.int32, device="cuda")
+        torch.cuda._sleep(10**9)
+        doubled = freed * 2
+        del freed  # PyTorch hands its block out again while the product is still queued
+        with ad.use_allocator(torch):
+            before = torch.cuda.memory_allocated()
+            uploaded = ad.to_device(PINNED, "cuda:0")
+            assert torch.cuda.memory_allocated() - before >= 4 * SIZE
+        check("PyTorch's allocator", uploaded, EXPECTED)
+        check("the last user of its block", doubled, np.full(SIZE, 2))
+
+        table = ad.from_matrix(EXPECTED[:100_000].reshape(-1, 1), ["id"])
+        options = {"batch_size": 999, "shuffle": True, "convert": torch.from_dlpack}
+        ids = torch.cat([batch["id"] + 0 for batch in ad.Loader(table, device="cuda", **options)])
+        check("the loader", ids.sort().values, EXPECTED[:100_000])
+
+    changed = ad.to_device(PINNED, "cuda:0")
+    alias = torch.from_dlpack(changed)
     torch.cuda._sleep(10**9)
-    doubled = freed * 2
-    del freed  # PyTorch hands its block out again while the product is still queued
-    with ad.use_allocator(torch):
-        before = torch.cuda.memory_allocated()
-        uploaded = ad.to_device(PINNED, "cuda:0")
-        assert torch.cuda.memory_allocated() - before >= 4 * SIZE
-    check("PyTorch's allocator", uploaded, EXPECTED)
-    check("the last user of its block", doubled, 2)
+    alias += 1
+    check("a write that is queued on the default stream", changed, EXPECTED + 1)
 
-    table = ad.from_matrix(EXPECTED[:100_000].reshape(-1, 1), ["id"])
-    loader = ad.Loader(
-        table, batch_size=999, shuffle=True, device="cuda:0", convert=torch.from_dlpack
-    )
-    ids = torch.cat([batch["id"] + 0 for batch in loader])
-    check("the loader", ids.sort().values, EXPECTED[:100_000])
+    # Before CUDA 12.5 the drop waits, so this fails there.
+    dropped = torch.from_dlpack(ad.to_device(EXPECTED[:9], "cuda:0"))
+    torch.cuda._sleep(10**9)
+    del dropped
+    assert not torch.cuda.current_stream().query()
+    print("ok: a drop leaves the GPU busy")
 
-changed = ad.to_device(PINNED, "cuda:0")
-alias = torch.from_dlpack(changed)
-torch.cuda._sleep(10**9)
-alias += 1
-check("a write that is queued on the default stream", changed, EXPECTED + 1)
+    batches = iter(ad.Loader(table, device="cuda", prefetch=90, **options))
+    first, graph = next(batches)["id"], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = first * 2
+        time.sleep(0.1)
+    graph.replay()
+    check("a graph that is captured beside the loader", doubled, 2 * first.cpu().numpy())
 
-with cupy.cuda.Stream(non_blocking=True):
-    exchange("CuPy", cupy.from_dlpack, lambda array: array.data.ptr)
+    if torch.cuda.device_count() > 1:
+        check("a tensor that is not on the current device", strided.to(1), strided.cpu().numpy())
+        with torch.cuda.device(1):
+            assert ad.to_device(EXPECTED[:1], "cuda").device == "cuda:1"
 
-# JAX always works on streams of its own.
-exchange("JAX", jax.dlpack.from_dlpack, lambda array: array.unsafe_buffer_pointer())
+
+def with_cupy(cupy):
+    with cupy.cuda.Stream(non_blocking=True):
+        exchange("CuPy", cupy.from_dlpack, lambda array: array.data.ptr)
+        exchange("CuPy's asarray", cupy.asarray, lambda array: array.data.ptr)
+
+
+def with_jax(jax):
+    # JAX always works on streams of its own.
+    exchange("JAX", jax.dlpack.from_dlpack, lambda array: array.unsafe_buffer_pointer())
+
+
+def with_numba(numba):
+    cuda = importlib.import_module("numba.cuda")
+    stream, ours = cuda.stream(), pending_upload()
+    theirs = cuda.as_cuda_array(ours)
+    assert theirs.__cuda_array_interface__["data"][0] == ours.data_ptr()
+    check("Numba as a consumer", theirs.copy_to_host(), EXPECTED)
+
+    source = cuda.pinned_array(SIZE, "int32")
+    source[:] = EXPECTED + 1
+    pending = cuda.device_array(SIZE, "int32", stream=stream)
+    pending.copy_to_device(source, stream=stream)
+    check("Numba as a producer", ad.from_dlpack(pending), EXPECTED + 1)
+
+
+try:
+    framework = importlib.import_module(sys.argv[1])
+except ModuleNotFoundError as error:
+    print(f"skipped: {error}")
+    sys.exit(77)
+globals()[f"with_{sys.argv[1]}"](framework)

@@ -191,67 +191,6 @@ def test_importing_loads_no_driver_and_no_framework(python):
     assert python(code) == "set() False"
 
 
-def test_cuda_on_the_stand_in(python, stand_in):
-    code = """
-        import arrow_device as ad, gc, numpy as np, pickle, pyarrow as pa, pytest
-        from numpy.testing import assert_array_equal as same
-        count = lambda what: driver.stand_in(what, 0)
-        host = lambda data: ad.to_device(data, "cpu")
-
-        class Foreign:
-            def __init__(self, inner, *names):
-                vars(self).update({name: getattr(inner, name) for name in names})
-
-        def check():
-            matrix = np.arange(6).reshape(2, 3)
-            tensor = ad.to_device(matrix.T, "cuda:1")
-            assert (tensor.device, tensor.__dlpack_device__()) == ("cuda:1", (2, 1))
-            assert repr(tensor) == "Tensor(shape=(3, 2), dtype=int64, device=cuda:1)"
-            for stream, waits in [(-1, 0), (None, 1), (1, 1), (2, 1)]:
-                before = count(b"cuStreamWaitEvent")
-                tensor.__dlpack__(stream=stream, max_version=(1, 0))
-                assert count(b"cuStreamWaitEvent") - before == waits
-            pytest.raises(ValueError, tensor.__dlpack__, stream=0)
-            pytest.raises(TypeError, np.asarray, tensor)
-            pytest.raises(TypeError, pickle.dumps, tensor)
-            same(np.from_dlpack(tensor, device="cpu"), matrix.T)
-            capsule, before = tensor.__dlpack__(), count(b"cuEventRecord")
-            ad.from_dlpack(capsule)  # ready only for the default stream, which has to be followed
-            assert count(b"cuEventRecord") - before == 1
-            again = ad.from_dlpack(Foreign(tensor, "__dlpack__", "__dlpack_device__"))
-            column = ad.to_tensor(ad.to_arrow(tensor))
-            assert again.data_ptr() == tensor.data_ptr() == column.data_ptr()
-
-            table = pa.table({"s": ["a", None], "x": pa.array(ad.to_arrow(matrix)), "l": [[1], []]})
-            batch = ad.to_device(table, "cuda:0")
-            pytest.raises(BufferError, batch.__arrow_c_array__)
-            pytest.raises(BufferError, batch.__arrow_c_stream__)
-            for name in ["__arrow_c_device_array__", "__arrow_c_device_stream__"]:
-                assert pa.table(host(Foreign(batch, name))) == table
-            loader = ad.Loader(table, batch_size=2, columns=["x"], device="cuda:0", prefetch=0)
-            for result, expected in [
-                (ad.to_tensor(batch["x"], copy=False), matrix),
-                (ad.to_matrix(batch, columns=["x"], order="F"), matrix),
-                (ad.take(batch["x"], [1]), matrix[1:]),
-                (ad.pad(batch["l"])[0], [[1], [0]]),
-                (next(iter(loader))["x"], matrix),
-            ]:
-                assert result.device == "cuda:0"
-                same(host(result), expected)
-
-            pinned = ad.to_device(tensor, "cuda_pinned")
-            assert pinned.__dlpack_device__() == (1, 0)
-            same(pinned, matrix.T)
-            assert pa.table(ad.to_device(batch, "cuda_pinned")) == table
-
-        check()
-        gc.collect()
-        ad.release_memory()
-        print([count(what) for what in (b"violations", b"allocations", b"events")])
-    """
-    assert python(stand_in, code) == "[0, 0, 0]"
-
-
 @pytest.mark.parametrize("type", ["int64()", "string()", "list_(pa.int8())"])
 def test_an_empty_array_needs_no_bytes_at_any_offset(python, type):
     code = f"""
@@ -263,3 +202,12 @@ def test_an_empty_array_needs_no_bytes_at_any_offset(python, type):
         print(pa.array(pickle.loads(pickle.dumps(ad.to_device(array, "cpu")))).to_pylist())
     """
     assert python(code) == "[]"
+
+
+def test_a_requested_schema_with_other_columns_is_refused():
+    batch = ad.from_matrix(np.ones((2, 2), "int32"), ["a", "b"])
+    wider = pa.schema([("a", pa.int64()), ("b", pa.int64())])
+    assert pa.record_batch(batch, schema=wider).schema == wider
+    for name in ["array", "device_array", "stream", "device_stream"]:
+        with pytest.raises(ValueError, match="has 2 fields, and the requested schema has 1"):
+            getattr(batch, f"__arrow_c_{name}__")(wider.remove(0).__arrow_c_schema__())

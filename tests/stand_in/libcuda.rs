@@ -64,6 +64,8 @@ struct Driver {
     /// While a test makes calls of its own, none fails or counts towards that.
     is_paused: bool,
     cannot_wait: bool,
+    /// Asked during each wait whether the caller holds a lock, which is a violation.
+    holds_lock: Option<extern "C" fn() -> i32>,
     /// Whether some thread is capturing a graph, in the global mode.
     is_capturing: bool,
     /// A bit for each device that has been opened.
@@ -110,6 +112,10 @@ impl Driver {
         }
         if fail {
             return if name.contains("Alloc") { OUT_OF_MEMORY } else { UNKNOWN };
+        }
+        if name.ends_with("Synchronize") && self.holds_lock.is_some_and(|holds| holds() != 0) {
+            eprintln!("stand-in driver: {name} was called with the lock held");
+            self.gpus.violations += 1;
         }
         let breaks_capture = self.is_capturing
             && CAPTURE_MODE.get() != RELAXED
@@ -187,6 +193,7 @@ driver! { d, g;
     cuDevicePrimaryCtxRetain(out: *mut usize, device: i32) { (*out, d.active) = (device as usize + 1, d.active | 1 << device) }
     cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, out: *mut i32) { *out = d.active >> device & 1 }
     cuDevicePrimaryCtxRelease_v2(device: i32) {}
+    cuCtxDestroy_v2(context: usize) {}
     cuCtxGetCurrent(out: *mut usize) { *out = CURRENT.get() }
     cuCtxSetCurrent(context: usize) { CURRENT.set(context) }
     cuCtxGetDevice(out: *mut i32) { *out = context()? as i32 - 1 }
@@ -312,6 +319,12 @@ pub unsafe extern "C" fn stand_in(command: *const c_void, value: i64) -> u64 {
         "capacity" => replace(&mut d.gpus.capacity, value as usize) as u64,
         "attribute" => replace(&mut d.attribute, value as i32) as u64,
         "cannot wait" => replace(&mut d.cannot_wait, value != 0).into(),
+        "lock" => replace(
+            &mut d.holds_lock,
+            std::mem::transmute::<i64, Option<extern "C" fn() -> i32>>(value),
+        )
+        .is_some()
+        .into(),
         "pause" => replace(&mut d.is_paused, value != 0).into(),
         "capturing" => replace(&mut d.is_capturing, value != 0).into(),
         // Fails the call after this many, or none if negative. Tells whether one was still due.

@@ -16,7 +16,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 COPY = ROOT / "target/mutants/tree"
-TESTS = ["cuda_process", "cuda_old_driver", "cuda"]
+TESTS = ["cuda", "cuda_process", "cuda_old_driver"]
+# Trying these first saves time.
+LIKELIEST = {
+    "columns.cu": ["columns::other columns::tensors malformed::o"],
+    "flags.cu": ["kernels::an_ kernels::any_mask malformed::a"],
+    "levels.cu": ["malformed::"],
+    "numbers.cu": ["kernels::every"],
+    "runs.cu": ["kernels::any_strides"],
+    "tensors.cu": ["kernels::a_ kernels::any_strides"],
+}
 
 # A check is a line that leaves early on a comparison, unless it is one of these, which only choose.
 CHECK = re.compile(r"if \((.*(?:[<>!]=?|==).*?)\) (?:return|break)\b")
@@ -33,7 +42,7 @@ CHOICES = [
 # The other checks, and the waits: a file, its text, and what takes its place.
 OTHERS = [
     ("flags.cu", " && first + k < job.count", ""),
-    ("flags.cu", "least(start + next, job.kept)", "start + next"),
+    ("flags.cu", "least(start + next, end)", "start + next"),
     ("flags.cu", "least(first + each, job.spans)", "first + each"),
     ("tensors.cu", "least(LINES, across.extent - left)", "LINES"),
     ("tensors.cu", "least(height, along.extent - top)", "height"),
@@ -46,7 +55,11 @@ OTHERS = [
     ("levels.cu", "return count % link.size == 0", "return true"),
     ("memory/cuda/queue.rs", "cuda::enqueue(theirs, || Ok(()))?.precede(stream)?", "_ = theirs"),
     ("memory/cuda/queue.rs", "|event| event.precede(stream)", "|_| Result::<()>::Ok(())"),
-    ("memory/cuda/queue.rs", "|fence| fence.order_before(stream, true)", "|_| Result::<()>::Ok(())"),
+    (
+        "memory/cuda/queue.rs",
+        "|fence| fence.order_before(stream, true)",
+        "|_| Result::<()>::Ok(())",
+    ),
     ("memory/cuda/queue.rs", "|fence| fence.add_read(&done)", "drop"),
     ("memory/cuda/queue.rs", "|fence| fence.add_write(&done)", "drop"),
     ("memory/cuda/queue.rs", "done.precede(&theirs)", "Ok(drop(theirs))"),
@@ -85,12 +98,13 @@ def removals():
         yield f"{name}: {old}", path, text.replace(old, new)
 
 
-def first_failure(programs):
+def first_failure(programs, path=Path()):
     # A removal that does not compile would fail every test, and prove nothing.
     build = [COPY / "tests/stand_in/build", COPY / "target/tmp"]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
-    for program in programs:
-        command = ["timeout", "300", program, "--test-threads", "1"]
+    likeliest = [[programs[0], *it.split()] for it in LIKELIEST.get(path.name, ["ordering::"])]
+    for arguments in likeliest + [[program] for program in programs]:
+        command = ["timeout", "150", *arguments, "--test-threads", "1"]
         with subprocess.Popen(
             command, cwd=COPY, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
         ) as run:
@@ -129,7 +143,7 @@ def main():
             continue
         original = path.read_text()
         path.write_text(text)
-        failure = first_failure(build_tests() if path.suffix == ".rs" else programs)
+        failure = first_failure(build_tests() if path.suffix == ".rs" else programs, path)
         path.write_text(original)
         survivors += failure is None
         print(f"{description}\n    {failure or 'NO TEST FAILED'}", flush=True)

@@ -63,8 +63,8 @@ pub(in crate::column) fn run(job: &Job<'_>, options: &Options) -> Result<Option<
                 )
             }?
         }
-        // SAFETY: the launch fills this buffer, which is the job's tensor.
         (_, Selection::Range(rows)) => {
+            // SAFETY: the launch fills this buffer, which is the job's tensor.
             unsafe { ragged::write(launch, job, rows.clone(), target, options) }?
         }
         (_, Selection::Picks(_)) => Verdict::NoKernels,

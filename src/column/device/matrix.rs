@@ -16,6 +16,9 @@ use crate::tensor::Options;
 /// A column of this many elements in a row is read row by row. Narrower ones go through tiles.
 const WIDE: usize = 32;
 
+/// Each line takes 24 bytes of the table, so the host makes a matrix that would need more.
+const MOST_LINES: usize = 1 << 22;
+
 /// # Safety
 /// The launch has a report, and writes a matrix of these `rows` and of all columns' elements, which are
 /// all of one type. Its first element is at `target`, and its strides are `pitch` and `step` bytes.
@@ -49,6 +52,8 @@ pub(super) unsafe fn write(
             }
             can_fail |= gathering.can_fail;
             wide.push(gathering);
+        } else if lines.len() + width > MOST_LINES {
+            return Ok(Verdict::NoKernels);
         } else {
             let mut described = reading.describe(&mut launch, chunks, options)?;
             (described.column.key, can_fail) = (key as u64, can_fail || described.can_fail);

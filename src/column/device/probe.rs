@@ -1,11 +1,11 @@
 //! Finding the first row of a chunk that tells a length, without fetching the rows before it.
 
 use super::describe::{Reading, Yield};
-use super::rows::{Chosen, Gathering, Goal, MOST_CHECKS, most_items};
+use super::rows::{Chosen, Gathering, Goal, Workload};
 use crate::column::chunk::Chunk;
 use crate::error::Result;
-use crate::kernel::cuda::JOIN_ROWS;
 use crate::kernel::cuda::arguments::{Nulls, Ragged, Rows};
+use crate::kernel::cuda::{JOIN_ROWS, team_shift};
 use crate::memory::cuda::Launch;
 use crate::tensor::Options;
 
@@ -43,15 +43,24 @@ pub(in crate::column) fn first_telling_row(
         unsafe { gathering.run(launch) }?
     } else {
         let described = reading.describe(&mut launch, chunks, options)?;
-        if most_items(chunk) * described.cells as u128 > MOST_CHECKS {
+        let workload = Workload::new(chunks, described.cells);
+        if workload.is_too_long {
             return Ok(Probed::NoKernels);
         }
-        let rows =
-            Rows { count: chunk.len() as u64, column: described.column, ..Default::default() };
+        let rows = Rows {
+            team_shift: team_shift(workload.per_row, 64),
+            count: chunk.len() as u64,
+            column: described.column,
+            ..Default::default()
+        };
         // SAFETY: these are the described column's own rows, and without offsets the kernel only reports.
         let report = launch.run(|queue| unsafe {
             let rows = Rows { table: queue.table, report: queue.table, ..rows };
-            queue.push(JOIN_ROWS, chunk.len() as u128, &Ragged { rows, ..Default::default() })
+            queue.push(
+                JOIN_ROWS,
+                u128::from(rows.count) << rows.team_shift,
+                &Ragged { rows, ..Default::default() },
+            )
         })?;
         report.read()?.0
     };

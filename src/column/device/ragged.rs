@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::describe::{Reading, Yield};
-use super::rows::{MOST_CHECKS, most_items};
+use super::rows::Workload;
 use super::setup::{self, Verdict, reading};
 use crate::column::job::{Content, Form, Job};
 use crate::column::padding::{PadOptions, Side};
@@ -58,9 +58,8 @@ pub(super) unsafe fn write(
         reading.nulls[1] = Nulls::Faulty;
     }
     let described = reading.describe(&mut launch, chunks, options)?;
-    let checks =
-        || chunks.iter().map(most_items).sum::<u128>().saturating_mul(described.cells as u128);
-    if reading.width() == 0 && checks() > MOST_CHECKS {
+    let workload = Workload::new(chunks, described.cells);
+    if reading.width() == 0 && workload.is_too_long {
         return Ok(Verdict::NoKernels);
     }
     let (elements, width) =
@@ -91,11 +90,22 @@ pub(super) unsafe fn write(
     };
     assert_eq!(outer * width, elements);
     let per_row = elements.div_ceil(rows.len());
+    let work = match job.form {
+        // Enough threads for the longest row, unless the many short ones would leave too many idle.
+        Form::Joined(items) if width > 0 => {
+            let longest =
+                items.offsets.windows(2).map(|it| it[1] - it[0]).max().unwrap_or(0) as usize;
+            (longest * width).min(per_row.max((1 << 30) / rows.len()))
+        }
+        Form::Padded(_, [_]) if width > 0 => per_row,
+        // These read more than they write.
+        _ => per_row.max(workload.per_row),
+    };
     (ragged.width, ragged.marks_items) = (width as u64, marks_items.into());
     ragged.rows = Rows {
         target,
         pitch: (per_row * reading.size()) as u64,
-        team_shift: team_shift(per_row, described.share.min(8)),
+        team_shift: team_shift(work, described.share.min(8)),
         column: described.column,
         ..Default::default()
     };

@@ -12,7 +12,7 @@ use crate::tensor::Options;
 
 /// Lists without values can be shared any number of times, and only the host's survey visits each once.
 /// So past this many, it checks them.
-pub(super) const MOST_CHECKS: u128 = 1 << 36;
+const MOST_CHECKS: u128 = 1 << 32;
 
 /// A team takes as many short rows as have about this many elements.
 const GROUP: usize = 4096;
@@ -143,15 +143,32 @@ impl Gathering {
     }
 }
 
-/// A bound on the items of all ragged rows of a chunk, which may share them unless they are plain lists.
-pub(super) fn most_items(chunk: &Chunk) -> u128 {
-    let (mut node, mut is_shared) = (chunk.node(), false);
-    for level in &chunk.storage().levels {
-        node = level.path().fold(node, |node, child| &node.children()[child]);
-        is_shared |= matches!(level.link, Link::Dictionary(_) | Link::ListView(_));
-        if !level.is_transparent() {
-            break;
+/// How the ragged rows of some chunks are shared among threads, if an item has this many `cells`.
+pub(super) struct Workload {
+    /// The cells of an average row, if no items are shared.
+    pub(super) per_row: usize,
+    /// Whether sharing could make so many cells that the host should check them.
+    pub(super) is_too_long: bool,
+}
+
+impl Workload {
+    pub(super) fn new(chunks: &[Chunk], cells: usize) -> Self {
+        let (mut rows, mut stored, mut most) = (0_u128, 0_u128, 0_u128);
+        for chunk in chunks {
+            let (mut node, mut is_shared) = (chunk.node(), false);
+            for level in &chunk.storage().levels {
+                node = level.path().fold(node, |node, child| &node.children()[child]);
+                is_shared |= matches!(level.link, Link::Dictionary(_) | Link::ListView(_));
+                if !level.is_transparent() {
+                    break;
+                }
+            }
+            let (len, items) = (chunk.len() as u128, node.len() as u128);
+            (rows, stored) = (rows + len, stored + items);
+            most = most.saturating_add(if is_shared { items * len } else { items });
         }
+        let per_row =
+            stored.saturating_mul(cells as u128).min(MOST_CHECKS).div_ceil(rows.max(1)) as usize;
+        Self { per_row, is_too_long: most.saturating_mul(cells as u128) > MOST_CHECKS }
     }
-    node.len() as u128 * if is_shared { chunk.len() as u128 } else { 1 }
 }

@@ -80,17 +80,18 @@ KERNEL sum_spans(ARGUMENT Mask job) {
 }
 
 // Copies the `kept` items, and writes where each row starts and the last ends. Foreign code may have
-// changed the flags since they were counted, so nothing goes past `kept`.
+// changed the flags since they were counted, so nothing goes past the place that a span was given.
 KERNEL unpad(ARGUMENT Mask job) {
     __shared__ u64 sums[THREADS];
     __shared__ u16 chosen[SPAN];
     u64 span = blockIdx.x / (u32)job.shares, share = blockIdx.x % (u32)job.shares, total;
     u64 first = span * SPAN + threadIdx.x * FLAGS_PER_THREAD, start = at<u64>(job.sums + 8 * span);
     u32 bits = read_flags(job, first), next = sum_before(sums, __popc(bits), total);
+    u64 end = span + 1 < job.spans ? at<u64>(job.sums + 8 * span + 8) : job.kept;
     u64 row = (first + job.length - 1) / job.length;
     for (u32 k = 0; k < FLAGS_PER_THREAD && first + k < job.count; k++) {
         if (share == 0 && first + k == row * job.length) {
-            store(job.offsets + row++ * job.offset_size, job.offset_size, least(start + next, job.kept));
+            store(job.offsets + row++ * job.offset_size, job.offset_size, least(start + next, end));
         }
         if (share == 0 && first + k + 1 == job.count) {
             store(job.offsets + row * job.offset_size, job.offset_size, job.kept);
@@ -101,7 +102,7 @@ KERNEL unpad(ARGUMENT Mask job) {
     Team team = {threadIdx.x & ((1u << job.team_shift) - 1), 1u << job.team_shift};
     u64 teams = THREADS >> job.team_shift;
     for (u64 item = share * teams + (threadIdx.x >> job.team_shift); item < total; item += job.shares * teams) {
-        if (start + item >= job.kept) break;
+        if (start + item >= end) break;
         u64 source = job.source + (span * SPAN + chosen[item]) * job.item_bytes;
         copy_bytes(source, job.target + (start + item) * job.item_bytes, job.item_bytes, team);
     }

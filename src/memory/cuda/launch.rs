@@ -27,14 +27,29 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// On `stream` or else our own. `None` if the device cannot run our kernels.
+    /// On `stream` or else our own. `None` if the device, or that stream's context, cannot run our kernels.
     pub(crate) fn new(device: Device, stream: Option<&Arc<Stream>>) -> Result<Option<Self>> {
         let Device::Cuda(ordinal) = device else { return Ok(None) };
         let stream = Transfer::stream(device, device, stream)?;
+        if !cuda::is_primary(&stream) {
+            return Ok(None);
+        }
         let (table, reads, fills, overwrites) = Default::default();
         let launch =
             |module| Self { stream, module, table, report_len: 0, reads, fills, overwrites };
         Ok(Module::get(ordinal, PTX, NAMES)?.map(launch))
+    }
+
+    /// The same on the device of these buffers, if the kernels can reach them all.
+    pub(crate) fn over(
+        buffers: &[&DeviceBuffer],
+        stream: Option<&Arc<Stream>>,
+    ) -> Result<Option<Self>> {
+        if buffers.iter().all(|it| it.suits_kernels()) {
+            Self::new(buffers[0].device(), stream)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Gives the kernels a report of a fault and then `counts` zeros. It has to come before any `push`.
@@ -102,7 +117,7 @@ fn note(buffers: &mut Vec<DeviceBuffer>, buffer: &DeviceBuffer, device: Device) 
     if buffer.is_empty() {
         return 0;
     }
-    assert_eq!(buffer.device(), device);
+    assert!(buffer.device() == device && buffer.suits_kernels());
     if !buffers.last().is_some_and(|last| last.shares_owner(buffer)) {
         buffers.push(buffer.clone());
     }
@@ -142,7 +157,7 @@ impl Queue<'_> {
             }
         };
         let Launch { module, stream, .. } = self.launch;
-        // SAFETY: `queue` has made the stream's context current, and keeps and orders the buffers. The
+        // SAFETY: `queue` has made the stream's context current, which is the module's, and keeps and orders the buffers. The
         // kernel's type is that of its argument, and the caller vouches for the rest.
         unsafe { module.launch(stream, kernel.position(), size, bytemuck::bytes_of(argument)) }
     }

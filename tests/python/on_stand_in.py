@@ -1,0 +1,297 @@
+"""CUDA from Python. test_cuda.py runs each case, once the stand-in driver is loaded."""
+
+import ctypes
+import gc
+import pickle
+import sys
+import types
+
+import arrow_device as ad
+import numpy as np
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_array_equal as same
+
+driver = ctypes.CDLL("libcuda.so")
+address = ctypes.c_size_t
+
+
+def count(what):
+    return driver.stand_in(what.encode(), 0)
+
+
+def host(data):
+    return ad.to_device(data, "cpu")
+
+
+def what_is_left():
+    gc.collect()
+    ad.release_memory()
+    return [count(what) for what in ("violations", "allocations", "events")]
+
+
+def current_device():
+    context = address()
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    return context.value - 1
+
+
+def set_device(ordinal):
+    """As a framework's `set_device` does."""
+    context = address()
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal)
+    driver.cuCtxSetCurrent(context)
+
+
+def queue_ones(pointer, size):
+    """Another library's write, on a stream of its own that nothing has waited for."""
+    stream = address()
+    assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
+    assert driver.cuMemsetD8Async(address(pointer), 1, address(size), stream) == 0
+    return stream.value
+
+
+def zeros(device="cuda:0"):
+    tensor = ad.to_device(np.zeros(4, "uint8"), device)
+    host(tensor)
+    return tensor
+
+
+class Foreign:
+    def __init__(self, inner, *names):
+        vars(self).update({name: getattr(inner, name) for name in names})
+
+
+def case_exchange():
+    matrix = np.arange(6).reshape(2, 3)
+    tensor = ad.to_device(matrix.T, "cuda:1")
+    assert (tensor.device, tensor.__dlpack_device__()) == ("cuda:1", (2, 1))
+    assert repr(tensor) == "Tensor(shape=(3, 2), dtype=int64, device=cuda:1)"
+    for stream, waits in [(-1, 0), (None, 1), (1, 1), (2, 1)]:
+        before = count("cuStreamWaitEvent")
+        tensor.__dlpack__(stream=stream, max_version=(1, 0))
+        assert count("cuStreamWaitEvent") - before == waits
+    with pytest.raises(ValueError):
+        tensor.__dlpack__(stream=0)
+    with pytest.raises(TypeError):
+        np.asarray(tensor)
+    with pytest.raises(TypeError):
+        pickle.dumps(tensor)
+    same(np.from_dlpack(tensor, device="cpu"), matrix.T)
+    again = ad.from_dlpack(Foreign(tensor, "__dlpack__", "__dlpack_device__"))
+    column = ad.to_tensor(ad.to_arrow(tensor))
+    assert again.data_ptr() == tensor.data_ptr() == column.data_ptr()
+
+    table = pa.table({"s": ["a", None], "x": pa.array(ad.to_arrow(matrix)), "l": [[1], []]})
+    batch = ad.to_device(table, "cuda:0")
+    with pytest.raises(BufferError):
+        batch.__arrow_c_array__()
+    with pytest.raises(BufferError):
+        batch.__arrow_c_stream__()
+    for name in ["__arrow_c_device_array__", "__arrow_c_device_stream__"]:
+        assert pa.table(host(Foreign(batch, name))) == table
+    loader = ad.Loader(table, batch_size=2, columns=["x"], device="cuda:0", prefetch=0)
+    for result, expected in [
+        (ad.to_tensor(batch["x"], copy=False), matrix),
+        (ad.to_matrix(batch, columns=["x"], order="F"), matrix),
+        (ad.take(batch["x"], [1]), matrix[1:]),
+        (ad.pad(batch["l"])[0], [[1], [0]]),
+        (next(iter(loader))["x"], matrix),
+    ]:
+        assert result.device == "cuda:0"
+        same(host(result), expected)
+
+    pinned = ad.to_device(tensor, "cuda_pinned")
+    assert pinned.__dlpack_device__() == (1, 0)
+    same(pinned, matrix.T)
+    assert pa.table(ad.to_device(batch, "cuda_pinned")) == table
+
+
+def case_every_copy_stays_on_the_gpu():
+    rows = 20_000
+    numbers, valid = np.arange(rows * 4, dtype="int32").reshape(rows, 4), np.arange(rows) % 3 > 0
+    table = pa.table(
+        {
+            "n": pa.array(numbers[:, 0], mask=~valid),
+            "b": valid,
+            "x": pa.array(ad.to_arrow(numbers, valid=valid)),
+            "l": [list(range(row % 5)) for row in range(rows)],
+        }
+    )
+    indices, offsets = np.arange(rows)[::-7].copy(), [0, 1, rows]
+    calls = [
+        lambda t, move: ad.to_tensor(t["n"], fill=-1, dtype="float32"),
+        lambda t, move: ad.to_matrix(t, columns=["n", "b", "x"], fill=0, order="F"),
+        lambda t, move: ad.to_matrix(
+            t, columns=["x"], fill=0, out=ad.from_dlpack(move(numbers), copy=True)
+        ),
+        lambda t, move: ad.to_masked(t["x"], copy=False),
+        lambda t, move: ad.validity(t["x"]),
+        lambda t, move: ad.take(t["x"], move(indices), fill=0),
+        lambda t, move: ad.pad(t["l"], side="left"),
+        lambda t, move: ad.unpad(*ad.pad(t["l"])),
+        lambda t, move: ad.from_matrix(move(numbers), list("abcd")),
+        lambda t, move: ad.from_ragged(move(numbers), offsets),
+        lambda t, move: ad.to_arrow(move(numbers), valid=move(valid)),
+        lambda t, move: ad.to_arrow(move(valid), field=pa.field("y", pa.bool_())),
+        lambda t, move: move(numbers)[::-1, 1:].contiguous(),
+    ]
+
+    def values(result):
+        result = host(result)
+        return result.tolist() if isinstance(result, ad.Tensor) else pa.chunked_array(result)
+
+    there = ad.to_device(table, "cuda:0")
+    for number, call in enumerate(calls):
+        before = count("downloaded")
+        found = call(there, lambda data: ad.to_device(data, "cuda:0"))
+        assert count("downloaded") - before < 100, number
+        expected = call(table, host)
+        pairs = zip(found, expected, strict=True) if type(found) is tuple else [(found, expected)]
+        for ours, theirs in pairs:
+            assert ours.device == "cuda:0" and values(ours) == values(theirs), number
+    assert ad.to_device(numbers[:2], "cuda:0").tolist() == numbers[:2].tolist()
+
+
+def case_a_steady_loop_neither_allocates_nor_waits_for_the_context():
+    table, calls = pa.table({"x": np.arange(600)}), []
+    for batch in ad.Loader(table, batch_size=10, shuffle=True, device="cuda:0", prefetch=0):
+        batch["x"].__dlpack__(max_version=(1, 0))
+        calls.append([count(it) for it in ("cuMemAlloc", "cuMemHostAlloc", "cuCtxSynchronize")])
+    assert calls[20] == calls[-1] and calls[-1][2] == 0
+
+
+def case_cuda_is_the_threads_current_device():
+    assert ad.to_device(np.ones(0), "cuda").device == "cuda:0"
+    set_device(1)
+    assert ad.to_device(np.ones(1), "cuda_pinned").device == "cuda_pinned"
+    assert ad.to_device(np.ones(1), "cuda").device == "cuda:1"
+    loader = ad.Loader(pa.table({"x": [1]}), batch_size=1, device="cuda")
+    assert [batch["x"].device for batch in loader] == ["cuda:1"]
+    assert count("active") == 0b10, "GPU 0 is never opened"
+
+
+def case_a_producer_is_asked_on_its_own_device():
+    class Tensor(Foreign):
+        """As PyTorch's, which keeps a record of its own beside the thread's context."""
+
+        def __dlpack__(self, **options):
+            assert (current_device(), scopes) == (1, [1])
+            return tensor.__dlpack__(**options)
+
+    class Scope:
+        def __init__(self, ordinal):
+            self.ordinal = ordinal
+
+        def __enter__(self):
+            scopes.append(self.ordinal)
+
+        def __exit__(self, *error):
+            scopes.pop()
+
+    tensor, scopes = zeros("cuda:1"), []
+    cuda = types.SimpleNamespace(device=Scope)
+    sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, cuda=cuda)
+    set_device(0)
+    assert ad.from_dlpack(Tensor(tensor, "__dlpack_device__")).data_ptr() == tensor.data_ptr()
+    assert (current_device(), scopes) == (0, [])
+    del sys.modules["torch"]
+
+
+def case_a_producer_without_a_stream_may_be_busy_on_any():
+    class TensorFlow(Foreign):
+        def __dlpack__(self, stream=None, **options):
+            if stream is not None:
+                raise RuntimeError("streams are not supported")
+            return tensor.__dlpack__(stream=-1, **options)
+
+    set_device(0)
+    for is_capsule in (True, False):
+        tensor = zeros()
+        queue_ones(tensor.data_ptr(), 4)
+        producer = TensorFlow(tensor, "__dlpack_device__")
+        same(host(ad.from_dlpack(producer.__dlpack__() if is_capsule else producer)), [1] * 4)
+    assert count("cuCtxSynchronize") == 0
+
+
+def case_pinned_and_managed_memory_suit_pytorch_and_numpy():
+    import torch
+
+    for device in ("cuda_pinned", "cuda_managed"):
+        with ad.use_allocator(torch):
+            tensor = ad.to_device(np.arange(3), device)
+        assert tensor.device == device
+        assert torch.from_dlpack(tensor).data_ptr() == tensor.data_ptr()
+        assert ad.from_dlpack(np.from_dlpack(tensor)).data_ptr() == tensor.data_ptr()
+    # CuPy gives a stream, and gets the memory under its own name, as does a view of it in NumPy.
+    named = Foreign(tensor, "__dlpack_device__")
+    named.__dlpack__ = lambda **options: tensor.__dlpack__(**options | {"stream": 1})
+    view = np.from_dlpack(named)
+    assert view.__dlpack_device__() == (13, 0)
+    same(ad.from_dlpack(view), [0, 1, 2])
+
+
+def case_the_cuda_array_interface_goes_out():
+    matrix = np.arange(6, dtype="float32").reshape(2, 3)
+    tensor = ad.to_device(matrix, "cuda:0")
+    interface = {"version": 3, "shape": (2, 3), "typestr": "<f4", "strides": None, "stream": 1}
+    assert tensor.__cuda_array_interface__ == interface | {"data": (tensor.data_ptr(), False)}
+
+    # The upload is still queued, and the stream that was named follows it.
+    set_device(0)
+    pinned = ad.to_device(matrix * 0, "cuda_pinned")
+    driver.cuMemcpyAsync(*map(address, (pinned.data_ptr(), tensor.data_ptr(), 24, 1)))
+    driver.cuStreamSynchronize(address(1))
+    same(pinned, matrix)
+
+    assert tensor[::-1, 1].__cuda_array_interface__["strides"] == (-12,)
+    assert tensor[:0].__cuda_array_interface__["data"][0] == 0
+    assert ad.to_arrow(tensor).__cuda_array_interface__["data"] == (tensor.data_ptr(), True)
+    columns = [pa.array([1, None]), pa.array(["a"]), pa.array([1], pa.timestamp("s"))]
+    for other in [pinned, ad.to_arrow(matrix), *(ad.to_device(it, "cuda:0") for it in columns)]:
+        assert not hasattr(other, "__cuda_array_interface__")
+
+
+def case_the_cuda_array_interface_comes_in():
+    def numba(tensor, **changes):
+        array = Foreign(tensor, "__cuda_array_interface__")
+        array.__cuda_array_interface__.update(changes)
+        array.memory = tensor
+        return array
+
+    matrix = np.arange(6).reshape(2, 3)
+    view = ad.to_device(matrix, "cuda:1")[::-1, ::2]
+    imported = ad.from_dlpack(numba(view))
+    assert (imported.device, imported.data_ptr()) == ("cuda:1", view.data_ptr())
+    del view
+    same(host(imported), matrix[::-1, ::2])
+
+    set_device(0)
+    tensor = zeros()
+    busy = numba(tensor, stream=queue_ones(tensor.data_ptr(), 4))
+    assert pa.array(host(ad.to_arrow(busy))).to_pylist() == [1] * 4
+    for device in ("cuda_pinned", "cuda_managed"):
+        other = zeros(device)
+        assert ad.from_dlpack(numba(tensor, data=(other.data_ptr(), False))).device == device
+    for changes, text in [
+        ({"mask": busy}, "mask"),
+        ({"typestr": ">i4"}, "byte order"),
+        ({"typestr": "<i2", "shape": (2,), "strides": (1,)}, "whole elements"),
+        ({"stream": 0}, "default one is 1"),
+        ({"data": (0, False)}, "null"),
+        ({"shape": (-1,)}, "shape"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=text):
+            ad.from_dlpack(numba(tensor, **changes))
+
+
+def case_a_deleter_that_waits_lets_go_of_the_gil():
+    """CuPy calls deleters with it held, as a capsule's destructor does."""
+    tensor = zeros()
+    capsule = ad.from_dlpack(Foreign(tensor, "__cuda_array_interface__")).__dlpack__(
+        max_version=(1, 0)
+    )
+    driver.stand_in(b"lock", ctypes.pythonapi.PyGILState_Check)
+    before = count("cuCtxSynchronize")
+    del capsule
+    assert count("cuCtxSynchronize") == before + 1
