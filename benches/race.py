@@ -222,26 +222,6 @@ def race(words):
     return ratios
 
 
-def overheads():
-    array = np.zeros((100, 8, 8), "float32")
-    tensor, column = ad.from_dlpack(array), pa.FixedShapeTensorArray.from_numpy_ndarray(array)
-
-    def thousand(make):
-        return lambda: [np.from_dlpack(make()) for _ in range(1000)]
-
-    print("\n| Call | Ours, us | Peer, us | Ours / peer |\n|---|--:|--:|--:|")
-    for name, ours, peer in [
-        ("`np.from_dlpack`, beside that of a NumPy array", lambda: tensor, lambda: array),
-        (
-            "tensor column to NumPy, beside pyarrow's own export",
-            lambda: ad.to_tensor(column),
-            lambda: column,
-        ),
-    ]:
-        ours, peer = seconds({"ours": thousand(ours), "peer": thousand(peer)}).values()
-        print(f"| {name} | {ours * 1e3:.2f} | {peer * 1e3:.2f} | {ours / peer:.1f}x |")
-
-
 def chart(ratios):
     scale, height = 380 / max(ratios.values()), 24 * len(ratios) + 44
     shapes = ['<text x="280" y="20" font-weight="bold">Times as fast as the fastest peer</text>']
@@ -266,6 +246,5 @@ if __name__ == "__main__":
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
     ratios = race(arguments.words)
-    overheads()
     if arguments.chart:
         arguments.chart.write_text(chart(ratios))

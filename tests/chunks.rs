@@ -307,3 +307,61 @@ fn a_stated_shape_is_checked_against_the_field_and_the_rows() {
         (&[3, 2][..], vec![0.0, 1.0, 3.0])
     );
 }
+
+/// A single array and a small table each have a short way, which has to agree with the general one.
+#[test]
+fn the_short_ways_give_what_the_plan_gives() {
+    let text = |result: Result<Tensor, Error>| {
+        result.map(|it| (it.dtype(), it.shape().to_vec(), floats(&it))).map_err(|it| it.to_string())
+    };
+    for seed in 0..3000 {
+        let rng = &mut Rng::with_seed(seed);
+        let sample = Sample::new(rng, None);
+        let ((field, array), options) =
+            (sample.store(rng, &sample.rows, true), common::random::options(rng));
+        let single = DeviceArray::from_arrow(field.clone(), array.clone()).unwrap();
+        let column = Column::new(field, [array]);
+        for options in [options.clone(), options.copy(arrow_device::CopyPolicy::Never)] {
+            assert_eq!(
+                text(single.to_tensor(&options)),
+                text(column.to_tensor(&options)),
+                "seed {seed}"
+            );
+        }
+    }
+    for seed in 0..300 {
+        let rng = &mut Rng::with_seed(seed);
+        let (rows, width) = ([1, 7, 70, 1100][rng.usize(..4)], [1, 5, 23, 75][rng.usize(..4)]);
+        let (nulls, limit) = ([0, 0, 50][rng.usize(..3)], [100, 100, 130][rng.usize(..3)]);
+        let mut column = |index: usize| -> (String, ArrayRef) {
+            let values = (0..rows + 3).map(|_| (rng.u8(..) >= nulls).then(|| rng.i32(0..limit)));
+            let array: ArrayRef = match (seed as usize + index * (seed as usize % 2)) % 3 {
+                0 => Arc::new(Int32Array::from_iter(values)),
+                1 => Arc::new(Float32Array::from_iter(values.map(|it| it.map(|it| it as f32)))),
+                _ => Arc::new(BooleanArray::from_iter(values.map(|it| it.map(|it| it % 2 == 0)))),
+            };
+            (index.to_string(), array)
+        };
+        let whole = RecordBatch::try_from_iter((0..width).map(&mut column)).unwrap();
+        let table =
+            Table::from_batches(&[whole.slice(3, rows), whole.slice(0, 0), whole.slice(1, 2)])
+                .unwrap();
+        let table = if rng.bool() {
+            table.select((0..width).rev().map(|it| it.to_string())).unwrap()
+        } else {
+            table
+        };
+        let options = common::random::options(rng);
+        let dtype = table.to_matrix(Order::RowMajor, &options).map(|it| it.dtype());
+        let dtype = dtype.unwrap_or(if format!("{options:?}").contains("I8") {
+            DType::I8
+        } else {
+            DType::F32
+        });
+        let mut out = Tensor::zeros(&[rows + 2, width], dtype, Device::Cpu).unwrap();
+        let expected = text(table.write_matrix(&mut out, &options).map(|()| out));
+        for order in [Order::RowMajor, Order::ColumnMajor] {
+            assert_eq!(text(table.to_matrix(order, &options)), expected, "seed {seed}");
+        }
+    }
+}

@@ -197,3 +197,29 @@ fn a_loaders_peak_is_set_by_its_window_even_in_one_huge_row_group() {
         assert!(long < short + short / 3 && long < 20 << 20, "{short} and {long}");
     }
 }
+
+#[test]
+fn a_small_matrix_takes_no_allocation_for_each_column() {
+    use arrow_device::arrow_array::{
+        ArrayRef, BooleanArray, Float32Array, Int64Array, RecordBatch,
+    };
+    use arrow_device::{Order, Table};
+    let _turn = alone();
+    let column = |index: usize| -> ArrayRef {
+        match index % 3 {
+            0 => Arc::new(Float32Array::from(vec![0.5; 64])),
+            1 => Arc::new(Int64Array::from_iter((0..64).map(|row| (row > 0).then_some(row)))),
+            _ => Arc::new(BooleanArray::from(vec![true; 64])),
+        }
+    };
+    let [few, many] = [48, 1000].map(|width| {
+        let batch =
+            RecordBatch::try_from_iter((0..width).map(|it| (it.to_string(), column(it)))).unwrap();
+        let (options, before) = (Options::new().dtype(DType::F32).fill(-1), CALLS.get());
+        let matrix = Table::from(batch).to_matrix(Order::RowMajor, &options).unwrap();
+        let calls = CALLS.get() - before;
+        assert_eq!(matrix.as_slice::<f32>().unwrap()[..3], [0.5, -1.0, 1.0]);
+        calls
+    });
+    assert!(many <= few + 1 && few < 16, "{few}, {many}");
+}

@@ -19,6 +19,10 @@ impl Node {
         // `to_data` allocates for every level, which the usual columns are spared.
         let node = downcast_primitive_array!(
             array => Self::new(array.len(), [array.values().inner().clone().into()], Vec::new()),
+            DataType::Boolean => {
+                let bits = array.as_boolean().values();
+                Self { offset: bits.offset(), ..Self::new(bits.len(), [bits.inner().clone().into()], Vec::new()) }
+            }
             DataType::FixedSizeList(item, _) => {
                 let values = array.as_fixed_size_list().values();
                 check_child(name, item.data_type(), values.data_type())?;

@@ -194,17 +194,15 @@ struct RawSchema {
     release: *const c_void,
 }
 
-/// Everything that a schema says, such that different schemas give different bytes.
-pub(super) fn fingerprint(schema: &FFI_ArrowSchema) -> Result<Vec<u8>> {
+/// Appends everything that a schema says, such that different schemas give different bytes.
+pub(super) fn fingerprint(schema: &FFI_ArrowSchema, bytes: &mut Vec<u8>) -> Result<()> {
     let schema: *const RawSchema = std::ptr::from_ref(schema).cast();
     // SAFETY: an `FFI_ArrowSchema` starts with a `RawSchema`.
     if unsafe { (*schema).release.is_null() } {
         return Err(Error::descriptor("the schema has been released"));
     }
-    let mut bytes = Vec::with_capacity(1000);
     // SAFETY: one that has not been released follows the specification.
-    unsafe { flatten(schema, 0, &mut bytes) }?;
-    Ok(bytes)
+    unsafe { flatten(schema, 0, bytes) }
 }
 
 /// # Safety

@@ -37,7 +37,7 @@ impl DeviceArray {
         let field = or_reject!(import_field(schema), array);
         or_reject!(check_readable(&field), array);
         // SAFETY: passed on from the caller.
-        unsafe { Self::import(array, field) }
+        unsafe { Self::import(array, field, Holding::EachColumn) }
     }
 
     /// # Safety
@@ -45,11 +45,14 @@ impl DeviceArray {
     pub(crate) unsafe fn import(
         array: ArrowDeviceArray,
         field: FieldRef,
+        holding: Holding,
     ) -> Result<Self, Rejected<ArrowDeviceArray>> {
         let mut importer = or_reject!(Importer::new(&array), array);
         let root = Arc::default();
         // SAFETY: passed on from the caller.
-        let node = unsafe { importer.node(&array.array, field.data_type(), &root, true) };
+        let node = unsafe {
+            importer.node(&array.array, field.data_type(), &root, holding == Holding::EachColumn)
+        };
         let node = or_reject!(node, array);
         for (column, holder) in importer.columns {
             // SAFETY: `column` is a live descendant of the array, which is ours. The specification
@@ -66,6 +69,16 @@ impl DeviceArray {
         _ = root.set(array);
         Ok(Self::new(field, importer.device, node))
     }
+}
+
+/// What the columns of an imported batch keep alive.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Holding {
+    /// Only themselves.
+    EachColumn,
+    /// The whole batch, which is cheaper for one that is only read and dropped.
+    #[cfg_attr(not(feature = "extension-module"), expect(dead_code))]
+    Whole,
 }
 
 /// What keeps imported buffers alive. It gets its array only once the whole import has succeeded,
@@ -104,7 +117,26 @@ impl Importer {
     ///
     /// # Safety
     /// `raw` follows the specification for `data_type`, and is a part of the array that `holder` gets.
+    #[inline(always)]
     unsafe fn node(
+        &mut self,
+        raw: &RawArray,
+        data_type: &DataType,
+        holder: &Holder,
+        may_split: bool,
+    ) -> Result<Node> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self.plain(raw, data_type, holder) {
+                Some(node) => Ok(node),
+                None => self.any_node(raw, data_type, holder, may_split),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`node`](Self::node).
+    unsafe fn any_node(
         &mut self,
         raw: &RawArray,
         data_type: &DataType,
@@ -120,10 +152,6 @@ impl Importer {
         let offset = if len == 0 { 0 } else { offset };
         let end = checked_size(len.checked_add(offset))?;
 
-        // SAFETY: passed on from the caller.
-        if let Some(values) = unsafe { self.plain_values(raw, data_type, end, holder) } {
-            return Ok(Node { offset, ..Node::new(len, [values], Vec::new()) });
-        }
         let (spec, types) = (layout(data_type), child_types(data_type));
         let first = usize::from(spec.can_contain_null_mask);
         let expected = first + spec.buffers.len() + usize::from(spec.variadic);
@@ -234,36 +262,41 @@ impl Importer {
         Ok(node)
     }
 
-    /// The one buffer of numbers without nulls. Most columns are that, and wide batches have many.
+    /// Some numbers without nulls. Most columns are that, and wide batches have many.
     ///
     /// # Safety
-    /// As for [`node`](Self::node), where the array's slots end at `end`.
-    unsafe fn plain_values(
-        &self,
-        raw: &RawArray,
-        data_type: &DataType,
-        end: usize,
-        holder: &Holder,
-    ) -> Option<Region> {
-        let bytes = checked_size(end.checked_mul(data_type.primitive_width()?)).ok()?;
-        if (raw.null_count, raw.n_buffers, raw.n_children) != (0, 2, 0) || raw.buffers.is_null() {
+    /// As for [`node`](Self::node).
+    #[inline(always)]
+    unsafe fn plain(&self, raw: &RawArray, data_type: &DataType, holder: &Holder) -> Option<Node> {
+        let (len, offset) = (usize::try_from(raw.length).ok()?, usize::try_from(raw.offset).ok()?);
+        let bytes = len.checked_add(offset)?.checked_mul(data_type.primitive_width()?)?;
+        let is_plain = (raw.null_count, raw.n_buffers, raw.n_children) == (0, 2, 0);
+        if !is_plain || len == 0 || isize::try_from(bytes).is_err() || raw.buffers.is_null() {
             return None;
         }
         // SAFETY: the table has two entries, and the second points to this many bytes.
-        unsafe {
-            let values = raw.buffers.add(1).read_unaligned();
-            (!values.is_null()).then(|| self.buffer(values.cast(), bytes, holder))
-        }
+        let values = unsafe {
+            let values = Some(raw.buffers.add(1).read_unaligned()).filter(|it| !it.is_null())?;
+            self.buffer(values.cast(), bytes, holder)
+        };
+        Some(Node { offset, ..Node::new(len, [values], Vec::new()) })
     }
 
     /// # Safety
     /// `ptr` points to `len` bytes that live as long as the array that `holder` gets.
-    #[inline]
+    #[inline(always)]
     unsafe fn buffer(&self, ptr: *const u8, len: usize, holder: &Holder) -> Region {
         if !self.finds_owners {
             // SAFETY: passed on from the caller, and the device is the CPU.
             return unsafe { Region::imported(ptr, len, holder.clone()) };
         }
+        // SAFETY: passed on from the caller.
+        unsafe { self.owned_buffer(ptr, len, holder) }
+    }
+
+    /// # Safety
+    /// As for [`buffer`](Self::buffer).
+    unsafe fn owned_buffer(&self, ptr: *const u8, len: usize, holder: &Holder) -> Region {
         // Equal handles on other devices need not mean equal memory.
         let known = !matches!(self.device, Device::Other { .. });
         let own = known.then(|| DeviceBuffer::find((), ptr, 0, len, self.device).ok()).flatten();

@@ -25,6 +25,7 @@ use arrow_array::{
 };
 use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
 
+pub(crate) use self::import::Holding;
 use self::names::NameIndex;
 pub(crate) use self::node::{Integers, Node, Nulls, SharedNode};
 pub(crate) use self::region::Region;
@@ -73,6 +74,11 @@ impl DeviceArray {
         let (fields, nodes): (Vec<_>, _) =
             columns.into_iter().map(|it| (it.field, it.node)).unzip();
         Self::new(Field::new_struct("", fields, false).into(), device, Node::new(rows, [], nodes))
+    }
+
+    #[inline]
+    pub(crate) fn node(&self) -> &Node {
+        &self.node
     }
 
     #[inline]

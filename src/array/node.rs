@@ -39,13 +39,17 @@ pub(crate) struct Node {
 
 impl Node {
     /// `len` slots without nulls.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         len: usize,
         buffers: impl IntoIterator<Item = Region>,
         children: Vec<Self>,
     ) -> Self {
-        let buffers = buffers.into_iter().collect();
+        // Most have one buffer or none, for which `collect` takes longer than all the rest.
+        let mut rest = buffers.into_iter();
+        let mut buffers =
+            rest.next().map_or_else(SmallVec::new, |first| SmallVec::from_buf([first]));
+        rest.for_each(|buffer| buffers.push(buffer));
         Self {
             len,
             offset: 0,
@@ -270,6 +274,31 @@ impl Integers<'_> {
                 bytes: self.bytes.get(count * self.dtype.size()..).unwrap_or_default(),
                 ..self
             },
+        }
+    }
+
+    /// Whether each of these entries is `step` less than the one after it.
+    #[inline]
+    pub(crate) fn rise_evenly(self, entries: Range<usize>, step: usize) -> bool {
+        // No branch, so that it vectorises.
+        fn rise<const N: usize>(
+            bytes: &[u8],
+            entries: Range<usize>,
+            is_step: impl Fn([u8; N], [u8; N]) -> bool,
+        ) -> bool {
+            let Some(all) = bytes.as_chunks::<N>().0.get(entries.start..=entries.end) else {
+                return false;
+            };
+            all.iter().zip(&all[1..]).fold(true, |is_even, (&a, &b)| is_even & is_step(a, b))
+        }
+        match (self.dtype, i32::try_from(step)) {
+            (DType::I32, Ok(step)) => rise(self.bytes, entries, |a, b| {
+                i32::from_ne_bytes(b).wrapping_sub(i32::from_ne_bytes(a)) == step
+            }),
+            (DType::I64, _) => rise(self.bytes, entries, |a, b| {
+                u64::from_ne_bytes(b).wrapping_sub(u64::from_ne_bytes(a)) == step as u64
+            }),
+            _ => false,
         }
     }
 

@@ -14,34 +14,52 @@ pub(crate) fn export_field(field: &Field) -> Result<FFI_ArrowSchema> {
     Ok(FFI_ArrowSchema::try_from(field)?)
 }
 
-/// A schema whose bytes are more than this is not remembered.
-const MOST_REMEMBERED: usize = 1 << 16;
+/// Each thread remembers this many schemas, of at most this many bytes.
+const REMEMBERED: (usize, usize) = (4, 1 << 20);
+
+#[derive(Default)]
+struct Memory {
+    /// The fingerprint that is being looked for, kept for its room.
+    bytes: Vec<u8>,
+    /// The latest comes first.
+    fields: Vec<(Box<[u8]>, FieldRef)>,
+}
 
 /// A field of a struct that Arrow cannot read becomes a stand-in: see `types::check_readable`.
 ///
-/// A loop imports one schema again and again, and making its fields costs more than a small batch's
-/// values do. So each thread remembers its last.
+/// A loop imports the same schemas again and again, and making their fields costs more than a small
+/// batch's values do. So they are remembered by all their bytes, which a changed one cannot share.
 pub(crate) fn import_field(schema: &FFI_ArrowSchema) -> Result<FieldRef> {
     thread_local! {
-        static LAST: RefCell<Option<(Vec<u8>, FieldRef)>> = const { RefCell::new(None) };
+        static MEMORY: RefCell<Memory> = RefCell::default();
     }
-    let bytes = fingerprint(schema)?;
-    let remembered = LAST.try_with(|last| {
-        last.borrow().as_ref().filter(|last| last.0 == bytes).map(|last| last.1.clone())
-    });
-    if let Ok(Some(field)) = remembered {
-        return Ok(field);
+    MEMORY
+        .try_with(|memory| memory.borrow_mut().import(schema))
+        .unwrap_or_else(|_| Memory::default().import(schema))
+}
+
+impl Memory {
+    #[inline]
+    fn import(&mut self, schema: &FFI_ArrowSchema) -> Result<FieldRef> {
+        self.bytes.clear();
+        fingerprint(schema, &mut self.bytes)?;
+        if let Some((_, field)) = self.fields.iter().find(|known| *known.0 == *self.bytes) {
+            return Ok(field.clone());
+        }
+        let bytes = std::mem::take(&mut self.bytes);
+        // Arrow panics at text that is not UTF-8, and at missing children.
+        let field = crate::unwind::catch(|| {
+            Field::try_from(schema).or_else(|error| readable_part(schema).ok_or(error))
+        });
+        let field =
+            FieldRef::from(field.map_err(|_| Error::descriptor("the schema is malformed"))??);
+        check_type(field.data_type())?;
+        if bytes.len() <= REMEMBERED.1 {
+            self.fields.truncate(REMEMBERED.0 - 1);
+            self.fields.insert(0, (bytes.into(), field.clone()));
+        }
+        Ok(field)
     }
-    // Arrow panics at text that is not UTF-8, and at missing children.
-    let field = crate::unwind::catch(|| {
-        Field::try_from(schema).or_else(|error| readable_part(schema).ok_or(error))
-    });
-    let field = FieldRef::from(field.map_err(|_| Error::descriptor("the schema is malformed"))??);
-    check_type(field.data_type())?;
-    if bytes.len() <= MOST_REMEMBERED {
-        let _ = LAST.try_with(|last| last.replace(Some((bytes, field.clone()))));
-    }
-    Ok(field)
 }
 
 /// A struct with a stand-in for each field that Arrow cannot read, such as Polars' 128-bit integers.

@@ -9,7 +9,7 @@ use arrow_schema::{ArrowError, FieldRef};
 
 use super::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream, describe, device_of};
 use super::schema::{export_field, import_field};
-use super::{DeviceArray, batch_field};
+use super::{DeviceArray, Holding, batch_field};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::unwind;
@@ -89,9 +89,9 @@ impl DeviceStream {
                 let array: ArrowDeviceArray = item.into();
                 match stream.check(status) {
                     Ok(()) if array.is_released() => None,
-                    outcome => {
-                        Some(outcome.and_then(|()| Ok(DeviceArray::import(array, each.clone())?)))
-                    }
+                    outcome => Some(outcome.and_then(|()| {
+                        Ok(DeviceArray::import(array, each.clone(), Holding::EachColumn)?)
+                    })),
                 }
             }
         };

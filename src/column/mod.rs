@@ -10,6 +10,7 @@
 mod bytes;
 mod chunk;
 mod chunks;
+mod dense;
 #[allow(unsafe_code, reason = "it launches kernels")]
 mod device;
 mod excerpt;
@@ -48,6 +49,7 @@ use arrow_schema::{Field, FieldRef};
 
 pub(crate) use self::chunks::{Chunks, Rows, check_fields};
 pub use self::field::{ArrowOptions, ColumnKind};
+pub(crate) use self::host::flat::Flat;
 pub(crate) use self::job::Job;
 pub(crate) use self::pad::Padder;
 pub use self::padding::{PadOptions, Side};
@@ -317,6 +319,9 @@ impl DeviceArray {
     /// no driver. A kernel checks other lists' offsets, any validity and `arrow.bool8`, and the values are
     /// still a view. [`Column::from_device_arrays`] has the other operations.
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
+        if let Some(view) = self.dense_view(options) {
+            return Ok(view);
+        }
         Chunks::collect(self.field(), [Ok(self.clone().into())], Rows::Uniform, options)?
             .into_tensor(options)
     }

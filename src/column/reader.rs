@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::kernel::Isa;
-use crate::kernel::cast::{self, Cast, Value};
+use crate::kernel::cast::{Cast, Value};
 use crate::layout::{Axes, checked_size, element_count};
 use crate::memory::vec_with_capacity;
 use crate::tensor::{Options, Tensor};
@@ -103,14 +103,7 @@ impl Reader {
                 encoding = cast_from(leaf.encoding).map(|_| None)?;
             }
         }
-        let encode = |fill| {
-            // A fill that lost digits on its way into a float would be another integer.
-            let is_changed =
-                options.fill_is_rounded && !dtype.is_float() && dtype.complex_part().is_none();
-            let misfit = || Error::Fill { column: field.name().clone(), fill, dtype };
-            cast::encode(fill, dtype).filter(|_| !is_changed).ok_or_else(misfit)
-        };
-        let fill = options.fill.map(encode).transpose()?;
+        let fill = options.encoded_fill(field.name(), dtype)?;
         Ok(Self {
             chunks,
             dims,

@@ -5,6 +5,7 @@
 pub(crate) mod bits;
 pub(crate) mod cast;
 pub(crate) mod cuda;
+pub(crate) mod decimal;
 pub(crate) mod fill;
 pub(crate) mod gather;
 mod grid;

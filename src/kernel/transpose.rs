@@ -1,6 +1,6 @@
 //! Transposing a block that fits the cache.
 
-use super::vector::{Portable, Vector};
+use super::vector::{Baseline, Vector};
 use super::{Isa, by_width};
 
 /// Where the source lines of a transposition start. Elements within a line are adjacent.
@@ -85,10 +85,16 @@ impl<L: Lines> Transpose<L> {
     unsafe fn by_tile<V: Vector, const W: usize>(self) {
         let n = 16 / W;
         let tall = n * V::LANES;
-        for j in (0..self.len).step_by(n) {
-            let j = j.min(self.len - n);
-            for i in (0..self.count).step_by(tall) {
-                let i = i.min(self.count - tall);
+        // Lines often share cache sets, so a few at a time are each read for several cache lines. Rows that
+        // share them too would push each other out if there were many.
+        let stretch = if self.out_step.is_multiple_of(1024) { n.max(8) } else { 64 };
+        let starts = (0..self.len).step_by(stretch);
+        for (start, i) in
+            starts.flat_map(|start| (0..self.count).step_by(tall).map(move |i| (start, i)))
+        {
+            let i = i.min(self.count - tall);
+            for j in (start..self.len.min(start + stretch)).step_by(n) {
+                let j = j.min(self.len - n);
                 // SAFETY: `j + n <= len` and `i + tall <= count`, so every load is within a line
                 // and every store within a row.
                 unsafe {
@@ -145,7 +151,7 @@ unsafe fn dispatch<const W: usize>(isa: Isa, block: Transpose<impl Lines>) {
                 || block.by_tile::<super::vector::Avx2, W>(),
             );
         }
-        block.by_tile::<Portable, W>();
+        block.by_tile::<Baseline, W>();
     }
 }
 

@@ -17,8 +17,15 @@ pub(super) trait Vector: Copy {
     unsafe fn zip<const W: usize>(self, other: Self) -> (Self, Self);
 }
 
-/// Plain Rust, which the compiler turns into `zip` on Arm and `punpck` on x86.
+/// The vector that every CPU of its kind has.
+#[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+pub(super) type Baseline = self::arm::Neon;
+#[cfg(not(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little")))]
+pub(super) type Baseline = Portable;
+
+/// Plain Rust, which the compiler turns into `punpck` on x86.
 #[derive(Clone, Copy)]
+#[allow(dead_code, reason = "Arm has its own")]
 pub(super) struct Portable([u8; 16]);
 
 impl Vector for Portable {
@@ -88,6 +95,52 @@ mod x86 {
                 }
             };
             (Self(low), Self(high))
+        }
+    }
+}
+
+#[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+mod arm {
+    use std::arch::aarch64::*;
+    use std::convert::identity;
+
+    use super::Vector;
+
+    #[derive(Clone, Copy)]
+    pub(in crate::kernel) struct Neon(uint8x16_t);
+
+    impl Vector for Neon {
+        const LANES: usize = 1;
+
+        #[inline(always)]
+        unsafe fn gather(lane: impl Fn(usize) -> *const u8) -> Self {
+            // SAFETY: the target has NEON, and the caller gives 16 readable bytes.
+            Self(unsafe { vld1q_u8(lane(0)) })
+        }
+
+        #[inline(always)]
+        unsafe fn store(self, out: *mut u8) {
+            // SAFETY: the target has NEON, and the caller gives 16 writable bytes.
+            unsafe { vst1q_u8(out, self.0) }
+        }
+
+        #[inline(always)]
+        unsafe fn zip<const W: usize>(self, other: Self) -> (Self, Self) {
+            macro_rules! zip {
+                ($low:ident, $high:ident, $to:ident, $back:ident) => {{
+                    // SAFETY: the target has NEON.
+                    unsafe {
+                        let (a, b) = ($to(self.0), $to(other.0));
+                        (Self($back($low(a, b))), Self($back($high(a, b))))
+                    }
+                }};
+            }
+            match W {
+                1 => zip!(vzip1q_u8, vzip2q_u8, identity, identity),
+                2 => zip!(vzip1q_u16, vzip2q_u16, vreinterpretq_u16_u8, vreinterpretq_u8_u16),
+                4 => zip!(vzip1q_u32, vzip2q_u32, vreinterpretq_u32_u8, vreinterpretq_u8_u32),
+                _ => zip!(vzip1q_u64, vzip2q_u64, vreinterpretq_u64_u8, vreinterpretq_u8_u64),
+            }
         }
     }
 }

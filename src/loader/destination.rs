@@ -39,6 +39,7 @@ impl Pools {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Destination {
     device: Device,
     /// For the tensors that are yielded.

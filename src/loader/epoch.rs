@@ -13,7 +13,7 @@ use arrow_array::{RecordBatch, RecordBatchOptions};
 use arrow_schema::Schema;
 
 use super::opened::Value;
-use super::schedule::{Made, Schedule};
+use super::schedule::{Helper, Made, Schedule};
 use super::state::Position;
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
@@ -67,13 +67,13 @@ impl Progress {
 
 enum State {
     Inline(Box<Schedule>),
-    Prefetching(Receiver<Result<Made>>, JoinHandle<()>),
+    Prefetching(Receiver<Result<Made>>, Option<Box<Helper>>, JoinHandle<()>),
     Ended,
 }
 
 impl Epoch {
     pub(super) fn start(
-        schedule: Schedule,
+        (schedule, helper): (Schedule, Option<Helper>),
         names: Vec<String>,
         prefetch: usize,
         remaining: Option<usize>,
@@ -88,7 +88,11 @@ impl Epoch {
                 let work = move || schedule.run(|batch| sender.send(batch).is_ok());
                 let thread =
                     std::thread::Builder::new().name("arrow-device-loader".into()).spawn(work);
-                State::Prefetching(receiver, thread.map_err(|error| Error::External(error.into()))?)
+                State::Prefetching(
+                    receiver,
+                    helper.map(Box::new),
+                    thread.map_err(|error| Error::External(error.into()))?,
+                )
             }
         };
         Ok(Self { names, state, remaining, has_nothing_more: false, progress, stop })
@@ -100,14 +104,17 @@ impl Epoch {
             _ if self.has_nothing_more => return Poll::Ready(None),
             State::Ended => return Poll::Ready(None),
             State::Inline(schedule) => schedule.next(),
-            State::Prefetching(receiver, _) => match receiver.recv_timeout(patience) {
-                Ok(batch) => Some(batch),
-                Err(RecvTimeoutError::Timeout) => return Poll::Pending,
-                Err(RecvTimeoutError::Disconnected) => {
-                    let panicked = self.stop().is_some_and(|thread| thread.join().is_err());
-                    panicked.then(|| Err(Error::External("the loader's source panicked".into())))
+            State::Prefetching(receiver, helper, _) => {
+                match receive(receiver, helper.as_deref_mut(), patience) {
+                    Ok(batch) => Some(batch),
+                    Err(RecvTimeoutError::Timeout) => return Poll::Pending,
+                    Err(RecvTimeoutError::Disconnected) => {
+                        let panicked = self.stop().is_some_and(|thread| thread.join().is_err());
+                        panicked
+                            .then(|| Err(Error::External("the loader's source panicked".into())))
+                    }
                 }
-            },
+            }
         };
         self.progress.has_begun.store(true, Ordering::Relaxed);
         match &next {
@@ -184,10 +191,29 @@ impl Epoch {
     pub(crate) fn stop(&mut self) -> Option<JoinHandle<()>> {
         self.stop.store(true, Ordering::Relaxed);
         match std::mem::replace(&mut self.state, State::Ended) {
-            State::Prefetching(_, thread) => Some(thread),
+            State::Prefetching(.., thread) => Some(thread),
             _ => None,
         }
     }
+}
+
+/// The next batch, from the thread or from the `helper`.
+fn receive(
+    receiver: &Receiver<Result<Made>>,
+    helper: Option<&mut Helper>,
+    patience: Duration,
+) -> Result<Result<Made>, RecvTimeoutError> {
+    let Some(helper) = helper else { return receiver.recv_timeout(patience) };
+    let batch = loop {
+        if let Some(batch) = helper.take_own().or_else(|| receiver.try_recv().ok()) {
+            break batch;
+        }
+        if !helper.help() {
+            break receiver.recv_timeout(patience)?;
+        }
+    };
+    helper.advance();
+    Ok(batch)
 }
 
 impl Iterator for Epoch {

@@ -11,7 +11,9 @@ use super::order::{Shuffle, Steps};
 use super::schedule::{Schedule, Turns, Windows};
 use super::source::{Counted, FragmentWindows, Stream, StreamWindows, TableWindows};
 use super::state::Position;
+use crate::device::Device;
 use crate::error::Result;
+use crate::kernel::threads::max_threads;
 use crate::memory::Allocator;
 
 pub(super) enum Rows {
@@ -33,6 +35,9 @@ impl Prepared {
     /// Takes the step of `start`, and every `stride`th after it.
     pub(crate) fn start(self, start: Position, stride: usize) -> Result<Epoch> {
         let Self { rows, options, destination, scratch } = self;
+        // Files keep the other cores busy, and uploads have to be queued in order.
+        let is_helped =
+            matches!(rows, Rows::Table(..)) && options.device == Device::Cpu && max_threads() > 1;
         let shuffle = options.shuffle.then(|| Shuffle::of_epoch(start.seed, start.epoch));
         let (LoaderOptions { rank, prefetch, .. }, stop) = (options.clone(), Arc::default());
         let turns = Turns { first: start.step, stride };
@@ -56,6 +61,7 @@ impl Prepared {
             Rows::None => (Vec::new(), Some(0), None),
         };
         let schedule = Schedule::new(windows, turns, destination);
-        Epoch::start(schedule, names, prefetch, remaining, Progress::new(start), stop)
+        let helper = is_helped.then(|| schedule.helper());
+        Epoch::start((schedule, helper), names, prefetch, remaining, Progress::new(start), stop)
     }
 }

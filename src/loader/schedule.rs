@@ -1,7 +1,7 @@
 //! One epoch's batches, step by step and window by window.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use smallvec::SmallVec;
 
@@ -22,7 +22,7 @@ pub(super) struct Window {
     pub(super) repeatable_end: usize,
     pub(super) shuffled: Option<Vec<Pick>>,
     /// A step's places among `shuffled` if there is that, or else among the opened rows.
-    pub(super) rows_of: Box<dyn Fn(usize) -> Ranges + Send>,
+    pub(super) rows_of: Box<dyn Fn(usize) -> Ranges + Send + Sync>,
 }
 
 /// One epoch of a source.
@@ -46,40 +46,41 @@ pub(super) struct Turns {
 /// A batch, and the step to resume at once it has been taken, if that is a later one.
 pub(super) type Made = (Vec<Value>, Option<usize>);
 
-/// Makes batches as they are asked for, and ends after an error.
-pub(super) struct Schedule {
-    /// `None` once it has ended.
-    source: Option<Box<dyn Windows>>,
-    window: Option<Window>,
+/// The window that is being read, and the next step that nobody has taken on.
+struct Cursor {
+    window: Option<Arc<Window>>,
     turns: Turns,
+}
+
+impl Cursor {
+    /// Takes the next step on, if the window has it.
+    fn claim(&mut self) -> Option<(Arc<Window>, Turns)> {
+        let (turn, window) =
+            (self.turns, self.window.clone().filter(|it| self.turns.first < it.end)?);
+        self.turns.first = turn.next_step();
+        Some((window, turn))
+    }
+}
+
+fn lock(cursor: &Mutex<Cursor>) -> MutexGuard<'_, Cursor> {
+    cursor.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Turns {
+    fn next_step(self) -> usize {
+        self.first.saturating_add(self.stride)
+    }
+}
+
+/// Makes the batch of a step.
+struct BatchMaker {
     destination: Destination,
     picks: Vec<Pick>,
 }
 
-impl Schedule {
-    pub(super) fn new(
-        source: Option<Box<dyn Windows>>,
-        turns: Turns,
-        destination: Destination,
-    ) -> Self {
-        Self { source, window: None, turns, destination, picks: Vec::new() }
-    }
-
-    /// Makes every batch on this thread, which does nothing else, until `send` refuses one.
-    pub(super) fn run(mut self, mut send: impl FnMut(Result<Made>) -> bool) {
-        self.destination.adopt_thread();
-        self.all(&mut send);
-    }
-
-    fn next_batch(&mut self) -> Result<Option<Made>> {
-        let (Some(source), step) = (&mut self.source, self.turns.first) else { return Ok(None) };
-        // A used window is freed before the next is read.
-        self.window.take_if(|window| step >= window.end);
-        if self.window.is_none() {
-            self.window = source.window(step)?;
-        }
-        let Some(window) = &self.window else { return Ok(None) };
-        let rows = match (&(window.rows_of)(step)[..], &window.shuffled) {
+impl BatchMaker {
+    fn make(&mut self, window: &Window, turn: Turns) -> Result<Made> {
+        let rows = match (&(window.rows_of)(turn.first)[..], &window.shuffled) {
             ([rows], None) => Selection::Range(rows.clone()),
             ([rows], Some(picks)) => Selection::Picks(&picks[rows.clone()]),
             (ranges, shuffled) => {
@@ -93,10 +94,94 @@ impl Schedule {
                 Selection::Picks(&self.picks)
             }
         };
-        let values =
-            self.destination.make(&window.opened, &rows).map_err(|it| source.locate(it))?;
-        self.turns.first = step.saturating_add(self.turns.stride);
-        Ok(Some((values, (step < window.repeatable_end).then_some(self.turns.first))))
+        let values = self.destination.make(&window.opened, &rows)?;
+        Ok((values, (turn.first < window.repeatable_end).then(|| turn.next_step())))
+    }
+}
+
+/// Makes batches as they are asked for, and ends after an error.
+pub(super) struct Schedule {
+    /// `None` once it has ended.
+    source: Option<Box<dyn Windows>>,
+    cursor: Arc<Mutex<Cursor>>,
+    maker: BatchMaker,
+}
+
+impl Schedule {
+    pub(super) fn new(
+        source: Option<Box<dyn Windows>>,
+        turns: Turns,
+        destination: Destination,
+    ) -> Self {
+        let cursor = Arc::new(Mutex::new(Cursor { window: None, turns }));
+        Self { source, cursor, maker: BatchMaker { destination, picks: Vec::new() } }
+    }
+
+    /// Lets another thread take some steps off this schedule, which then leaves them out. The source has
+    /// to be one whose errors need no locating.
+    pub(super) fn helper(&self) -> Helper {
+        let maker = BatchMaker { destination: self.maker.destination.clone(), picks: Vec::new() };
+        Helper {
+            cursor: Arc::downgrade(&self.cursor),
+            wanted: lock(&self.cursor).turns,
+            maker,
+            made: None,
+        }
+    }
+
+    /// Makes every batch on this thread, which does nothing else, until `send` refuses one.
+    pub(super) fn run(mut self, mut send: impl FnMut(Result<Made>) -> bool) {
+        self.maker.destination.adopt_thread();
+        self.all(&mut send);
+    }
+
+    fn next_batch(&mut self) -> Result<Option<Made>> {
+        let Some(source) = &mut self.source else { return Ok(None) };
+        loop {
+            let mut cursor = lock(&self.cursor);
+            if let Some((window, turn)) = cursor.claim() {
+                drop(cursor);
+                return self.maker.make(&window, turn).map(Some).map_err(|it| source.locate(it));
+            }
+            let (used, step) = (cursor.window.take(), cursor.turns.first);
+            // A used window is freed before the next is read.
+            drop((cursor, used));
+            let Some(window) = source.window(step)? else { return Ok(None) };
+            lock(&self.cursor).window = Some(Arc::new(window));
+        }
+    }
+}
+
+/// The consumer of a schedule that runs on another thread. Instead of waiting for a batch, it makes a later
+/// one, so two cores work and neither has to be woken.
+pub(super) struct Helper {
+    cursor: Weak<Mutex<Cursor>>,
+    /// The step that the consumer takes next.
+    wanted: Turns,
+    maker: BatchMaker,
+    /// A batch that it has made, after its step.
+    made: Option<(usize, Result<Made>)>,
+}
+
+impl Helper {
+    /// The next batch, if that is one that it has made.
+    pub(super) fn take_own(&mut self) -> Option<Result<Made>> {
+        self.made.take_if(|made| made.0 == self.wanted.first).map(|made| made.1)
+    }
+
+    /// Notes that the consumer has taken a batch, whoever made it.
+    pub(super) fn advance(&mut self) {
+        self.wanted.first = self.wanted.next_step();
+    }
+
+    /// Makes a batch, unless it holds one or there is none to make.
+    pub(super) fn help(&mut self) -> bool {
+        let cursor = self.cursor.upgrade().filter(|_| self.made.is_none());
+        let Some((window, turn)) = cursor.and_then(|cursor| lock(&cursor).claim()) else {
+            return false;
+        };
+        self.made = Some((turn.first, self.maker.make(&window, turn)));
+        true
     }
 }
 
@@ -106,7 +191,8 @@ impl Iterator for Schedule {
     fn next(&mut self) -> Option<Self::Item> {
         let next = self.next_batch().transpose();
         if !matches!(next, Some(Ok(_))) {
-            (self.source, self.window) = (None, None);
+            let window = lock(&self.cursor).window.take();
+            drop((self.source.take(), window));
         }
         next
     }

@@ -367,6 +367,11 @@ impl DeviceBuffer {
         self.owner.get_mut()?.check_exclusive()
     }
 
+    /// The same for a kernel, which waits for our other work on its own stream.
+    pub(crate) fn check_writable_on_gpu(&mut self) -> Result<()> {
+        if !self.is_foreign() && self.can_give_away() { Ok(()) } else { self.check_writable() }
+    }
+
     /// Whether whoever takes over this handle may write the memory.
     #[inline]
     pub(crate) fn can_give_away(&mut self) -> bool {

@@ -13,7 +13,7 @@ use pyo3::types::{PyCapsule, PyString};
 use crate::array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
 use crate::array::schema::import_field;
 use crate::array::stream::Item;
-use crate::array::{DeviceArray, DeviceStream};
+use crate::array::{DeviceArray, DeviceStream, Holding};
 use crate::device::Device;
 
 /// What an object offers through the protocols.
@@ -28,7 +28,7 @@ impl Offer {
         object: &Bound<'_, PyAny>,
         wanted: Option<&[String]>,
     ) -> PyResult<Option<Self>> {
-        match find_array(object)? {
+        match find_array(object, Holding::EachColumn)? {
             Some(array) => Ok(Some(Self::Array(array))),
             None => Ok(find_stream(object, wanted)?.map(Self::Stream)),
         }
@@ -36,13 +36,17 @@ impl Offer {
 }
 
 /// The device protocol comes first, because the plain one may copy or fail for data on a device.
-pub(super) fn find_array(object: &Bound<'_, PyAny>) -> PyResult<Option<DeviceArray>> {
+#[inline]
+pub(super) fn find_array(
+    object: &Bound<'_, PyAny>,
+    holding: Holding,
+) -> PyResult<Option<DeviceArray>> {
     let py = object.py();
     if let Some(pair) = call(object, intern!(py, "__arrow_c_device_array__"))? {
-        return array::<ArrowDeviceArray>(&pair, c"arrow_device_array").map(Some);
+        return array::<ArrowDeviceArray>(&pair, c"arrow_device_array", holding).map(Some);
     }
     let pair = call(object, intern!(py, "__arrow_c_array__"))?;
-    pair.map(|pair| array::<FFI_ArrowArray>(&pair, c"arrow_array")).transpose()
+    pair.map(|pair| array::<FFI_ArrowArray>(&pair, c"arrow_array", holding)).transpose()
 }
 
 /// A data frame is asked only for the `wanted` columns.
@@ -83,7 +87,8 @@ pub(super) fn read_field(capsule: &Bound<'_, PyAny>) -> PyResult<FieldRef> {
 }
 
 /// `name` is that of the capsule which holds an `I`.
-fn array<I: Item>(pair: &Bound<'_, PyAny>, name: &CStr) -> PyResult<DeviceArray> {
+#[inline]
+fn array<I: Item>(pair: &Bound<'_, PyAny>, name: &CStr, holding: Holding) -> PyResult<DeviceArray> {
     let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) = pair.extract()?;
     let schema = pointer::<FFI_ArrowSchema>(&schema, c"arrow_schema")?;
     // SAFETY: a capsule of this name holds an `I`.
@@ -92,7 +97,7 @@ fn array<I: Item>(pair: &Bound<'_, PyAny>, name: &CStr) -> PyResult<DeviceArray>
     // forbids writing its buffers, which Python cannot be kept from. Our own code checks offsets as
     // it reads them, and validates an array before it calls Arrow's kernels. An extension module
     // that takes an array out relies on the producer, as with Arrow's own import.
-    Ok(unsafe { DeviceArray::import(array.into(), import_field(schema.as_ref())?) }?)
+    Ok(unsafe { DeviceArray::import(array.into(), import_field(schema.as_ref())?, holding) }?)
 }
 
 /// Moves a capsule's structure out, and leaves `released` there.

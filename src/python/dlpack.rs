@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyCapsule, PyDict};
 
-use super::{cuda_array, type_name};
+use super::{cuda_array, pytorch, type_name};
 use crate::cuda::{self, Stream};
 use crate::device::Device;
 use crate::error::Error;
@@ -34,6 +34,10 @@ pub(super) fn import_foreign(
     let py = object.py();
     if let Ok(capsule) = object.cast::<PyCapsule>() {
         return consume(capsule, may_copy, None);
+    }
+    if let Some(managed) = pytorch::export(object)? {
+        let writable = !managed.flags().contains(DlpackFlags::READ_ONLY);
+        return Ok((import_after(managed, None)?, writable));
     }
     if !object.hasattr(intern!(py, "__dlpack__"))? {
         if let Some(imported) = cuda_array::import(object)? {
@@ -55,24 +59,9 @@ pub(super) fn import_foreign(
             "DLPack cannot carry a mask; use its `filled(value)`, or `pyarrow.array` for nulls",
         ));
     }
-    // PyTorch conjugates and negates lazily, by flags that DLPack does not carry.
-    let (mut object, mut resolved) = (object.clone(), false);
-    for (flag, resolve) in
-        [(intern!(py, "is_conj"), "resolve_conj"), (intern!(py, "is_neg"), "resolve_neg")]
-    {
-        if let Some(is_set) = object.getattr_opt(flag)?
-            && is_set.call0()?.is_truthy()?
-        {
-            if !may_copy {
-                return Err(PyBufferError::new_err(format!(
-                    "a copy is needed because the tensor's {flag}() is set; pass copy=None to allow it"
-                )));
-            }
-            (object, resolved) = (object.call_method0(resolve)?, true);
-        }
-    }
-    let (tensor, writable) = negotiate(&object, may_copy)?;
-    Ok((tensor, writable && !resolved))
+    let resolved = pytorch::resolve(object, may_copy)?;
+    let (tensor, writable) = negotiate(resolved.as_ref().unwrap_or(object), may_copy)?;
+    Ok((tensor, writable && resolved.is_none()))
 }
 
 fn negotiate(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, bool)> {
@@ -96,7 +85,7 @@ fn negotiate(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, boo
         Err(error) => Err(error),
     };
     let (capsule, stream) =
-        cuda::on_device_of(&stream, || on_pytorchs_device(object, device, with_stream))??;
+        cuda::on_device_of(&stream, || pytorch::on_its_device(object, device, with_stream))??;
     consume(&capsule, may_copy, stream)
 }
 
@@ -123,24 +112,6 @@ fn ask<'py>(
         if error.is_instance_of::<PyTypeError>(py) { call(&old_arguments) } else { Err(error) }
     })?;
     Ok(capsule.cast_into()?)
-}
-
-/// PyTorch exports only from its current device, of which it keeps a record of its own.
-fn on_pytorchs_device<T>(
-    object: &Bound<'_, PyAny>,
-    device: Device,
-    body: impl FnOnce() -> PyResult<T>,
-) -> PyResult<T> {
-    let py = object.py();
-    let torch = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch",))?;
-    let is_torch =
-        torch.getattr_opt("Tensor")?.map_or(Ok(false), |class| object.is_instance(&class))?;
-    let (Device::Cuda(ordinal), true) = (device, is_torch) else { return body() };
-    let scope = torch.getattr("cuda")?.call_method1("device", (ordinal,))?;
-    scope.call_method0("__enter__")?;
-    let result = body();
-    scope.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
-    result
 }
 
 pub(super) fn parse_device(pair: &Bound<'_, PyAny>) -> PyResult<Device> {
@@ -227,8 +198,6 @@ pub(super) fn import_after<M: ManagedTensorBase + 'static>(
 pub(super) fn allocator_of(
     framework: &Bound<'_, PyAny>,
 ) -> PyResult<std::sync::Arc<dyn crate::Allocator>> {
-    use dlpark::ffi::{DLPACK_MAJOR_VERSION, DLPackExchangeAPI};
-
     let class = framework.getattr_opt("Tensor")?.unwrap_or_else(|| framework.clone());
     let refusal = || {
         PyTypeError::new_err(format!(
@@ -236,21 +205,8 @@ pub(super) fn allocator_of(
             type_name(framework)
         ))
     };
-    let capsule = class.getattr_opt("__dlpack_c_exchange_api__")?.ok_or_else(refusal)?;
-    let mut api = capsule
-        .cast::<PyCapsule>()?
-        .pointer_checked(Some(c"dlpack_exchange_api"))?
-        .cast::<DLPackExchangeAPI>()
-        .as_ptr();
-    // SAFETY: by its name the capsule holds a chain of tables that live as long as the process,
-    // each starting with its header. The allocator of a known version keeps DLPack's contract
-    // and gives new memory. Device work that a framework may have left on it is waited for.
-    unsafe {
-        while !api.is_null() && (*api).header.version.major != DLPACK_MAJOR_VERSION {
-            api = (*api).header.prev_api.cast();
-        }
-        api.as_ref()
-            .and_then(|api| crate::env::from_dlpack_allocator(api.managed_tensor_allocator))
-            .ok_or_else(refusal)
-    }
+    let api = pytorch::exchange_api(&class)?.ok_or_else(refusal)?;
+    // SAFETY: the allocator of a known version keeps DLPack's contract and gives new memory. Device work
+    // that a framework may have left on it is waited for.
+    unsafe { crate::env::from_dlpack_allocator(api.managed_tensor_allocator) }.ok_or_else(refusal)
 }

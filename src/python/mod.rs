@@ -21,6 +21,7 @@ mod indexing;
 mod module;
 mod pickle;
 mod pools;
+mod pytorch;
 mod source;
 mod tensor;
 

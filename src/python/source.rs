@@ -10,7 +10,7 @@ use super::capsules::{self, Offer};
 use super::feed::Feed;
 use super::{run, type_name};
 use crate::array::types::check_readable;
-use crate::array::{DeviceArray, DeviceStream};
+use crate::array::{DeviceArray, DeviceStream, Holding};
 use crate::column::Column;
 use crate::error::Result;
 use crate::table::Table;
@@ -42,21 +42,23 @@ impl Source {
     /// `None` if the object has none of Arrow's protocols.
     #[cfg(feature = "extension-module")]
     pub(super) fn find(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
-        Self::find_columns(object, None)
+        Self::find_columns(object, None, Holding::EachColumn)
     }
 
+    #[inline]
     fn find_columns(
         object: &Bound<'_, PyAny>,
         wanted: Option<&[String]>,
+        holding: Holding,
     ) -> PyResult<Option<Self>> {
         let py = object.py();
-        if let Ok(own) = object.cast::<PyArray>() {
+        if let Ok(own) = object.cast_exact::<PyArray>() {
             return Ok(Some(Self::Array(own.get().0.clone())));
         }
-        if let Ok(own) = object.cast::<PyBatch>() {
+        if let Ok(own) = object.cast_exact::<PyBatch>() {
             return Ok(Some(Self::Array(own.get().0.clone())));
         }
-        if let Some(array) = capsules::find_array(object)? {
+        if let Some(array) = capsules::find_array(object, holding)? {
             return Ok(Some(Self::Array(array)));
         }
         if object.get_type().hasattr(intern!(py, "read_next_batch"))?
@@ -69,16 +71,19 @@ impl Source {
         Ok(capsules::find_stream(object, wanted)?.map(Self::Stream))
     }
 
+    #[inline]
     pub(super) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Self::with_columns(object, None)
+        Self::with_columns(object, None, Holding::EachColumn)
     }
 
     /// Data of which only the `wanted` columns will be read.
+    #[inline]
     pub(super) fn with_columns(
         object: &Bound<'_, PyAny>,
         wanted: Option<&[String]>,
+        holding: Holding,
     ) -> PyResult<Self> {
-        Self::find_columns(object, wanted)?.ok_or_else(|| {
+        Self::find_columns(object, wanted, holding)?.ok_or_else(|| {
             let advice = match super::dlpack::is_tensor(object) {
                 Ok(true) => "for a tensor, use `from_dlpack`",
                 _ => "make it a `pyarrow.array` or `pyarrow.table`, or collect it if it is lazy",

@@ -4,7 +4,7 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef, RecordBatch, StructArray};
-use arrow_schema::{FieldRef, Fields};
+use arrow_schema::{DataType, FieldRef, Fields};
 
 use crate::array::names::NameIndex;
 use crate::array::{DeviceArray, Node, SharedNode};
@@ -36,8 +36,8 @@ impl Batch {
         let rows = Node::new(array.len(), [], Vec::new()).with_nulls(array.nulls());
         let (_, arrays, _) = array.into_parts();
         let flat = |(field, array): (&FieldRef, &ArrayRef)| {
-            let is_flat =
-                field.data_type() == array.data_type() && array.data_type().is_primitive();
+            let is_flat = field.data_type() == array.data_type()
+                && (array.data_type().is_primitive() || array.data_type() == &DataType::Boolean);
             let node = is_flat.then(|| Node::from_array(field.name(), array).ok()).flatten();
             node.unwrap_or_else(|| Node::new(0, [], Vec::new()))
         };
@@ -76,6 +76,15 @@ impl Batch {
 
     pub(super) fn device(&self) -> Device {
         self.device
+    }
+
+    /// The columns, if they are on the CPU under exactly these `fields`, and no row is null as a whole. One
+    /// that has not been described yet has no buffers.
+    #[inline]
+    pub(super) fn plain_columns(&self, fields: &Fields) -> Option<&[Node]> {
+        let is_plain =
+            self.device == Device::Cpu && !self.rows.may_have_nulls() && self.fields == *fields;
+        is_plain.then_some(&self.columns)
     }
 
     /// The position of the column called `name`, which other batches have at `usual`.
@@ -139,9 +148,7 @@ impl From<RecordBatch> for Batch {
 /// The columns of a record batch or a plain struct.
 pub(crate) fn columns(field: &FieldRef) -> Result<&Fields> {
     match field.data_type() {
-        arrow_schema::DataType::Struct(fields) if field.extension_type_name().is_none() => {
-            Ok(fields)
-        }
+        DataType::Struct(fields) if field.extension_type_name().is_none() => Ok(fields),
         _ => Err(Error::unsupported(
             field,
             "a table, record batch or struct is needed here; `to_tensor` serves a single column",

@@ -28,7 +28,9 @@ pub(crate) struct Matrix {
 
 impl Matrix {
     pub(crate) fn new(chunks: Vec<Chunks>, options: &Options) -> Result<Self> {
-        let dtype = options.dtype.map_or_else(|| common_dtype(&chunks), Ok)?;
+        let typed = chunks.iter().filter(|it| it.row_type().has_dtype());
+        let typed = typed.map(|it| (it.field().name().as_str(), it.row_type().dtype()));
+        let dtype = options.dtype.map_or_else(|| common_dtype(typed), Ok)?;
         let (mut columns, mut width) = (Vec::with_capacity(chunks.len()), 0_usize);
         for chunks in chunks {
             let column = Reader::with_dtype(chunks, dtype, options)?;

@@ -7,6 +7,7 @@ pub(crate) mod matrix;
 mod pandas;
 pub(crate) mod path;
 mod promote;
+mod small;
 
 use std::fmt;
 use std::sync::Arc;
@@ -45,8 +46,8 @@ use crate::tensor::{Options, Tensor};
 pub struct Table {
     /// The first batch's columns.
     schema: Fields,
-    /// The schema's `pandas` metadata, until columns are chosen.
-    pandas: Option<Arc<str>>,
+    /// The columns that the schema's `pandas` metadata calls the index, until columns are chosen.
+    index: Option<Arc<[String]>>,
     /// The chosen columns, and where they are in the schema unless they are all of it.
     fields: Fields,
     paths: Option<Vec<Path>>,
@@ -167,12 +168,12 @@ impl Table {
             }
         }
         let (schema, names) = (fields.clone(), NameIndex::default());
-        Ok(Self { schema, pandas: None, fields, paths: None, names, batches, rows })
+        Ok(Self { schema, index: None, fields, paths: None, names, batches, rows })
     }
 
     /// This table under a schema whose `pandas` metadata is this.
     pub(crate) fn with_pandas(self, json: Option<&String>) -> Self {
-        Self { pandas: json.map(|json| json.as_str().into()), ..self }
+        Self { index: json.map(|json| pandas::index_columns(json)), ..self }
     }
 
     /// Only these columns, in this order. Unless a column is really called so, `"a.b"` names a field
@@ -187,7 +188,7 @@ impl Table {
             names.into_iter().map(|name| find(name.as_ref())).collect::<Result<Vec<_>>>()?;
         Ok(Self {
             schema: self.schema.clone(),
-            pandas: None,
+            index: None,
             fields: paths.iter().map(|path| path.field.clone()).collect(),
             paths: Some(paths),
             names: NameIndex::default(),
@@ -214,6 +215,21 @@ impl Table {
     /// Without [`Options::dtype`], the type is the narrowest that holds every column's type exactly, so
     /// `i32` beside `f32` gives `f64`, and `i64` beside a float or a `u64` is an error.
     pub fn to_matrix(&self, order: Order, options: &Options) -> Result<Tensor> {
+        options.check_for_matrix()?;
+        let outermost = |column: usize| {
+            self.paths.as_ref().map_or(Some(column), |paths| paths[column].outermost())
+        };
+        let mut positions = Vec::with_capacity(self.fields.len());
+        if self.features().all(|column| outermost(column).map(|it| positions.push(it)).is_some())
+            && let Some(matrix) = small::to_matrix(
+                (&self.batches, self.rows),
+                (&self.schema, &positions),
+                order,
+                options,
+            )
+        {
+            return matrix;
+        }
         self.matrix(options)?.to_tensor(Selection::Range(0..self.rows), order, options)
     }
 
@@ -222,7 +238,7 @@ impl Table {
     /// names a row, some of it has been written.
     pub fn write_matrix(&self, out: &mut Tensor, options: &Options) -> Result<()> {
         if let Device::Cuda(_) = out.device() {
-            out.buffer.check_writable()?;
+            out.buffer.check_writable_on_gpu()?;
             return self.matrix_for(out, options)?.write_to_gpu(self.rows, out, options);
         }
         out.buffer.check_host()?;
@@ -239,13 +255,8 @@ impl Table {
 
     fn matrix(&self, options: &Options) -> Result<Matrix> {
         options.check_for_matrix()?;
-        let mut index = self.pandas.as_deref().map(pandas::index_columns).unwrap_or_default();
-        // An index that is all there is has been asked for.
-        if self.fields.iter().all(|field| index.contains(field.name())) {
-            index.clear();
-        }
         let mut paths = Vec::with_capacity(self.fields.len());
-        for column in (0..self.fields.len()).filter(|&it| !index.contains(self.fields[it].name())) {
+        for column in self.features() {
             self.path(column).spread(&mut paths)?;
         }
         let mut columns = Vec::with_capacity(paths.len());
@@ -254,6 +265,15 @@ impl Table {
             columns.push(Chunks::collect(&path.field, pieces, Rows::Uniform, options)?);
         }
         Matrix::new(columns, options)
+    }
+
+    /// The columns of a matrix: all but a stored index, unless that is all there is.
+    fn features(&self) -> impl Iterator<Item = usize> {
+        let index = self.index.as_deref().unwrap_or_default();
+        let index =
+            if self.fields.iter().all(|field| index.contains(field.name())) { &[] } else { index };
+        (0..self.fields.len())
+            .filter(move |&it| index.is_empty() || !index.contains(self.fields[it].name()))
     }
 
     #[inline]

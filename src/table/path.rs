@@ -39,6 +39,11 @@ impl Path {
         Ok(positions[1..].iter().fold(Self::new(fields, positions[0]), step))
     }
 
+    /// The column's position, unless this is a field inside it.
+    pub(super) fn outermost(&self) -> Option<usize> {
+        self.inner.is_empty().then_some(self.column)
+    }
+
     /// One field of this struct.
     fn step(mut self, position: usize, reads_all: bool) -> Self {
         let fields = self.field.data_type().clone();

@@ -1,6 +1,7 @@
 //! The element type for columns that differ.
 
-use crate::column::Chunks;
+use smallvec::SmallVec;
+
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 
@@ -35,10 +36,9 @@ fn holds(wide: DType, narrow: DType) -> bool {
 }
 
 /// The narrowest type that holds every value of every column's type exactly.
-pub(super) fn common_dtype(columns: &[Chunks]) -> Result<DType> {
-    let (mut seen, mut common) = (Vec::new(), None);
-    for column in columns.iter().filter(|column| column.row_type().has_dtype()) {
-        let dtype = column.row_type().dtype();
+pub(super) fn common_dtype<'a>(columns: impl Iterator<Item = (&'a str, DType)>) -> Result<DType> {
+    let (mut seen, mut common) = (SmallVec::<[DType; 16]>::new(), None);
+    for (name, dtype) in columns {
         if seen.contains(&dtype) {
             continue;
         }
@@ -49,7 +49,7 @@ pub(super) fn common_dtype(columns: &[Chunks]) -> Result<DType> {
             .find(|&wide| seen.iter().all(|&narrow| holds(wide, narrow)));
         let others = common.unwrap_or(dtype);
         common = Some(fits.ok_or_else(|| Error::NoCommonDType {
-            column: column.field().name().clone(),
+            column: name.into(),
             dtype,
             others,
         })?);

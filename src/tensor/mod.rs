@@ -137,7 +137,15 @@ impl Tensor {
     }
 
     pub(crate) fn row_major(buffer: DeviceBuffer, dtype: DType, shape: &[usize]) -> Result<Self> {
-        Ok(Self::new(buffer, dtype, Layout::row_major(shape)?)?)
+        let layout = Layout::row_major(shape)?;
+        if layout
+            .len()
+            .checked_mul(dtype.size())
+            .is_some_and(|bytes| bytes > 0 && bytes <= buffer.len())
+        {
+            return Ok(Self { buffer, dtype, layout, names: None });
+        }
+        Ok(Self::new(buffer, dtype, layout)?)
     }
 
     /// Names the axes, one name each and `""` for none. A tensor column stores all but the first.

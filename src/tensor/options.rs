@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::cuda::Stream;
 use crate::dtype::{DType, Scalar};
 use crate::error::{CopyReason, Error, Result};
+use crate::kernel::cast::{self, Value};
 use crate::memory::Allocator;
 
 /// Whether a call may copy.
@@ -104,6 +105,19 @@ impl Options {
     /// ```
     pub fn stored(self, dtype: DType) -> Self {
         Self { stored: Some(dtype), ..self }
+    }
+
+    /// The fill as one element of a `column` that is read as `dtype`.
+    pub(crate) fn encoded_fill(&self, column: &str, dtype: DType) -> Result<Option<Value>> {
+        // A fill that lost digits on its way into a float would be another integer.
+        let is_changed =
+            self.fill_is_rounded && !dtype.is_float() && dtype.complex_part().is_none();
+        let misfit = |fill| Error::Fill { column: column.into(), fill, dtype };
+        self.fill
+            .map(|fill| {
+                cast::encode(fill, dtype).filter(|_| !is_changed).ok_or_else(|| misfit(fill))
+            })
+            .transpose()
     }
 
     /// Refuses the options that describe one column.

@@ -7,7 +7,7 @@ use arrow_array::types::{Int16Type, Int32Type};
 use arrow_array::{Array, ArrayRef, DictionaryArray, ListArray, ListViewArray};
 use arrow_device::{
     Allocator, Block, Column, CopyPolicy, CudaAllocator, DType, Device, DeviceArray, Error,
-    Options, PadOptions, Ragged, Request, Tensor,
+    Options, PadOptions, Ragged, Request, Side, Tensor,
 };
 use arrow_schema::Field;
 
@@ -49,7 +49,18 @@ fn columns() -> Vec<(Field, ArrayRef, Options)> {
     });
     let (pairs, flat) = (lists(&[pair; 4]), arange(&[4]).into_arrow("").unwrap().1);
     let offsets = || arrow_buffer::OffsetBuffer::from_lengths([2, 2]);
-    let own: [ArrayRef; 5] = [
+    let (last_is_null, singles) =
+        (|| Some(vec![true, true, false].into()), arrow_buffer::OffsetBuffer::from_lengths([1; 3]));
+    let six = arange(&[6]).into_arrow("").unwrap().1;
+    let own: [ArrayRef; 7] = [
+        Arc::new(ListArray::new(item(&pairs), singles, pairs.slice(0, 3), last_is_null())),
+        Arc::new(ListViewArray::new(
+            item(&six),
+            vec![0, 2, 4].into(),
+            vec![2; 3].into(),
+            six,
+            last_is_null(),
+        )),
         pairs.clone(),
         Arc::new(ListArray::new(item(&pairs), offsets(), pairs.clone(), None)),
         Arc::new(ListArray::new(
@@ -72,7 +83,14 @@ fn columns() -> Vec<(Field, ArrayRef, Options)> {
     let others = other_writers().into_iter().map(|(batch, options)| {
         (batch.schema_ref().field(0).clone(), batch.column(0).clone(), options)
     });
-    own.into_iter().chain(others.filter(|it| !it.0.to_string().contains("indices"))).collect()
+    // An empty tensor's product is 0, whatever its other lengths are.
+    let tensors = Ragged::new(arange(&[2]), vec![0, 2, 2].into()).unwrap();
+    let shapes = Tensor::from_vec(vec![1, 2, 0, 0], &[2, 2]).unwrap();
+    let (field, tensors) = tensors.with_shapes(shapes).unwrap().into_arrow("x").unwrap();
+    own.into_iter()
+        .chain([(field, tensors, Options::new())])
+        .chain(others.filter(|it| !it.0.to_string().contains("indices")))
+        .collect()
 }
 
 #[test]
@@ -84,8 +102,10 @@ fn each_changed_word_gives_the_hosts_result_or_its_error() {
     };
     for (field, array, options) in columns() {
         let (there, buffers) = upload(&field, &array);
+        let column = Column::new(field.clone(), [array.clone()]);
+        let axes = column.pad(&PadOptions::new(), &options).unwrap().1.rank() - 1;
         let pad = |array: &DeviceArray| {
-            let padding = PadOptions::new().max_length(9);
+            let padding = PadOptions::new().lengths(&vec![9; axes]).truncate(Side::Right);
             Column::from_device_arrays(std::slice::from_ref(array))?
                 .pad(&padding, &options)
                 .map(|it| it.0)
@@ -106,7 +126,9 @@ fn each_changed_word_gives_the_hosts_result_or_its_error() {
             let is_last =
                 buffers.iter().any(|it| it.0.wrapping_add(it.1) == address.wrapping_add(4));
             let shifts =
-                [vec![64, 66], vec![1 << 20, (1 << 20) + 24]].into_iter().filter(|_| !is_last);
+                [vec![64, 66], vec![1 << 20, (1 << 20) + 1], vec![1 << 20, (1 << 20) + 24]]
+                    .into_iter()
+                    .filter(|_| !is_last);
             for words in changes.into_iter().chain(shifts) {
                 let before = read(address, words.len());
                 overwrite(address.cast(), bytemuck::cast_slice(&words));

@@ -271,3 +271,17 @@ def test_arrow_libraries_types_are_dtypes():
         assert ad.to_tensor(pa.array([1]), dtype=dtype).dtype == name
     with pytest.raises(TypeError):
         ad.to_tensor(pa.array([1]), dtype="float")
+
+
+def test_pytorchs_short_way_refuses_what_its_dlpack_method_does():
+    class Other(torch.Tensor):
+        def __dlpack__(self, **options):
+            return torch.zeros(1).__dlpack__(**options)
+
+    with pytest.raises(BufferError, match="detach"):
+        ad.from_dlpack(torch.ones(2, requires_grad=True))
+    with pytest.raises(BufferError, match="layout"):
+        ad.from_dlpack(torch.ones(2).to_sparse())
+    with pytest.raises((BufferError, RuntimeError, ValueError)):
+        ad.from_dlpack(torch.ones(2, device="meta"))
+    assert ad.from_dlpack(torch.ones(2).as_subclass(Other)).tolist() == [0]

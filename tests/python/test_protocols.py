@@ -211,3 +211,16 @@ def test_a_requested_schema_with_other_columns_is_refused():
     for name in ["array", "device_array", "stream", "device_stream"]:
         with pytest.raises(ValueError, match="has 2 fields, and the requested schema has 1"):
             getattr(batch, f"__arrow_c_{name}__")(wider.remove(0).__arrow_c_schema__())
+
+
+def test_a_remembered_schema_is_never_taken_for_one_that_differs():
+    def tensors(shape):
+        values = np.arange(6, dtype="int32").reshape(1, *shape)
+        return pa.FixedShapeTensorArray.from_numpy_ndarray(values), values
+
+    flat = [(pa.array([1], kind), np.ones(1, kind)) for kind in ("int32", "uint32", "float32")]
+    for column, expected in [*flat, tensors((2, 3)), tensors((3, 2)), tensors((6, 1))] * 2:
+        np.testing.assert_array_equal(ad.to_tensor(column), expected, strict=True)
+    for names in [["ab", "c"], ["a", "bc"], ["bc", "a"]] * 2:
+        batch = pa.record_batch([[0], [1]], names=names)
+        assert ad.to_matrix(batch, columns=names[::-1]).tolist() == [[1, 0]]

@@ -1,5 +1,6 @@
 //! The executor for data that the host can read.
 
+pub(super) mod flat;
 mod gather;
 pub(super) mod matrix;
 mod ragged;

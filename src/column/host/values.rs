@@ -4,16 +4,13 @@ use std::convert::Infallible;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use arrow_buffer::i256;
-use bytemuck::pod_read_unaligned as read;
-
 use crate::array::{Integers, Nulls};
 use crate::column::fault::{Outcome, Problem};
 use crate::column::leaf::Leaf;
 use crate::column::storage::Encoding;
 use crate::dtype::DType;
 use crate::kernel::cast::Cast;
-use crate::kernel::{Isa, Out, bits, fill, gather};
+use crate::kernel::{Isa, Out, bits, decimal, fill, gather};
 
 /// Values that take two steps go through both in blocks of this many bytes, which stay in the cache.
 pub(super) const SCRATCH: usize = 8192;
@@ -55,9 +52,15 @@ impl Converter<'_> {
                 bits::unpack(self.isa, bitmap, offset, slots.len(), out);
             }),
             Encoding::Decimal { width, scale } => {
-                let values = leaf.bytes(slots.clone()).chunks_exact(width.into());
-                let floats = values.map(|value| decimal_to_f64(value, scale).to_ne_bytes());
-                decode(&mut scratch[..slots.len() * size_of::<f64>()], |out| out.extend(floats))
+                decode(&mut scratch[..slots.len() * size_of::<f64>()], |out| {
+                    decimal::to_floats(
+                        leaf.bytes(slots.clone()),
+                        width.into(),
+                        scale,
+                        self.cast.to,
+                        out,
+                    );
+                })
             }
             _ => leaf.bytes(slots.clone()),
         };
@@ -168,35 +171,4 @@ fn decode(scratch: &mut [MaybeUninit<u8>], write: impl FnOnce(&mut Out<'_>)) -> 
         Ok(())
     });
     bytes
-}
-
-/// The nearest float to a decimal of any width.
-fn decimal_to_f64(bytes: &[u8], scale: i8) -> f64 {
-    const POWERS: [f64; 23] = {
-        let (mut powers, mut exponent) = ([1.0; 23], 1);
-        while exponent < powers.len() {
-            powers[exponent] = powers[exponent - 1] * 10.0;
-            exponent += 1;
-        }
-        powers
-    };
-    let value = match bytes.len() {
-        4 => i256::from_i128(read::<i32>(bytes).into()),
-        8 => i256::from_i128(read::<i64>(bytes).into()),
-        16 => i256::from_i128(read(bytes)),
-        _ => i256::from_parts(read(&bytes[..16]), read(&bytes[16..])),
-    };
-    // With two exact operands there is one rounding. Otherwise the parser is the one to get it right.
-    match (value.to_i128(), POWERS.get(usize::from(scale.unsigned_abs()))) {
-        (Some(small), Some(power)) if small.unsigned_abs() <= 1 << 53 => {
-            if scale < 0 {
-                small as i64 as f64 * power
-            } else {
-                small as i64 as f64 / power
-            }
-        }
-        _ => format!("{value}e{}", -i32::from(scale))
-            .parse()
-            .expect("digits and an exponent are a float"),
-    }
 }

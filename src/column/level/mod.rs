@@ -304,6 +304,19 @@ impl<'a> Level<'a> {
         Ok(self.span(slots.start)?.start..self.span(slots.end - 1)?.end)
     }
 
+    /// The children of some `slots`, if they are plain lists that each have `size`.
+    #[inline]
+    pub(super) fn even_span(&self, slots: Range<usize>, size: usize) -> Option<Range<usize>> {
+        let is_even = match self.slots {
+            Slots::Fixed { size: own, .. } => own == size,
+            Slots::List(offsets) => offsets.rise_evenly(slots.clone(), size),
+            _ => false,
+        };
+        let count =
+            slots.len().checked_mul(size).filter(|_| is_even && self.kind.tensors.is_none())?;
+        self.span_of_all(slots).ok().filter(|span| span.len() == count)
+    }
+
     /// The stored shape of a slot. It is checked against the declared one.
     pub(super) fn shape(&self, slot: usize) -> Outcome<Axes<usize>> {
         let len = self.sparse(slot)?.map_or(self.span(slot)?.len(), |sparse| sparse.len);
@@ -394,6 +407,11 @@ impl<'a> Level<'a> {
                 first + child.saturating_sub(span.start) / size.max(1)
             })
         };
+        if let Some(span) =
+            (slots.len() >= 8).then(|| self.even_span(slots.clone(), size)).flatten()
+        {
+            return children(slots.start, span);
+        }
         match self.slots {
             Slots::RunEnd { ends, offset } => self.repeats(ends, offset, slots, visit),
             Slots::Fixed { size: own, .. } if own == size && self.kind.tensors.is_none() => {

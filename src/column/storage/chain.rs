@@ -1,6 +1,7 @@
 //! Reading a field, level by level, with what its metadata declares and what the caller states.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, FieldRef, Fields};
@@ -34,23 +35,35 @@ impl Storage {
         Self::with_rank(column, options, options.row_shape.as_ref().map(|shape| shape.len()))
     }
 
-    /// The same, shared. Reading a tensor type's metadata costs as much as the rest of making a view,
-    /// and a loop sees one field again and again, so each thread remembers its last.
+    /// The same, shared. Reading a type costs more than the rest of making a view, a loop sees one field
+    /// again and again, and a table has few types. So each thread remembers its last few.
+    #[inline]
     pub(in crate::column) fn shared(column: &FieldRef, options: &Options) -> Result<Arc<Self>> {
+        const REMEMBERED: usize = 16;
         thread_local! {
-            static LAST: RefCell<Option<(FieldRef, Arc<Storage>)>> = const { RefCell::new(None) };
+            static LAST: RefCell<VecDeque<(FieldRef, Arc<Storage>)>> = const { RefCell::new(VecDeque::new()) };
         }
-        if column.metadata().is_empty() || options.row_shape.is_some() || options.stored.is_some() {
+        if options.row_shape.is_some() || options.stored.is_some() {
             return Self::new(column, options).map(Arc::new);
         }
+        // A name shows only in errors, which are not remembered.
+        let is_alike = |other: &FieldRef| {
+            Arc::ptr_eq(other, column)
+                || (other.data_type() == column.data_type()
+                    && other.metadata() == column.metadata())
+        };
         let known = LAST.try_with(|last| {
-            last.borrow().as_ref().filter(|last| last.0 == *column).map(|last| Arc::clone(&last.1))
+            last.borrow().iter().find(|it| is_alike(&it.0)).map(|it| Arc::clone(&it.1))
         });
         if let Ok(Some(storage)) = known {
             return Ok(storage);
         }
         let storage = Arc::new(Self::new(column, options)?);
-        _ = LAST.try_with(|last| last.replace(Some((Arc::clone(column), Arc::clone(&storage)))));
+        _ = LAST.try_with(|last| {
+            let mut last = last.borrow_mut();
+            last.truncate(REMEMBERED - 1);
+            last.push_front((Arc::clone(column), Arc::clone(&storage)));
+        });
         Ok(storage)
     }
 

@@ -11,6 +11,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 pub(crate) use self::chain::record_fields;
+pub(super) use self::types::flat_encoding;
 pub(crate) use self::types::is_bare_tensor;
 use super::bytes::Binary;
 use super::row_type::RowType;

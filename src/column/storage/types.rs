@@ -138,3 +138,13 @@ pub(super) fn encoding(
     };
     Err(Error::unsupported(column, hint))
 }
+
+/// How a column of integers, floats, times or bools without an extension type stores them.
+#[inline]
+pub(in crate::column) fn flat_encoding(field: &Field) -> Option<Encoding> {
+    match field.data_type() {
+        _ if !field.metadata().is_empty() && field.extension_type_name().is_some() => None,
+        DataType::Boolean => Some(Encoding::Bits),
+        data_type => native_dtype(data_type).map(Encoding::Plain),
+    }
+}

@@ -169,17 +169,19 @@ FUNCTION u64 read_values(const Chunk& chunk, Slots slots, Place place, Team team
 }
 
 // Whether a null slot covers the values that a valid one would have, whatever is null among them.
+// Lists of lists are not followed, and so make a copy.
 FUNCTION bool covers(u64 table, const Chunk& chunk, u64 depth, u64 slot, u64 expected) {
     u64 cells = entry<Level>(table, chunk.levels, depth).cells;
-    Slots slots = {chunk.values, slot, 1}, last = slots;
+    Slots slots = {chunk.values, slot, 1};
 #pragma unroll 1
     for (; depth < chunk.depth; depth++) {
         const Link& link = entry<Level>(table, chunk.levels, depth).link;
-        if (link.kind > LIST || !slots.count) return false;
-        if (!find_children(table, link, slots.first + slots.count - 1, last)) return false;
+        if (link.kind == FIXED) {
+            slots = {slots.base, (link.offset + slots.first) * link.size, slots.count * link.size};
+            continue;
+        }
+        if (link.kind != LIST || slots.count != 1) return false;
         if (!find_children(table, link, slots.first, slots)) return false;
-        if (last.first < slots.first) return false;
-        slots.count = last.first + last.count - slots.first;
     }
     return slots.count == cells && slots.base + slots.first * stored_size(chunk) == expected;
 }

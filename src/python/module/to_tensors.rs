@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use super::arguments::{self, Argument};
 use super::integers::integers;
 use super::ragged::PyRagged;
+use crate::array::Holding;
 use crate::column::{Chunks, Reader, Rows};
 use crate::error::Result;
 use crate::python::source::Source;
@@ -42,7 +43,13 @@ pub(super) fn to_tensor(
     writable: bool,
 ) -> PyResult<Tensor> {
     let options = for_writing(arguments::options(dtype, fill, shape, stored, copy)?, writable)?;
-    with_column(column, Rows::Uniform, &options, |chunks| chunks.into_tensor(&options))
+    let source = Source::new(column)?;
+    if let Source::Array(array) = &source
+        && let Some(view) = array.dense_view(&options)
+    {
+        return Ok(view);
+    }
+    run(column.py(), || source.read()?.collect(Rows::Uniform, &options)?.into_tensor(&options))
 }
 
 /// A view is read-only, so a result that has to be `writable` is a copy.
@@ -122,7 +129,7 @@ pub(super) fn to_matrix<'py>(
     let (py, options, order) =
         (table.py(), arguments::options(dtype, fill, None, None, None)?, arguments::order(order)?);
     let columns = columns.map(|columns| arguments::names("columns", &columns)).transpose()?;
-    let source = Source::with_columns(table, columns.as_deref())?;
+    let source = Source::with_columns(table, columns.as_deref(), Holding::Whole)?;
     let read = || {
         let table = source.read()?.into_table()?;
         if let Some(columns) = columns { table.select(columns) } else { Ok(table) }

@@ -15,6 +15,7 @@ use pyo3::types::PyIterator;
 pub(super) use self::epoch::{PyEpoch, PyProgress, wait_for_loaders};
 use self::errors::explain;
 use crate::Error;
+use crate::array::Holding;
 use crate::loader::state::Position;
 use crate::loader::{Loader, files};
 use crate::python::source::Source;
@@ -37,7 +38,7 @@ impl PyLoader {
         let wanted = options.columns();
         let loader = match kind {
             "table" => {
-                let table = Source::with_columns(source, wanted.as_deref())?;
+                let table = Source::with_columns(source, wanted.as_deref(), Holding::EachColumn)?;
                 run(py, || Ok(Loader::from_table(table.read()?.into_table()?, options)))?
             }
             "tables" => {

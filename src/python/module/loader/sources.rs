@@ -7,7 +7,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 
-use crate::array::DeviceArray;
+use crate::array::{DeviceArray, Holding};
 use crate::device::Device;
 use crate::error::Result;
 use crate::loader::source::Stream;
@@ -27,7 +27,7 @@ pub(super) fn open(
     let source = if rest.is_some() {
         Feed::import(stream, wanted)?.into()
     } else {
-        Source::with_columns(stream, wanted)?
+        Source::with_columns(stream, wanted, Holding::EachColumn)?
     };
     let rest = rest.map(|rest| Feed::new(rest, wanted));
     let (field, array, stream, feed) = match source {

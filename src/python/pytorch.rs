@@ -1,0 +1,110 @@
+//! What PyTorch's tensors need beyond DLPack's protocol, and the short way to their memory.
+
+use dlpark::ffi::{DLDeviceType, DLPACK_MAJOR_VERSION, DLPackExchangeAPI};
+use dlpark::versioned::Dlpack;
+use pyo3::exceptions::PyBufferError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyCapsule, PyType};
+
+use crate::device::Device;
+
+/// The table of DLPack's C exchange API that a tensor class offers, if it has one of our major version.
+pub(super) fn exchange_api(
+    class: &Bound<'_, PyAny>,
+) -> PyResult<Option<&'static DLPackExchangeAPI>> {
+    let Some(capsule) = class.getattr_opt("__dlpack_c_exchange_api__")? else { return Ok(None) };
+    let pointer = capsule.cast::<PyCapsule>()?.pointer_checked(Some(c"dlpack_exchange_api"))?;
+    let mut api = pointer.cast::<DLPackExchangeAPI>().as_ptr();
+    // SAFETY: by its name the capsule holds a chain of tables that live as long as the process, each
+    // starting with its header.
+    unsafe {
+        while !api.is_null() && (*api).header.version.major != DLPACK_MAJOR_VERSION {
+            api = (*api).header.prev_api.cast();
+        }
+        Ok(api.as_ref())
+    }
+}
+
+/// A tensor on the CPU, without the several microseconds of PyTorch's `__dlpack__`. `None` for any other
+/// object, and for whatever that method would refuse or we would have to resolve.
+pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<Option<Dlpack>> {
+    type Export = unsafe extern "C" fn(
+        *mut std::ffi::c_void,
+        *mut *mut dlpark::ffi::DLManagedTensorVersioned,
+    ) -> std::ffi::c_int;
+    static KNOWN: PyOnceLock<(Py<PyType>, Option<Export>)> = PyOnceLock::new();
+    let (py, class) = (object.py(), object.get_type());
+    // A subclass may have its own idea of its data.
+    if KNOWN.get(py).is_none() && class.name()? == "Tensor" && class.module()? == "torch" {
+        let api = exchange_api(&class).ok().flatten();
+        _ = KNOWN.set(
+            py,
+            (class.clone().unbind(), api.and_then(|api| api.managed_tensor_from_py_object_no_sync)),
+        );
+    }
+    let Some((_, Some(export))) = KNOWN.get(py).filter(|known| known.0.is(&class)) else {
+        return Ok(None);
+    };
+    if object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+        || object.call_method0(intern!(py, "is_conj"))?.is_truthy()?
+        || object.call_method0(intern!(py, "is_neg"))?.is_truthy()?
+    {
+        return Ok(None);
+    }
+    let mut raw = std::ptr::null_mut();
+    // SAFETY: the object is of the class whose function this is, and the thread is attached. On success the
+    // tensor is ours, and its version is the table's.
+    unsafe {
+        if export(object.as_ptr().cast(), &raw mut raw) != 0 {
+            _ = PyErr::take(py);
+            return Ok(None);
+        }
+        Ok(Dlpack::from_raw(raw)
+            .ok()
+            .filter(|it| it.tensor().device.device_type == DLDeviceType::CPU))
+    }
+}
+
+/// The tensor with its lazy conjugation and negation done, which DLPack does not carry, if it has those.
+pub(super) fn resolve<'py>(
+    object: &Bound<'py, PyAny>,
+    may_copy: bool,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let (py, mut resolved) = (object.py(), None);
+    for (flag, resolve) in
+        [(intern!(py, "is_conj"), "resolve_conj"), (intern!(py, "is_neg"), "resolve_neg")]
+    {
+        let object = resolved.as_ref().unwrap_or(object);
+        if let Some(is_set) = object.getattr_opt(flag)?
+            && is_set.call0()?.is_truthy()?
+        {
+            if !may_copy {
+                return Err(PyBufferError::new_err(format!(
+                    "a copy is needed because the tensor's {flag}() is set; pass copy=None to allow it"
+                )));
+            }
+            resolved = Some(object.call_method0(resolve)?);
+        }
+    }
+    Ok(resolved)
+}
+
+/// PyTorch exports only from its current device, of which it keeps a record of its own.
+pub(super) fn on_its_device<T>(
+    object: &Bound<'_, PyAny>,
+    device: Device,
+    body: impl FnOnce() -> PyResult<T>,
+) -> PyResult<T> {
+    let py = object.py();
+    let torch = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch",))?;
+    let is_torch =
+        torch.getattr_opt("Tensor")?.map_or(Ok(false), |class| object.is_instance(&class))?;
+    let (Device::Cuda(ordinal), true) = (device, is_torch) else { return body() };
+    let scope = torch.getattr("cuda")?.call_method1("device", (ordinal,))?;
+    scope.call_method0("__enter__")?;
+    let result = body();
+    scope.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
+    result
+}
