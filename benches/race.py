@@ -7,6 +7,7 @@ anything is timed. Ours is timed from Arrow data to a NumPy array or a record ba
 """
 
 import argparse
+import math
 import statistics
 import time
 from pathlib import Path
@@ -191,6 +192,12 @@ CASES = {
 }
 
 
+SIZES = {
+    f"{rows:,} x 16": lambda rows=rows: to_matrix(floats(rows, 16))
+    for rows in (1, 10, 100, 1000, 10_000, 100_000, MILLION, 10 * MILLION)
+}
+
+
 def comparable(result):
     if isinstance(result, tuple):
         return [np.asarray(part) for part in result]
@@ -201,10 +208,10 @@ def comparable(result):
     return [array]
 
 
-def race(words):
+def race(cases, words):
     print("| Work | Ours, ms | Peers, ms | Fastest peer / ours |\n|---|--:|---|--:|")
     ratios = {}
-    for name, prepare in CASES.items():
+    for name, prepare in cases.items():
         if words and not any(word in name for word in words):
             continue
         contestants = prepare()
@@ -216,27 +223,32 @@ def race(words):
         ours, peers = times.pop("ours"), sorted(times.items(), key=lambda entry: entry[1])
         ratios[name] = peers[0][1] / ours
         listed = ", ".join(f"{peer} {time * 1e3:.3g}" for peer, time in peers)
-        print(f"| {name} | {ours * 1e3:.3g} | {listed} | {ratios[name]:.1f}x |", flush=True)
-    if ratios:
-        print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.1f}x")
+        print(f"| {name} | {ours * 1e3:.3g} | {listed} | {ratios[name]:.2g}x |", flush=True)
     return ratios
 
 
-def chart(ratios):
-    scale, height = 380 / max(ratios.values()), 24 * len(ratios) + 44
-    shapes = ['<text x="280" y="20" font-weight="bold">Times as fast as the fastest peer</text>']
-    for row, (name, ratio) in enumerate(ratios.items()):
-        y = 32 + 24 * row
-        shapes += [
-            f'<text x="272" y="{y + 13}" text-anchor="end">{name}</text>',
-            f'<rect x="280" y="{y}" width="{ratio * scale:.0f}" height="17" fill="#3b6ea5"/>',
-            f'<text x="{286 + max(ratio, 1) * scale:.0f}" y="{y + 13}">{ratio:.1f}x</text>',
-        ]
-    shapes.append(
-        f'<path d="M{280 + scale:.0f} 28V{height - 14}" stroke="#000" stroke-dasharray="3"/>'
-    )
+def chart(groups):
+    """Bars on a logarithmic scale, which go left where we lose."""
+    shapes, y, even, scale = [], 0, 440, 70
+    for title, ratios in groups.items():
+        shapes.append(f'<text x="8" y="{y + 20}" font-weight="bold">{title}</text>')
+        y += 30
+        for name, ratio in ratios.items():
+            end = even + scale * math.log(ratio)
+            left, right, colour = (
+                min(even, end),
+                max(even, end),
+                "#3b6ea5" if ratio > 1 else "#b5482f",
+            )
+            shapes += [
+                f'<text x="272" y="{y + 13}" text-anchor="end">{name}</text>',
+                f'<path d="M{left:.0f} {y}H{right:.0f}v17H{left:.0f}z" fill="{colour}"/>',
+                f'<text x="{right + 6:.0f}" y="{y + 13}">{ratio:.2g}x</text>',
+            ]
+            y += 24
+    shapes.append(f'<path d="M{even} 28V{y}" stroke="#000" stroke-dasharray="3"/>')
     style = 'font-family="sans-serif" font-size="13"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" {style}>'
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {y + 10}" {style}>'
     return "\n".join([start, '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>\n"])
 
 
@@ -245,6 +257,10 @@ if __name__ == "__main__":
     parser.add_argument("words", nargs="*", help="run only the cases whose names hold one of these")
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
-    ratios = race(arguments.words)
+    work = race(CASES, arguments.words)
+    if work:
+        print(f"\nGeometric mean: {statistics.geometric_mean(work.values()):.1f}x\n")
+    sizes = race(SIZES, arguments.words)
     if arguments.chart:
-        arguments.chart.write_text(chart(ratios))
+        groups = {"Times as fast as the fastest peer": work, "Columns of f32 to a matrix": sizes}
+        arguments.chart.write_text(chart(groups))

@@ -5,6 +5,7 @@ python benches/small.py [WORD ...]
 
 import sys
 from decimal import Decimal
+from functools import partial
 
 import arrow_device as ad
 import numpy as np
@@ -20,11 +21,11 @@ def batch(rows, width):
 def to_matrix(rows, width):
     data = batch(rows, width)
     np.testing.assert_array_equal(ad.to_matrix(data), data.to_tensor(row_major=True))
-    return lambda: ad.to_matrix(data), data.__arrow_c_array__, "pyarrow's export alone"
+    return partial(ad.to_matrix, data), data.__arrow_c_array__, "pyarrow's export alone"
 
 
 def to_tensor(column):
-    return lambda: ad.to_tensor(column), column.__arrow_c_array__, "pyarrow's export alone"
+    return partial(ad.to_tensor, column), column.__arrow_c_array__, "pyarrow's export alone"
 
 
 def to_column():
@@ -59,8 +60,8 @@ def decimals():
     units = [Decimal(10**18 + int(it)).scaleb(-18) for it in rng.integers(0, 10**17, 1000)]
     column = pa.array(units * 1000, pa.decimal128(38, 18))
     assert ad.to_tensor(column, dtype="float64")[:1000].tolist() == [float(it) for it in units]
-    ours = lambda: ad.to_tensor(column, dtype="float64")  # noqa: E731
-    return ours, lambda: column.cast(pa.float64()), "pyarrow's cast"
+    ours = partial(ad.to_tensor, column, dtype="float64")
+    return ours, partial(column.cast, pa.float64()), "pyarrow's cast"
 
 
 VALUES = pa.array(rng.random(64 * 16, "float32"))
@@ -71,8 +72,12 @@ CASES = {
         for rows in (1, 64)
     },
     "`to_tensor` of a flat column": lambda: to_tensor(VALUES),
-    "`to_tensor` of fixed-size lists": lambda: to_tensor(pa.FixedSizeListArray.from_arrays(VALUES, 16)),
-    "`to_tensor` of 64 lists": lambda: to_tensor(pa.ListArray.from_arrays(range(0, 1025, 16), VALUES)),
+    "`to_tensor` of fixed-size lists": lambda: to_tensor(
+        pa.FixedSizeListArray.from_arrays(VALUES, 16)
+    ),
+    "`to_tensor` of 64 lists": lambda: to_tensor(
+        pa.ListArray.from_arrays(range(0, 1025, 16), VALUES)
+    ),
     "an 8 x 16 PyTorch matrix to a pyarrow column": to_column,
     "`np.from_dlpack` of a `Tensor`": own_export,
     "a tensor column to NumPy": tensor_column,
