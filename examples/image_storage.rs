@@ -17,7 +17,7 @@ impl Image {
         size: [usize; 2],
         allocator: Arc<dyn Allocator>,
     ) -> Result<Self, Rejected<Vec<Pixel>>> {
-        Ok(Self(Tensor::from_arrays(pixels, &size)?.with_allocator(allocator)))
+        Ok(Self(Tensor::from_vec_of_arrays(pixels, &size)?.with_allocator(allocator)))
     }
 
     /// A new image, whose memory comes from this one's allocator.
@@ -30,7 +30,7 @@ impl Image {
     }
 
     fn into_vec(self) -> Result<Vec<Pixel>, Rejected<Self>> {
-        self.0.into_arrays().map_err(|rejected| {
+        self.0.into_vec_of_arrays().map_err(|rejected| {
             let (tensor, error) = rejected.into_parts();
             Rejected::new(Self(tensor), error)
         })

@@ -8,6 +8,14 @@ use dlpark::ffi::{DLDevice, DLDeviceType};
 ///
 /// It converts to and from DLPack's [`DLDevice`], which is also how to name a device that has no
 /// variant here. It prints as, and parses from, a name such as `cpu` or `cuda:0`.
+///
+/// ```
+/// use arrow_device::Device;
+///
+/// let device: Device = "cuda:1".parse()?;
+/// assert_eq!((device, device.is_host_accessible()), (Device::Cuda(1), false));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {

@@ -21,6 +21,14 @@ macro_rules! dtypes {
         /// The type of a tensor's elements: any DLPack type that fills whole bytes.
         ///
         /// It prints as, and parses from, the name that NumPy and PyTorch use, such as `float32`.
+        ///
+        /// ```
+        /// use arrow_device::DType;
+        ///
+        /// let dtype: DType = "bfloat16".parse()?;
+        /// assert_eq!((dtype, dtype.size()), (DType::BF16, 2));
+        /// # Ok::<(), arrow_device::Error>(())
+        /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
@@ -215,6 +223,24 @@ impl DType {
 ///
 /// Implement it for a type of your own to get typed views of, say, an 8-bit float. A type whose
 /// size differs from its `DTYPE`'s does not compile where it is used.
+///
+/// ```
+/// use arrow_device::bytemuck;
+/// use arrow_device::{DType, Element, Tensor};
+///
+/// #[derive(Clone, Copy)]
+/// #[repr(transparent)]
+/// struct E5m2(u8);
+/// // SAFETY: it is a `u8`, of which every bit pattern is valid.
+/// unsafe impl bytemuck::Zeroable for E5m2 {}
+/// // SAFETY: as above.
+/// unsafe impl bytemuck::Pod for E5m2 {}
+///
+/// impl Element for E5m2 {
+///     const DTYPE: DType = DType::F8E5M2;
+/// }
+/// assert_eq!(Tensor::from(vec![E5m2(0x3c)]).dtype().to_string(), "float8_e5m2");
+/// ```
 pub trait Element: NoUninit + CheckedBitPattern + Send + Sync {
     /// The tensor element type.
     const DTYPE: DType;
@@ -243,6 +269,13 @@ elements!(
 );
 
 /// One number, such as the value that replaces nulls. Made with `From`.
+///
+/// ```
+/// use arrow_device::Scalar;
+///
+/// assert!(matches!(Scalar::from(-1), Scalar::Int(-1)));
+/// assert!(matches!(Scalar::from(true), Scalar::UInt(1)));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Scalar {

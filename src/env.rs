@@ -35,12 +35,18 @@ use crate::memory::{Allocator, Block, Request, scope};
 use crate::tensor::Tensor;
 use crate::unwind;
 
-/// Uninitialised memory from this thread's allocator, whose errors are returned as they are.
+/// Uninitialised memory from this thread's allocator.
+///
+/// # Errors
+/// [`Error::NoAllocator`] outside a scope, and the allocator's own errors as they are.
 pub fn allocate(request: &Request) -> Result<Block> {
     scope::allocate_from_scope(request).unwrap_or(Err(Error::NoAllocator))
 }
 
 /// A row-major tensor of zero bytes from this thread's allocator.
+///
+/// # Errors
+/// Those of [`Request::new`], [`allocate`] and [`Block::into_zeroed`].
 pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
     Tensor::row_major(
         allocate(&Request::new(shape, dtype, device)?.zeroed())?.into_zeroed()?,
@@ -53,6 +59,16 @@ pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
 ///
 /// A C function carries no state, so it uses the allocator of the thread that calls it, at that
 /// time, and reports an error if there is none then.
+///
+/// ```
+/// use std::sync::Arc;
+/// use arrow_device::{Pool, env};
+///
+/// assert!(env::dlpack_allocator().is_none());
+/// env::with_allocator(Some(Arc::new(Pool::new(1 << 20))), || {
+///     assert!(env::dlpack_allocator().is_some()); // hand it to the C library, and call that here
+/// });
+/// ```
 pub fn dlpack_allocator() -> DLPackManagedTensorAllocator {
     allocator().map(|_| OWN)
 }

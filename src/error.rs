@@ -15,6 +15,13 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 /// with `..`. An allocator or memory back end of your own reports [`OutOfMemory`](Self::OutOfMemory),
 /// [`UnsupportedDevice`](Self::UnsupportedDevice), [`Allocator`](Self::Allocator) or
 /// [`External`](Self::External).
+///
+/// ```
+/// use arrow_device::{DType, Error, Options, Tensor};
+///
+/// let error = Tensor::from(vec![1, 300]).contiguous_with(&Options::new().dtype(DType::U8)).unwrap_err();
+/// assert!(matches!(error, Error::Cast { row: 1, .. }));
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
@@ -423,6 +430,15 @@ impl From<Error> for ArrowError {
 }
 
 /// Why a view was impossible.
+///
+/// ```
+/// use arrow_device::{CopyPolicy, CopyReason, Error, Options, Tensor};
+///
+/// let reversed = Tensor::from(vec![1, 2]).slice(0, .., -1)?;
+/// let view = reversed.contiguous_with(&Options::new().copy(CopyPolicy::Never));
+/// assert!(matches!(view, Err(Error::CopyRequired { reason: CopyReason::NotContiguous, .. })));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum CopyReason {

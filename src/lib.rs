@@ -29,6 +29,7 @@
 //! Arrow's `MemoryPool`), and `python` (our types in your own PyO3 module).
 //! `extension-module` is only for building the wheel.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 // Without CUDA, its functions are safe and its public types are private.
 #![cfg_attr(not(feature = "cuda"), allow(unused_unsafe, unreachable_pub))]
 

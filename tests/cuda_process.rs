@@ -6,7 +6,7 @@ mod stand_in;
 
 use std::sync::Arc;
 
-use arrow_device::{CudaAllocator, DType, Device, DeviceBuffer, Options, Pool, Tensor};
+use arrow_device::{CudaAllocator, DType, Device, DeviceBuffer, Error, Options, Pool, Tensor};
 use common::arange;
 use cudarc::driver::{CudaContext, DevicePtr, result, sys};
 
@@ -17,7 +17,9 @@ fn work_that_we_cannot_see_or_wait_for() {
     pinned_memory_waits_for_a_device_that_only_another_library_uses();
     the_last_holder_of_a_context_leaves_the_threads_own();
     a_failed_load_of_the_kernels_leaves_nothing_and_is_tried_again();
+    a_forked_child_leaves_the_driver_alone();
     memory_that_cannot_be_waited_for_is_never_reused();
+    memory_of_failed_work_that_cannot_be_waited_for_is_never_reused();
 }
 
 fn pinned_memory_waits_for_a_device_that_only_another_library_uses() {
@@ -75,4 +77,45 @@ fn memory_that_cannot_be_waited_for_is_never_reused() {
     pool.trim(0);
     stand_in::set(c"cannot wait", 0);
     assert_eq!((pool.stats().used_bytes, pool.stats().idle_bytes), (64, 0));
+}
+
+fn memory_of_failed_work_that_cannot_be_waited_for_is_never_reused() {
+    let source = arange(&[64]).to_device(Device::Cuda(0)).unwrap().slice(0, .., -1).unwrap();
+    let mut failed_after_the_launch = 0;
+    for call in 0..40 {
+        let pool = Arc::new(Pool::with_source(1 << 20, Arc::new(CudaAllocator::device(0))));
+        let options = Options::new().allocator(pool.clone());
+        stand_in::set(c"cannot wait", 1);
+        stand_in::set(c"fail", call);
+        let (launches, copy) =
+            stand_in::during(c"cuLaunchKernel", || source.contiguous_with(&options));
+        stand_in::set(c"fail", -1);
+        if copy.is_err() && launches > 0 {
+            assert_eq!(pool.stats().idle_bytes, 0);
+            failed_after_the_launch += usize::from(pool.stats().used_bytes > 0);
+        }
+        stand_in::set(c"cannot wait", 0);
+        arrow_device::cuda::context(0).unwrap().synchronize().unwrap();
+    }
+    assert!(failed_after_the_launch > 0);
+}
+
+fn a_forked_child_leaves_the_driver_alone() {
+    let inherited =
+        [Device::Cuda(0), Device::CudaPinned].map(|it| arange(&[4]).to_device(it).unwrap());
+    inherited[0].device_ptr();
+    let calls = stand_in::count(c"cu");
+    // SAFETY: no other thread is at work, and the child ends without running the parent's destructors.
+    unsafe {
+        if libc::fork() == 0 {
+            drop(inherited);
+            arrow_device::release_cuda_staging();
+            let refused = arange(&[4]).to_device(Device::Cuda(0));
+            let is_right = matches!(refused, Err(Error::CudaUnavailable { .. }));
+            libc::_exit(i32::from(!is_right || stand_in::count(c"cu") != calls));
+        }
+        let mut status = -1;
+        libc::wait(&raw mut status);
+        assert_eq!(status, 0);
+    }
 }

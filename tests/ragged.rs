@@ -5,8 +5,11 @@ mod common;
 use std::sync::Arc;
 
 use arrow_array::types::Int32Type;
-use arrow_array::{Array, ArrayRef, ListArray, ListViewArray};
-use arrow_device::{Column, CopyPolicy, CopyReason, DType, Error, Options, Ragged, Tensor};
+use arrow_array::{Array, ArrayRef, ListArray, ListViewArray, NullArray};
+use arrow_buffer::OffsetBuffer;
+use arrow_device::{
+    Column, CopyPolicy, CopyReason, DType, DeviceArray, Error, Options, PadOptions, Ragged, Tensor,
+};
 use arrow_schema::{DataType, Field};
 use common::{arange, column, floats};
 
@@ -155,4 +158,24 @@ fn offsets_that_foreign_code_could_change_are_copied_for_arrow() {
     let _export = offsets.clone().into_dlpack().unwrap();
     let (_, array) = Ragged::new(arange(&[4]), offsets.clone()).unwrap().into_arrow("x").unwrap();
     assert_ne!(Some(array.to_data().buffers()[0].as_ptr()), offsets.host_ptr());
+}
+
+#[test]
+fn lists_of_only_nulls_are_not_tensors() {
+    let images = tensors(&[[1, 2]], "{}");
+    let images =
+        DeviceArray::from_arrow(images.field().clone(), images.chunks()[0].clone()).unwrap();
+    let mut lists: ArrayRef = Arc::new(NullArray::new(1));
+    for _ in 0..2 {
+        let item = Field::new_list_field(lists.data_type().clone(), true).into();
+        lists = Arc::new(ListArray::new(item, OffsetBuffer::from_lengths([1]), lists, None));
+        let field = Field::new("x", lists.data_type().clone(), true);
+        let lists = DeviceArray::from_arrow(field, lists.clone()).unwrap();
+        for chunks in [[images.clone(), lists.clone()], [lists, images.clone()]] {
+            let padded = Column::from_device_arrays(&chunks)
+                .unwrap()
+                .pad(&PadOptions::new(), &Options::new());
+            assert_error!(padded, Error::MalformedColumn { reason, .. } if reason.contains("batch 1"));
+        }
+    }
 }

@@ -172,31 +172,35 @@ fn arrays_become_one_more_axis_and_come_back() {
     let mut pixels = Vec::with_capacity(7);
     pixels.extend((0..6_u8).map(|it| [it, 0, 9]));
     let (before, expected) = ((pixels.as_ptr(), pixels.capacity()), pixels.clone());
-    let pixels = Tensor::from_arrays(pixels, &[2, 2]).unwrap_err().into_inner();
-    let (field, array) = Tensor::from_arrays(pixels, &[2, 3]).unwrap().into_arrow("x").unwrap();
+    let pixels = Tensor::from_vec_of_arrays(pixels, &[2, 2]).unwrap_err().into_inner();
+    let (field, array) =
+        Tensor::from_vec_of_arrays(pixels, &[2, 3]).unwrap().into_arrow("x").unwrap();
     let tensor = Tensor::from_arrow(&field, array).unwrap();
     assert_eq!(
         (tensor.shape(), tensor.view::<u8>().unwrap().get(&[1, 1, 0])),
         (&[2, 3, 3][..], Some(&4))
     );
-    assert_error!(tensor.clone().into_arrays::<u8, 3>(), Error::Shared);
-    assert_error!(tensor.clone().into_arrays::<i8, 3>(), Error::WrongDType { .. });
-    assert_error!(tensor.clone().into_arrays::<u8, 9>(), Error::WrongShape { .. });
-    let pixels = tensor.into_arrays::<u8, 3>().unwrap();
+    assert_error!(tensor.clone().into_vec_of_arrays::<u8, 3>(), Error::Shared);
+    assert_error!(tensor.clone().into_vec_of_arrays::<i8, 3>(), Error::WrongDType { .. });
+    assert_error!(tensor.clone().into_vec_of_arrays::<u8, 9>(), Error::WrongShape { .. });
+    let pixels = tensor.into_vec_of_arrays::<u8, 3>().unwrap();
     assert_eq!(((pixels.as_ptr(), pixels.capacity()), pixels), (before, expected));
 
     let mut odd = Vec::with_capacity(5);
     odd.extend([true, false, true, true]);
-    let rejected = Tensor::from_vec(odd, &[2, 2]).unwrap().into_arrays::<bool, 2>().unwrap_err();
+    let rejected =
+        Tensor::from_vec(odd, &[2, 2]).unwrap().into_vec_of_arrays::<bool, 2>().unwrap_err();
     assert!(matches!(rejected.error(), Error::AllocationLayout { .. }));
     assert_eq!(rejected.into_inner().into_vec::<bool>().unwrap().capacity(), 5);
-    let bytes =
-        Tensor::from_arrays(vec![[1_u8, 2]], &[1]).unwrap().reinterpret(DType::Bool).unwrap();
-    assert_error!(bytes.into_arrays::<bool, 2>(), Error::InvalidValue { index: 1, .. });
+    let bytes = Tensor::from_vec_of_arrays(vec![[1_u8, 2]], &[1])
+        .unwrap()
+        .reinterpret(DType::Bool)
+        .unwrap();
+    assert_error!(bytes.into_vec_of_arrays::<bool, 2>(), Error::InvalidValue { index: 1, .. });
     assert!(
-        Tensor::from_arrays(Vec::<[f32; 2]>::new(), &[0])
+        Tensor::from_vec_of_arrays(Vec::<[f32; 2]>::new(), &[0])
             .unwrap()
-            .into_arrays::<f32, 2>()
+            .into_vec_of_arrays::<f32, 2>()
             .unwrap()
             .is_empty()
     );

@@ -7,7 +7,6 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from . import _native
@@ -29,8 +28,7 @@ _READ_BY_WORKERS = (
 def _stop_epochs() -> None:
     # A thread that enters Python code while the interpreter ends would be killed in mid-call.
     for epoch in list(_epochs):
-        with suppress(RuntimeError):  # another thread is inside it
-            epoch.close()
+        epoch.close()
     _native.wait_for_loaders()
 
 
@@ -94,12 +92,16 @@ class Reading:
             return Epoch(self, self._prepare(), convert)
         # PyTorch asks a worker for batches whether or not they are taken, so its epoch starts now.
         start, stride = self.count.take_as_worker(info.id), 1
+        is_idle = info.id > 0 and not self._source.is_shared
         if self._source.is_shared:
             start, stride = start._replace(step=start.step + info.id), info.num_workers
-        elif info.id > 0:
-            epoch = Epoch(self, self._native.prepare(None, None), convert)
-            return epoch.start(start._replace(step=sys.maxsize), stride)
-        return Epoch(self, self._prepare(), convert).start(start, stride)
+        elif is_idle:
+            start = start._replace(step=sys.maxsize)
+        epoch = Epoch(
+            self, self._native.prepare(None, None) if is_idle else self._prepare(), convert
+        )
+        epoch.start(start, stride)
+        return epoch
 
     def _prepare(self) -> _native.Epoch:
         source = self._source
@@ -107,10 +109,11 @@ class Reading:
             return self._native.prepare(None, None)
         if self.unused is not None:
             return self.unused
-        if source.hangs_after_fork and worker_info() and self._process != os.getpid():
+        is_forked = self._process != os.getpid() and (worker_info() or self.was_opened)
+        if source.hangs_after_fork and is_forked:
             raise ValueError(
-                f"{source.hangs_after_fork} can hang in a forked process; use `num_workers=0`, or "
-                "give files or a table"
+                f"{source.hangs_after_fork} can hang in a forked process; read it in the parent, "
+                "as `num_workers=0` does, or give files or a table"
             )
         if source.is_one_shot and self.was_opened:
             raise ValueError(_READ_BY_WORKERS if worker_info() else _READ_AGAIN)
@@ -139,11 +142,11 @@ class Epoch:
         self._progress: _native.Progress | None = None
         _epochs.add(native)
 
-    def start(self, start: Start, stride: int) -> "Epoch":
+    def start(self, start: Start, stride: int) -> _native.Progress:
         self._reading.unused = None
         progress = self._native.start(start.seed, start.epoch, start.step, stride)
         self._progress = self._reading.progress = progress
-        return self
+        return progress
 
     def __iter__(self) -> "Epoch":
         return self
@@ -151,15 +154,30 @@ class Epoch:
     def __next__(self) -> dict[str, Any]:
         if self._is_closed:
             raise StopIteration
-        if self._progress is None:
-            self.start(self._reading.count.take(self._ticket, rolls_over=self._rolls_over), 1)
-        batch, convert = next(self._native), self._convert
-        self._reading.progress = self._progress
-        if convert is None:
-            return batch
-        return {
-            name: it if type(it) is _native.Array else convert(it) for name, it in batch.items()
-        }
+        progress, convert = self._progress or self._begin(), self._convert
+        step = progress.position(rolls_over=False)[2]
+        try:
+            batch = next(self._native)
+            self._reading.progress = progress
+            if convert is None:
+                return batch
+            return {
+                name: it if type(it) is _native.Array else convert(it) for name, it in batch.items()
+            }
+        except BaseException:
+            # Ctrl-C can come after a batch has been counted, and a state must not skip that batch.
+            progress.rewind(step)
+            raise
+
+    def _begin(self) -> _native.Progress:
+        count = self._reading.count
+        upcoming = count.upcoming()
+        try:
+            return self.start(count.take(self._ticket, rolls_over=self._rolls_over), 1)
+        except BaseException:
+            if self._progress is None:
+                count.load(upcoming)
+            raise
 
     def close(self) -> None:
         """Stop the background thread without waiting for it."""

@@ -15,6 +15,16 @@ from . import _native
 # How many rows another library is asked for at a time.
 _BATCH_ROWS = 2048
 
+# A ParquetFile is not meant for several threads. A fork waits for the lock, or the child would find
+# it held by a thread that it lacks.
+_file_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_file_lock.acquire,
+        after_in_parent=_file_lock.release,
+        after_in_child=_file_lock.release,
+    )
+
 
 class MissingFileError(FileNotFoundError, ValueError):
     """A path has no data. It is a `ValueError` like every other failure of a source."""
@@ -166,7 +176,11 @@ def _dataset(dataset: Any, wanted: list[str]) -> Source:
 
     # In an object store, the time goes to waiting for each footer.
     with ThreadPoolExecutor(16) as pool:
-        parts = [part for parts in pool.map(count, files) for part in parts]
+        try:
+            counted = pool.map(count, files)
+        except RuntimeError:  # Python starts no such threads once the main one has returned
+            counted = map(count, files)
+        parts = [part for parts in counted for part in parts]
 
     shared = _SharedRowGroups()
 
@@ -188,13 +202,12 @@ def _dataset(dataset: Any, wanted: list[str]) -> Source:
 
 def _parquet_file(file: Any) -> Fragments:
     groups = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
-    # Its readers share one object, which is not meant for several threads.
-    lock, shared = threading.Lock(), _SharedRowGroups()
+    shared = _SharedRowGroups()
 
     def batches(index: int, columns: list[str]) -> Iterator[object]:
         reader = file.iter_batches(_BATCH_ROWS, row_groups=[index], columns=columns)
         while True:
-            with lock:
+            with _file_lock:
                 batch = next(reader, None)
             if batch is None:
                 return
@@ -202,7 +215,7 @@ def _parquet_file(file: Any) -> Fragments:
 
     def read(index: int, start: int, end: int, columns: list[str]) -> Iterator[object]:
         def whole() -> object:
-            with lock:
+            with _file_lock:
                 return file.read_row_group(index, columns)
 
         if end - start < groups[index]:

@@ -23,6 +23,18 @@ impl DeviceArray {
     /// Exports the array and its field without a copy. Pending transfers are behind the array's
     /// `sync_event`, and only two things are waited for: the offsets of strings and binary values, which
     /// Arrow C++ reads before it looks at the event, and the null count of a slice, which cuDF needs.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Device, Tensor};
+    ///
+    /// let ids = Tensor::from(vec![7, 8]).into_device_array("id", &ArrowOptions::new())?;
+    /// let (array, schema) = ids.into_ffi()?; // pass both to C by pointer
+    /// assert_eq!((array.device()?, schema.format()), (Device::Cpu, "i"));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the field cannot be written as an `ArrowSchema`, or the driver reports a failure.
     pub fn into_ffi(self) -> Result<(ArrowDeviceArray, FFI_ArrowSchema), Rejected<Self>> {
         Ok(or_reject!(
             export_field(&self.field).and_then(|schema| Ok((self.export(self.device)?, schema))),

@@ -95,6 +95,20 @@ impl Drop for RawArray {
 }
 
 /// C's `ArrowDeviceArray`.
+///
+/// ```
+/// use arrow_device::ffi::ArrowDeviceArray;
+/// use arrow_device::DeviceArray;
+///
+/// # let ids = arrow_device::Tensor::from(vec![7]).into_device_array("id", &Default::default())?;
+/// # let (exported, schema) = ids.into_ffi()?;
+/// # let producer = |out: *mut ArrowDeviceArray| unsafe { out.write(exported) };
+/// let mut array = ArrowDeviceArray::empty();
+/// producer(&raw mut array); // a C function fills it in
+/// // SAFETY: the producer follows the specification.
+/// assert_eq!(unsafe { DeviceArray::from_ffi(array, &schema) }?.len(), 1);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[repr(C)]
 #[derive(Debug)]
 pub struct ArrowDeviceArray {
@@ -143,6 +157,9 @@ impl ArrowDeviceArray {
     }
 
     /// Where the buffers live.
+    ///
+    /// # Errors
+    /// [`Error::Descriptor`] if the device's type or number is not valid.
     pub fn device(&self) -> Result<Device> {
         device_of(self.device_type, self.device_id)
     }
@@ -287,6 +304,20 @@ impl<Head, Item> Drop for RawStream<Head, Item> {
 }
 
 /// C's `ArrowDeviceArrayStream`.
+///
+/// ```
+/// use arrow_device::ffi::ArrowDeviceArrayStream;
+/// use arrow_device::DeviceStream;
+///
+/// # let field = arrow_device::arrow_schema::Field::new("id", arrow_device::arrow_schema::DataType::Int32, true);
+/// # let exported = DeviceStream::new(field, arrow_device::Device::Cpu, []).into_ffi();
+/// # let producer = |out: *mut ArrowDeviceArrayStream| unsafe { out.write(exported) };
+/// let mut stream = ArrowDeviceArrayStream::empty();
+/// producer(&raw mut stream); // a C function fills it in
+/// // SAFETY: the producer follows the specification.
+/// assert_eq!(unsafe { DeviceStream::from_ffi(stream) }?.field().name(), "id");
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[repr(transparent)]
 pub struct ArrowDeviceArrayStream(pub(super) RawStream<i32, ArrowDeviceArray>);
 

@@ -22,7 +22,7 @@ use crate::unwind;
 /// Adjacent rows of the array with this index.
 pub(crate) type Span = (usize, Range<usize>);
 
-/// Dictionaries of up to this many values are compared and copied, to keep one that all arrays have.
+/// Unordered dictionaries of up to this many values are compared and copied, to keep one that serves all.
 const MOST_COMPARED: usize = 4096;
 
 /// Whether [`gather`] can give arrays of the field `found` the type of `wanted`.
@@ -41,7 +41,9 @@ fn converts_type(wanted: &DataType, found: &DataType) -> bool {
         (Struct(wanted), Struct(found)) if wanted.len() == found.len() => {
             let other = |index: usize| {
                 let usual = (found[index].name() == wanted[index].name()).then_some(&found[index]);
-                usual.or_else(|| Some(found.find(wanted[index].name())?.1))
+                let name = wanted[index].name();
+                let is_alone = || wanted.iter().filter(|it| it.name() == name).count() == 1;
+                usual.or_else(|| Some(found.find(name).filter(|_| is_alone())?.1))
             };
             (0..wanted.len()).all(|it| other(it).is_some_and(|found| converts(&wanted[it], found)))
         }
@@ -64,11 +66,12 @@ fn item(data_type: &DataType) -> Option<&FieldRef> {
 /// The `spans` of valid `arrays`, each of which [`converts`] to `wanted`. Everything is copied but a
 /// dictionary that they all have, if that may be `shared`.
 pub(crate) fn gather(
-    wanted: &DataType,
+    wanted: &Field,
     arrays: &[ArrayRef],
     spans: &[Span],
     shared: bool,
 ) -> Result<ArrayRef> {
+    let (wanted, is_ordered) = (wanted.data_type(), wanted.dict_is_ordered() == Some(true));
     let len = spans.iter().map(|(_, rows)| rows.len()).sum();
     if len == 0 {
         return Ok(new_empty_array(wanted));
@@ -82,11 +85,13 @@ pub(crate) fn gather(
     for array in arrays.iter_mut().filter(|array| array.data_type().is_null()) {
         *array = new_null_array(wanted, longest);
     }
-    Gather { wanted, arrays, spans, len, shared }.run()
+    Gather { wanted, is_ordered, arrays, spans, len, shared }.run()
 }
 
 struct Gather<'a> {
     wanted: &'a DataType,
+    /// Whether it is a dictionary whose order has a meaning.
+    is_ordered: bool,
     arrays: Vec<ArrayRef>,
     spans: Vec<Span>,
     len: usize,
@@ -109,14 +114,14 @@ impl Gather<'_> {
             LargeBinary => Arc::new(LargeBinaryArray::from_iter(blobs())),
             BinaryView => Arc::new(BinaryViewArray::from_iter(blobs())),
             List(item) | ListView(item) | FixedSizeList(item, _) | Map(item, _) => {
-                self.lists::<i32>(item.data_type())?
+                self.lists::<i32>(item)?
             }
-            LargeList(item) | LargeListView(item) => self.lists::<i64>(item.data_type())?,
+            LargeList(item) | LargeListView(item) => self.lists::<i64>(item)?,
             Struct(fields) => {
                 let child = |(index, field): (usize, &FieldRef)| {
                     let children: Vec<_> =
                         self.arrays.iter().map(|it| field_of(it, index, field.name())).collect();
-                    gather(field.data_type(), &children, &self.spans, self.shared)
+                    gather(field, &children, &self.spans, self.shared)
                 };
                 self.build(
                     Vec::new(),
@@ -161,7 +166,7 @@ impl Gather<'_> {
         })
     }
 
-    fn lists<O: ArrowNativeType>(&self, item: &DataType) -> Result<ArrayRef> {
+    fn lists<O: ArrowNativeType>(&self, item: &Field) -> Result<ArrayRef> {
         let size = match self.wanted {
             DataType::FixedSizeList(_, size) => Some(*size as usize),
             _ => None,
@@ -197,27 +202,41 @@ impl Gather<'_> {
         self.build(buffers, vec![gather(item, &children, &spans, self.shared)?])
     }
 
-    /// Keeps a dictionary that all arrays have, and otherwise makes one of the values that are used.
+    /// Keeps the longest dictionary if it has the values of the others in their order, and otherwise
+    /// makes one of the values that are used.
     fn dictionary(&self, key_type: &DataType, value_type: &DataType) -> Result<ArrayRef> {
         let values: Vec<ArrayRef> =
             self.arrays.iter().map(|array| array.as_any_dictionary().values().clone()).collect();
+        let data: Vec<_> = values.iter().map(Array::to_data).collect();
         let width = key_type.primitive_width().expect("keys are integers");
         let most = 1_u128 << (8 * width - usize::from(key_type.is_signed_integer()));
-        let first = values[0].to_data();
-        let is_first = |other: &ArrayRef| {
-            other.to_data().ptr_eq(&first) || (first.len() <= MOST_COMPARED && other == &values[0])
+
+        let longest = (0..data.len()).rev().max_by_key(|&it| data[it].len()).unwrap_or(0);
+        let len = data[longest].len();
+        let may_compare = self.is_ordered || len <= MOST_COMPARED;
+        // Each value's key in the longest dictionary, or no keys if they stay as they are.
+        let new_keys = |array: usize| match data[array].ptr_eq(&data[longest]) {
+            false if may_compare || data[array].is_empty() => {
+                find_in_order((&values[array], &data[array]), (&values[longest], &data[longest]))
+            }
+            is_same => is_same.then(Vec::new),
         };
-        let is_cheap = self.shared || first.len() <= MOST_COMPARED;
-        let keeps = is_cheap && first.len() as u128 <= most && values[1..].iter().all(is_first);
+        let may_keep = (self.shared || may_compare) && len as u128 <= most;
+        let kept: Option<Vec<_>> =
+            may_keep.then(|| (0..data.len()).map(new_keys).collect()).flatten();
+        if self.is_ordered && kept.is_none() {
+            return Err(Error::invalid(
+                "its dictionaries are ordered, and none has all their values in one order; give every chunk the same dictionary, or make it unordered",
+            ));
+        }
 
         let (mut keys, mut used) = (Vec::with_capacity(self.len * width), Vec::new());
-        let (data, mut known) =
-            (values.iter().map(Array::to_data).collect::<Vec<_>>(), HashMap::new());
+        let mut known = HashMap::new();
         for (array, row) in self.rows() {
-            let key = key(&self.arrays[array], row).map_or(0, |key| match keeps {
-                true => key,
+            let key = key(&self.arrays[array], row).map_or(0, |key| match &kept {
+                Some(new_keys) => new_keys[array].get(key).copied().unwrap_or(key),
                 // Values that have no bytes to compare are told apart by their place.
-                false => *known
+                None => *known
                     .entry(value_bytes(&values[array], &data[array], key).ok_or((array, key)))
                     .or_insert_with(|| {
                         used.push((array, key..key + 1));
@@ -232,13 +251,31 @@ impl Gather<'_> {
                 used.len()
             )));
         }
-        let values = match keeps {
-            true if self.shared && first.data_type() == value_type => values[0].clone(),
-            true => gather(value_type, &values[..1], &[(0, 0..first.len())], self.shared)?,
-            false => gather(value_type, &values, &used, self.shared)?,
+        let field = Field::new("", value_type.clone(), true);
+        let values = match kept {
+            Some(_) if self.shared && data[longest].data_type() == value_type => {
+                values[longest].clone()
+            }
+            Some(_) => gather(&field, &values, &[(longest, 0..len)], self.shared)?,
+            None => gather(&field, &values, &used, self.shared)?,
         };
         self.build(vec![Buffer::from_slice_ref(keys)], vec![values])
     }
+}
+
+/// Where each value of `part` is in `whole`, if that has them all in the same order.
+fn find_in_order(
+    part: (&ArrayRef, &ArrayData),
+    whole: (&ArrayRef, &ArrayData),
+) -> Option<Vec<usize>> {
+    let mut places = 0..whole.0.len();
+    let find = |row| {
+        places.find(|&place| match value_bytes(part.0, part.1, row) {
+            None => *part.0.slice(row, 1) == *whole.0.slice(place, 1),
+            bytes => bytes == value_bytes(whole.0, whole.1, place),
+        })
+    };
+    (0..part.0.len()).map(find).collect()
 }
 
 fn text(array: &ArrayRef, row: usize) -> Option<&str> {

@@ -27,6 +27,23 @@ impl DeviceArray {
     ///
     /// On the CPU, each column of a record batch is released by itself, when nothing uses it any more.
     ///
+    /// ```
+    /// use arrow_device::arrow_array::Array;
+    /// use arrow_device::arrow_array::Int32Array;
+    /// use arrow_device::arrow_array::ffi::to_ffi;
+    /// use arrow_device::{DeviceArray, Options};
+    ///
+    /// let (array, schema) = to_ffi(&Int32Array::from(vec![7, 8]).to_data())?; // or any library's
+    /// // SAFETY: Arrow's export follows the specification.
+    /// let ids = unsafe { DeviceArray::from_ffi(array.into(), &schema) }?;
+    /// assert_eq!(ids.to_tensor(&Options::new())?.as_slice::<i32>()?, [7, 8]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If either structure is released or malformed, if they do not agree, or if the type is one
+    /// that Arrow's crates lack or is nested more than 64 deep.
+    ///
     /// # Safety
     /// Counts, lengths and null pointers are checked. Beyond those, both structures follow the
     /// specification, the data is valid for the schema's type, and nothing writes it.

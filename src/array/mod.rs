@@ -103,6 +103,21 @@ impl DeviceArray {
     }
 
     /// An ordinary array, on `Device::Cpu`. Nothing is copied.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{ArrayRef, StringArray};
+    /// use arrow_device::arrow_schema::{DataType, Field};
+    /// use arrow_device::DeviceArray;
+    ///
+    /// let names: ArrayRef = Arc::new(StringArray::from(vec![Some("a"), None]));
+    /// let array = DeviceArray::from_arrow(Field::new("name", DataType::Utf8, true), names)?;
+    /// assert_eq!((array.len(), array.null_count()), (2, Some(1)));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the array is not of the field's type, or that is nested more than 64 deep.
     pub fn from_arrow(
         field: impl Into<FieldRef>,
         array: ArrayRef,
@@ -115,6 +130,9 @@ impl DeviceArray {
     }
 
     /// A record batch, as [`from_arrow`](Self::from_arrow) takes an array.
+    ///
+    /// # Errors
+    /// [`Error::Limit`] for a type that is nested more than 64 deep.
     pub fn from_record_batch(batch: RecordBatch) -> Result<Self, Rejected<RecordBatch>> {
         let array = Self::from_arrow(
             batch_field(batch.schema_ref()),
@@ -149,6 +167,17 @@ impl DeviceArray {
     }
 
     /// A range of the rows, sharing the memory.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Options, Tensor};
+    ///
+    /// let ids = Tensor::from(vec![7, 8, 9]).into_device_array("id", &ArrowOptions::new())?;
+    /// assert_eq!(ids.slice(1..)?.to_tensor(&Options::new())?.as_slice::<i32>()?, [8, 9]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the range is reversed, or ends past the last row.
     pub fn slice(&self, rows: impl std::ops::RangeBounds<usize>) -> Result<Self> {
         let rows = checked_range(rows, self.len())?;
         let array = self.clone();
@@ -157,6 +186,19 @@ impl DeviceArray {
 
     /// The column called `name` of a record batch, or of a struct array without nulls of its own.
     /// Unless a column is really called so, `"a.b"` names a field of such a struct.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Options, Tensor};
+    ///
+    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?;
+    /// let batch = matrix.into_device_batch(["x", "y"], &ArrowOptions::new())?;
+    /// assert_eq!(batch.column("y")?.to_tensor(&Options::new())?.as_slice::<i32>()?, [2, 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::UnknownColumn`], a name that several columns have, or [`Error::UnsupportedType`]
+    /// for another kind of array.
     pub fn column(&self, name: &str) -> Result<Self> {
         let child = |parent: &Self, index: usize| {
             let field = Arc::clone(&parent.columns()?[index]);
@@ -178,6 +220,18 @@ impl DeviceArray {
     }
 
     /// An ordinary array over memory that the host can read. Only misaligned buffers are copied.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::Int32Array;
+    /// use arrow_device::{ArrowOptions, Device, Tensor};
+    ///
+    /// let ids = Tensor::from(vec![7, 8]).into_device_array("id", &ArrowOptions::new())?;
+    /// assert_eq!(*ids.to_device(Device::Cpu)?.to_arrow()?, Int32Array::from(vec![7, 8]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NotOnHost`] for a GPU's memory.
     pub fn to_arrow(&self) -> Result<ArrayRef> {
         self.to_data().map(make_array)
     }
@@ -215,6 +269,10 @@ impl DeviceArray {
     }
 
     /// A struct array without nulls of its own as a record batch. See [`to_arrow`](Self::to_arrow).
+    ///
+    /// # Errors
+    /// [`Error::UnsupportedType`] unless it is a struct, [`Error::Null`] for a null row, and
+    /// [`Error::NotOnHost`] for a GPU's memory.
     pub fn to_record_batch(&self) -> Result<RecordBatch> {
         let array = self.to_arrow()?;
         let Some(array) = array.as_struct_opt() else {

@@ -15,6 +15,19 @@ use crate::error::{Error, Rejected, Result, or_reject};
 use crate::unwind;
 
 /// An iterator of [`DeviceArray`]s that share a field and a kind of device. It ends after an error.
+///
+/// ```
+/// use std::sync::Arc;
+/// use arrow_device::arrow_array::{Int32Array, RecordBatch, RecordBatchIterator};
+/// use arrow_device::{Device, DeviceStream};
+///
+/// let batch = RecordBatch::try_from_iter([("id", Arc::new(Int32Array::from(vec![7, 8])) as _)])?;
+/// let reader = RecordBatchIterator::new([Ok(batch.clone())], batch.schema());
+/// let device = Device::Cpu; // or Device::Cuda(0)
+/// let arrays: Vec<_> = DeviceStream::from_reader(reader, device).collect::<Result<_, _>>()?;
+/// assert_eq!((arrays[0].len(), arrays[0].device()), (2, device));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct DeviceStream {
     field: FieldRef,
     device: Device,
@@ -53,12 +66,25 @@ impl DeviceStream {
     }
 
     /// Exports the stream. An error or a panic in it reaches the consumer as an error with its text.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Device, DeviceStream, Tensor};
+    ///
+    /// let ids = Tensor::from(vec![7, 8]).into_device_array("id", &ArrowOptions::new())?;
+    /// let exported = DeviceStream::new(ids.field().clone(), Device::Cpu, [Ok(ids)]).into_ffi();
+    /// // SAFETY: the export is our own.
+    /// assert_eq!(unsafe { DeviceStream::from_ffi(exported) }?.count(), 1);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn into_ffi(self) -> ArrowDeviceArrayStream {
         let device_type = describe(self.device).0;
         ArrowDeviceArrayStream(self.export(device_type))
     }
 
     /// Imports a stream, and asks it for its schema.
+    ///
+    /// # Errors
+    /// If the stream is released or lacks a callback, or its schema fails or is malformed.
     ///
     /// # Safety
     /// The stream follows the specification, and each array what [`DeviceArray::from_ffi`] needs.

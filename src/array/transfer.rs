@@ -24,12 +24,31 @@ impl DeviceArray {
     /// From the host, only the rows in view are carried, except for a dictionary's values, a view
     /// type's data and a dense union's children. An upload is one transfer for each 16 MiB, and may
     /// still be running when this returns.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{ArrayRef, StringArray};
+    /// use arrow_device::arrow_schema::{DataType, Field};
+    /// use arrow_device::{Device, DeviceArray};
+    ///
+    /// let names: ArrayRef = Arc::new(StringArray::from(vec!["a", "b"]));
+    /// let array = DeviceArray::from_arrow(Field::new("name", DataType::Utf8, false), names.clone())?;
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// assert_eq!(&array.to_device(device)?.to_device(Device::Cpu)?.to_arrow()?, &names);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`Tensor::to_device`](crate::Tensor::to_device).
     pub fn to_device(&self, device: Device) -> Result<Self> {
         self.to_device_with(device, &Options::new())
     }
 
     /// Like [`to_device`](Self::to_device), with the options' copy policy, allocator and stream.
-    /// A `dtype` or `fill` is refused, since an array keeps its type and its nulls.
+    ///
+    /// # Errors
+    /// Those of `to_device`, and [`Error::CopyRequired`]. A `dtype` or `fill` is refused, since an
+    /// array keeps its type and its nulls.
     pub fn to_device_with(&self, device: Device, options: &Options) -> Result<Self> {
         if options.dtype.is_some() || options.fill.is_some() {
             return Err(Error::invalid(

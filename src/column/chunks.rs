@@ -156,11 +156,16 @@ impl Chunks {
             !storage.row.is_open()
                 && (storage.encoding != Encoding::Null || storage.ragged_axes.is_some())
         };
-        let is_other_kind = self.rows == Rows::Ragged
-            && is_known(&storage)
-            && (storage.ragged_axes.is_none()
-                || (is_known(&self.model) && storage.ragged_axes != self.model.ragged_axes));
-        if is_other_kind {
+        let model = &self.model;
+        let is_other_kind = match storage.ragged_axes.zip(model.ragged_axes) {
+            None => is_known(&storage) && (storage.ragged_axes.is_none() || is_known(model)),
+            // Lists of only nulls would be taken for tensors of whichever rank is learnt later.
+            Some(_) if storage.lacks_rank != model.lacks_rank => {
+                storage.row.is_open() && model.row.is_open()
+            }
+            Some((own, first)) => own != first,
+        };
+        if self.rows == Rows::Ragged && is_other_kind {
             return Err(conflict(Conflict::Shape));
         }
         let storage = Arc::new(storage);

@@ -26,11 +26,44 @@ impl Tensor {
     ///
     /// The field carries the shape of a row, so put it in the batch's schema.
     /// `RecordBatch::try_from_iter` makes fields of its own, under which the rows are flat.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::RecordBatch;
+    /// use arrow_device::arrow_schema::Schema;
+    /// use arrow_device::{Column, Options, Tensor};
+    ///
+    /// let (field, images) = Tensor::from_vec(vec![0_u8; 640], &[10, 8, 8])?.into_arrow("image")?;
+    /// let batch = RecordBatch::try_new(Schema::new(vec![field]).into(), vec![images])?;
+    /// let images = Column::from_batches(&[batch], "image")?.to_tensor(&Options::new())?;
+    /// assert_eq!(images.shape(), [10, 8, 8]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Error::WrongRank`] for a tensor without axes.
+    /// - [`Error::NotOnHost`] for a GPU's memory, which
+    ///   [`into_device_array`](Self::into_device_array) takes.
+    /// - [`Error::Limit`] if a row has 2³¹ elements or more.
     pub fn into_arrow(self, name: &str) -> Result<(Field, ArrayRef), Rejected<Self>> {
         self.into_arrow_with(name, &ArrowOptions::new())
     }
 
     /// Like [`into_arrow`](Self::into_arrow), with options.
+    ///
+    /// ```
+    /// use arrow_device::arrow_schema::DataType;
+    /// use arrow_device::{ArrowOptions, ColumnKind, Tensor};
+    ///
+    /// let embeddings = Tensor::from_vec(vec![0_f32; 8], &[2, 4])?;
+    /// let for_polars = ArrowOptions::new().kind(ColumnKind::FixedSizeList);
+    /// let (field, _) = embeddings.into_arrow_with("embedding", &for_polars)?;
+    /// assert!(matches!(field.data_type(), DataType::FixedSizeList(_, 4)));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `into_arrow`, [`Error::CopyRequired`] if the options forbid a copy that is needed,
+    /// and a `kind` that cannot store the elements.
     pub fn into_arrow_with(
         self,
         name: &str,
@@ -41,6 +74,19 @@ impl Tensor {
 
     /// The tensor as a column on its own device, by the rules of
     /// [`into_arrow_with`](Self::into_arrow_with).
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Device, Tensor};
+    ///
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// let scores = Tensor::from(vec![0.5_f32, 0.25]).to_device(device)?;
+    /// let column = scores.into_device_array("score", &ArrowOptions::new())?;
+    /// assert_eq!((column.len(), column.device()), (2, device));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `into_arrow_with`, but that any device serves.
     pub fn into_device_array(
         self,
         name: &str,

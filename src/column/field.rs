@@ -13,6 +13,16 @@ use crate::memory::Allocator;
 use crate::tensor::{CopyPolicy, Options};
 
 /// How the rows of a tensor of rank 2 or more are stored in a column.
+///
+/// ```
+/// use arrow_device::arrow_schema::DataType;
+/// use arrow_device::{ArrowOptions, ColumnKind, Tensor};
+///
+/// let for_spark = ArrowOptions::new().kind(ColumnKind::List);
+/// let (field, _) = Tensor::from_vec(vec![0_f32; 8], &[2, 4])?.into_arrow_with("x", &for_spark)?;
+/// assert_eq!(field.data_type(), &DataType::new_list(DataType::Float32, true));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ColumnKind {
@@ -26,6 +36,15 @@ pub enum ColumnKind {
 }
 
 /// Options for [`Tensor::into_arrow_with`](crate::Tensor::into_arrow_with) and [`RowType::to_field`].
+///
+/// ```
+/// use arrow_device::{ArrowOptions, CopyPolicy, Tensor};
+///
+/// let without_a_copy = ArrowOptions::new().bool8(true).copy(CopyPolicy::Never);
+/// let (field, _) = Tensor::from(vec![true, false]).into_arrow_with("flag", &without_a_copy)?;
+/// assert_eq!(field.extension_type_name(), Some("arrow.bool8"));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ArrowOptions {
@@ -49,6 +68,16 @@ impl ArrowOptions {
 
     /// Lets dense rows with permuted axes stay a view, under a `permutation`. This is off by
     /// default because pyarrow 27 misreads most permutations.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, DType, Device, Tensor};
+    ///
+    /// let channels_first = Tensor::zeros(&[5, 8, 8, 3], DType::U8, Device::Cpu)?.permute(&[0, 3, 1, 2])?;
+    /// let pointer = channels_first.host_ptr();
+    /// let (field, array) = channels_first.into_arrow_with("x", &ArrowOptions::new().permuted(true))?;
+    /// assert_eq!(Tensor::from_arrow(&field, array)?.host_ptr(), pointer);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn permuted(self, permuted: bool) -> Self {
         Self { permuted, ..self }
     }
@@ -81,6 +110,15 @@ impl ArrowOptions {
 impl RowType {
     /// The field called `name` that [`Tensor::into_arrow_with`](crate::Tensor::into_arrow_with)
     /// gives a tensor of such rows. An axis of unknown length becomes a list.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, DType, Device, RowType, Tensor};
+    ///
+    /// let field = RowType::new(DType::F32, &[384])?.to_field("embedding", &ArrowOptions::new())?;
+    /// let result = Tensor::zeros(&[10, 384], DType::F32, Device::Cpu)?.into_array(&field, None)?;
+    /// assert_eq!(result.data_type(), field.data_type());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     ///
     /// # Errors
     /// If a row has more elements than a fixed-size list holds, or the options choose

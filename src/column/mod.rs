@@ -94,6 +94,18 @@ pub struct Column {
 impl Column {
     /// Pairs a field with its chunks. When the column is read, each has to agree with the field's
     /// [`RowType`].
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{ArrayRef, Int32Array};
+    /// use arrow_device::arrow_schema::{DataType, Field};
+    /// use arrow_device::{Column, Options};
+    ///
+    /// let chunks = [vec![1, 2], vec![3]].map(|ids| Arc::new(Int32Array::from(ids)) as ArrayRef);
+    /// let column = Column::new(Field::new("id", DataType::Int32, false), chunks);
+    /// assert_eq!(column.to_tensor(&Options::new())?.as_slice::<i32>()?, [1, 2, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn new(field: impl Into<FieldRef>, chunks: impl IntoIterator<Item = ArrayRef>) -> Self {
         Self {
             field: field.into(),
@@ -103,11 +115,26 @@ impl Column {
         }
     }
 
-    /// The column called `name` of each batch, of which there has to be at least one. Unless a column
-    /// is really called so, `"a.b"` names a field of a struct, which is null where the struct is.
+    /// The column called `name` of each batch. Unless a column is really called so, `"a.b"` names a
+    /// field of a struct, which is null where the struct is.
     ///
     /// The batches may store it differently, as long as its [`RowType`] agrees. Different element
     /// types are read only under a stated [`Options::dtype`].
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{Int32Array, RecordBatch};
+    /// use arrow_device::{Column, Options};
+    ///
+    /// let batch = |ids| RecordBatch::try_from_iter([("id", Arc::new(Int32Array::from(ids)) as _)]);
+    /// let column = Column::from_batches(&[batch(vec![1, 2])?, batch(vec![3])?], "id")?;
+    /// assert_eq!(column.to_tensor(&Options::new())?.as_slice::<i32>()?, [1, 2, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If there is no batch, one lacks the column or has several of that name, or their row types
+    /// disagree.
     pub fn from_batches(batches: &[RecordBatch], name: &str) -> Result<Self> {
         let (mut fields, mut chunks) = (Vec::<FieldRef>::new(), Vec::new());
         for (number, batch) in batches.iter().enumerate() {
@@ -172,10 +199,33 @@ impl Column {
     }
 
     /// The column as a tensor whose first axis is its rows: a view where the layout allows one,
-    /// else one copy.
+    /// else one copy. Lists of equal length and tensor types add axes.
     ///
-    /// Lists of equal length and tensor types add axes. A null at any depth is an error unless
-    /// [`Options::fill`] is set.
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{Array, ListArray, types::Int32Type};
+    /// use arrow_device::arrow_schema::Field;
+    /// use arrow_device::{Column, Options};
+    ///
+    /// let rows = [[1, 2], [3, 4], [5, 6]].map(|row| Some(row.map(Some)));
+    /// let lists = ListArray::from_iter_primitive::<Int32Type, _, _>(rows);
+    /// let field = Field::new("point", lists.data_type().clone(), true);
+    /// let points = Column::new(field, [Arc::new(lists) as _]).to_tensor(&Options::new())?;
+    /// assert_eq!(points.shape(), [3, 2]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Error::Null`] for a null at any depth, unless [`Options::fill`] is set, and
+    ///   [`Error::Fill`] if that does not fit.
+    /// - [`Error::Ragged`] if the rows differ in shape. [`pad`](Self::pad) and
+    ///   [`to_ragged`](Self::to_ragged) serve those.
+    /// - [`Error::Cast`] for a value that does not fit [`Options::dtype`], or
+    ///   [`Error::UnsupportedCast`].
+    /// - [`Error::UnsupportedType`] for a column that does not hold numbers.
+    /// - [`Error::Metadata`] or [`Error::MalformedColumn`] if the column contradicts itself.
+    /// - [`Error::CopyRequired`] if the options forbid a copy that is needed, or
+    ///   [`Error::OutOfMemory`].
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
         self.collect(Rows::Uniform, options)?.into_tensor(options)
     }
@@ -210,12 +260,40 @@ impl Column {
 
     /// A `bool` tensor of the shape that [`to_tensor`](Self::to_tensor) gives, false wherever that
     /// needs a fill.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{ArrayRef, Int32Array};
+    /// use arrow_device::arrow_schema::{DataType, Field};
+    /// use arrow_device::{Column, Options};
+    ///
+    /// let ages: ArrayRef = Arc::new(Int32Array::from(vec![Some(30), None]));
+    /// let column = Column::new(Field::new("age", DataType::Int32, true), [ages]);
+    /// assert_eq!(column.validity(&Options::new())?.as_slice::<bool>()?, [true, false]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `to_tensor` that concern the column's type and shape.
     pub fn validity(&self, options: &Options) -> Result<Tensor> {
         self.collect(Rows::Uniform, &options.for_validity())?.into_validity(options)
     }
 
     /// A new tensor of the rows at `indices`, which may repeat and come in any order. Other rows
     /// are not read, so their nulls do not count.
+    ///
+    /// ```
+    /// use arrow_device::{Column, Options, Tensor};
+    ///
+    /// let (field, table) = Tensor::from_vec(vec![0, 1, 10, 11, 20, 21], &[3, 2])?.into_arrow("x")?;
+    /// let rows = Column::new(field, [table]).take(&[2, 0], &Options::new())?;
+    /// assert_eq!(rows.as_slice::<i32>()?, [20, 21, 0, 1]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRow`] for an index that is negative or too large, and those of
+    /// [`to_tensor`](Self::to_tensor).
     pub fn take<I: Copy + TryInto<i128>>(
         &self,
         indices: &[I],
@@ -258,6 +336,10 @@ impl Column {
     /// assert_eq!(mask.as_slice::<bool>()?, [true, false, true, true]);
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`Error::TooLong`] for a row past the length unless it may be truncated, padding options
+    /// that contradict each other, and those of [`to_tensor`](Self::to_tensor).
     pub fn pad(&self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
         self.collect(Rows::Ragged, options)?.pad(padding, options)
     }
@@ -266,6 +348,23 @@ impl Column {
     ///
     /// The options apply to the values, which are a view where the rows are adjacent in one chunk.
     /// The offsets are a view too if they start at 0. With a fill, a null row is empty.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{Array, ListArray, types::Int32Type};
+    /// use arrow_device::arrow_schema::Field;
+    /// use arrow_device::{Column, Options};
+    ///
+    /// let rows = [Some(vec![Some(1)]), Some(vec![Some(2), Some(3)])];
+    /// let lists = ListArray::from_iter_primitive::<Int32Type, _, _>(rows);
+    /// let field = Field::new("tokens", lists.data_type().clone(), true);
+    /// let tokens = Column::new(field, [Arc::new(lists) as _]).to_ragged(&Options::new())?;
+    /// assert_eq!(tokens.offsets().as_slice::<i32>()?, [0, 1, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`to_tensor`](Self::to_tensor). Only the outermost lists may differ in length.
     pub fn to_ragged(&self, options: &Options) -> Result<Ragged> {
         Reader::new(self.collect(Rows::Ragged, options)?, options)?.to_ragged(options)
     }
@@ -318,6 +417,19 @@ impl DeviceArray {
     /// On a GPU, numbers, fixed-size lists and fixed-shape tensors without nulls are a view and call
     /// no driver. A kernel checks other lists' offsets, any validity and `arrow.bool8`, and the values are
     /// still a view. [`Column::from_device_arrays`] has the other operations.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, DType, Device, Options, Tensor};
+    ///
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// let images = Tensor::zeros(&[10, 8, 8], DType::U8, device)?;
+    /// let tensor = images.into_device_array("image", &ArrowOptions::new())?.to_tensor(&Options::new())?;
+    /// assert_eq!((tensor.shape(), tensor.device()), (&[10, 8, 8][..], device));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`Column::to_tensor`].
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
         if let Some(view) = self.dense_view(options) {
             return Ok(view);
@@ -331,6 +443,22 @@ impl Tensor {
     /// A column as a tensor, as [`Column::to_tensor`] makes it with the default options.
     ///
     /// The array is taken by value so that, if it was its memory's only holder, the tensor is.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{ArrayRef, Int32Array};
+    /// use arrow_device::arrow_schema::{DataType, Field};
+    /// use arrow_device::Tensor;
+    ///
+    /// let ids: ArrayRef = Arc::new(Int32Array::from(vec![7, 8]));
+    /// let mut tensor = Tensor::from_arrow(&Field::new("id", DataType::Int32, false), ids)?;
+    /// tensor.as_mut_slice::<i32>()?.reverse(); // in Arrow's own memory
+    /// assert_eq!(tensor.into_vec::<i32>()?, [8, 7]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`Column::to_tensor`].
     pub fn from_arrow(field: &Field, array: ArrayRef) -> Result<Self, Rejected<ArrayRef>> {
         let column = Column::new(field.clone(), [Arc::clone(&array)]);
         Ok(or_reject!(column.to_tensor(&Options::new()), array))

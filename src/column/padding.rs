@@ -9,6 +9,18 @@ use crate::error::{Error, Result};
 const MAX_LENGTHS: usize = 8;
 
 /// An end of a row.
+///
+/// ```
+/// use arrow_device::{Options, PadOptions, Side};
+///
+/// # let lists = arrow_device::Ragged::new(vec![1, 2, 3].into(), vec![0, 1, 3].into())?;
+/// # let (field, array) = lists.into_arrow("tokens")?;
+/// # let prompts = arrow_device::Column::new(field, [array]);
+/// // The prompts are [1] and [2, 3].
+/// let (values, _) = prompts.pad(&PadOptions::new().side(Side::Left), &Options::new())?;
+/// assert_eq!(values.as_slice::<i32>()?, [0, 1, 2, 3]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Side {
     /// Before the first item.
@@ -19,6 +31,17 @@ pub enum Side {
 }
 
 /// How [`Column::pad`](crate::Column::pad) evens out rows.
+///
+/// ```
+/// use arrow_device::{Column, Options, PadOptions, Ragged, Side, Tensor};
+///
+/// let lists = Ragged::new(Tensor::from(vec![1, 2, 3, 4]), Tensor::from(vec![0, 1, 4]))?;
+/// let (field, array) = lists.into_arrow("tokens")?;
+/// let last_two = PadOptions::new().length(2).truncate(Side::Left);
+/// let (values, _) = Column::new(field, [array]).pad(&last_two, &Options::new())?;
+/// assert_eq!(values.as_slice::<i32>()?, [1, 0, 3, 4]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct PadOptions {
@@ -46,9 +69,14 @@ impl PadOptions {
     /// Pads each axis of tensors to its length, or for `None` to the longest. There may be up to eight.
     ///
     /// ```
-    /// use arrow_device::PadOptions;
+    /// use arrow_device::{Column, Options, PadOptions, Ragged, Tensor};
     ///
-    /// let images = PadOptions::new().lengths(&[Some(224), Some(224), None]);
+    /// let images = Ragged::new(Tensor::from(vec![9_u8; 8]), Tensor::from(vec![0, 2, 8]))?;
+    /// let images = images.with_shapes(Tensor::from_vec(vec![1, 2, 2, 3], &[2, 2])?)?;
+    /// let (field, array) = images.into_arrow("image")?;
+    /// let padding = PadOptions::new().lengths(&[Some(4), None]);
+    /// assert_eq!(Column::new(field, [array]).pad(&padding, &Options::new())?.0.shape(), [2, 4, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn lengths<L: Copy + Into<Option<usize>>>(self, lengths: &[L]) -> Self {
         let stated =

@@ -39,16 +39,39 @@ pub struct Ragged {
 }
 
 impl Ragged {
-    /// Lists over the first axis of `values`. `offsets` are `i32` or `i64`, one more
-    /// than there are rows, rising and within the values.
+    /// Lists over the first axis of `values`.
+    ///
+    /// ```
+    /// use arrow_device::{Ragged, Tensor};
+    ///
+    /// let lists = Ragged::new(Tensor::from(vec![1, 2, 3]), Tensor::from(vec![0, 0, 3]))?;
+    /// assert_eq!((lists.len(), lists.row(0)?.len()), (2, 0));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Unless `offsets` are `i32` or `i64`, one more than there are rows, never falling, and within
+    /// the values.
     pub fn new(values: Tensor, offsets: Tensor) -> Result<Self, Rejected<(Tensor, Tensor)>> {
         let ragged = Self { values, offsets, shapes: None, from_column: false };
         or_reject!(ragged.check(), (ragged.values, ragged.offsets));
         Ok(ragged)
     }
 
-    /// Makes each row a tensor. `shapes` is `i32` or `i64` with one row for each, whose product is
-    /// that row's length. The values need rank 1.
+    /// Makes each row a tensor.
+    ///
+    /// ```
+    /// use arrow_device::{Ragged, Tensor};
+    ///
+    /// let images = Ragged::new(Tensor::from(vec![9_u8; 8]), Tensor::from(vec![0, 2, 8]))?;
+    /// let images = images.with_shapes(Tensor::from_vec(vec![1, 2, 2, 3], &[2, 2])?)?;
+    /// assert_eq!(images.row(1)?.shape(), [2, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Unless the values have rank 1, and `shapes` is `i32` or `i64` with one row for each list,
+    /// whose product is that list's length.
     pub fn with_shapes(self, shapes: Tensor) -> Result<Self, Rejected<(Self, Tensor)>> {
         let shaped =
             Self { shapes: Some((shapes.clone(), TensorMetadata::default())), ..self.clone() };
@@ -152,6 +175,18 @@ impl Ragged {
     }
 
     /// A view of one row, with the column's axis names and permutation.
+    ///
+    /// ```
+    /// use arrow_device::{Ragged, Tensor};
+    ///
+    /// let points = Tensor::from_vec(vec![0_f32; 15], &[5, 3])?;
+    /// let clouds = Ragged::new(points, Tensor::from(vec![0, 1, 5]))?;
+    /// assert_eq!(clouds.row(1)?.shape(), [4, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`] if there is no such row.
     pub fn row(&self, row: usize) -> Result<Tensor> {
         if row >= self.len() {
             return Err(Error::out_of_bounds("the row", row, self.len()));
@@ -209,12 +244,29 @@ impl Ragged {
     ///
     /// Contiguous values are not copied, except that `bool` is packed into bits. Offsets that
     /// foreign code could change are, because Arrow trusts them.
+    ///
+    /// ```
+    /// use arrow_device::arrow_schema::DataType;
+    /// use arrow_device::{Ragged, Tensor};
+    ///
+    /// let lists = Ragged::new(Tensor::from(vec![1, 2, 3]), Tensor::from(vec![0, 1, 3]))?;
+    /// let (field, array) = lists.into_arrow("tokens")?;
+    /// assert_eq!((field.data_type(), array.len()), (&DataType::new_list(DataType::Int32, true), 2));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NotOnHost`] for values on a GPU, [`Error::Cast`] if the offsets or shapes of
+    /// tensors do not fit `i32`, or offsets that foreign code has broken since they were checked.
     pub fn into_arrow(self, name: &str) -> Result<(Field, ArrayRef), Rejected<Self>> {
         self.into_arrow_with(name, &ArrowOptions::new())
     }
 
     /// Like [`into_arrow`](Self::into_arrow). The options apply to the values, whose inner axes
     /// become fixed-size lists by default, and the allocator also to copied offsets and shapes.
+    ///
+    /// # Errors
+    /// Those of `into_arrow` and [`Tensor::into_arrow_with`].
     pub fn into_arrow_with(
         self,
         name: &str,

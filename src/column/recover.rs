@@ -51,6 +51,10 @@ use crate::tensor::Options;
 /// Only this crate implements it.
 pub trait IntoVec<V>: Sealed {
     /// The `Vec`s, or the input and the reason.
+    ///
+    /// # Errors
+    /// [`Error::WrongDType`], [`Error::Null`], [`Error::CopyRequired`] for values that are not one
+    /// plain run, another number of columns, and those of [`DeviceBuffer::into_vec`].
     fn into_vec(self) -> Result<V, Rejected<Self>>;
 }
 

@@ -12,6 +12,21 @@ impl Ragged {
     /// The reverse of [`Column::pad`](crate::Column::pad) for lists: row `i` has the items
     /// `values[i, j]` for which `mask[i, j]` is true, or 1. Of the options, it uses the allocator and
     /// the stream, and refuses to do without a copy. The values and the offsets are on the device of `values`.
+    ///
+    /// ```
+    /// use arrow_device::{Options, Ragged, Tensor};
+    ///
+    /// let padded = Tensor::from_vec(vec![1, 0, 2, 3], &[2, 2])?;
+    /// let mask = Tensor::from_vec(vec![true, false, true, true], &[2, 2])?;
+    /// let lists = Ragged::from_padded(&padded, &mask, &Options::new())?;
+    /// assert_eq!((lists.row(0)?.to_vec::<i32>()?, lists.row(1)?.to_vec::<i32>()?), (vec![1], vec![2, 3]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongRank`] or [`Error::WrongShape`] unless the mask has the values' first two
+    /// axes, [`Error::Cast`] if it holds more than 0 and 1, and [`Error::CopyRequired`] under
+    /// [`CopyPolicy::Never`].
     pub fn from_padded(values: &Tensor, mask: &Tensor, options: &Options) -> Result<Self> {
         options.copy.decide(Some(CopyReason::NotContiguous))?;
         mask.check_rank(2)?;

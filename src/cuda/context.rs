@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaStream as Stream, result, sys};
@@ -11,10 +12,24 @@ use super::status::{check, retry_once};
 use crate::device::Device;
 use crate::error::{Error, Result};
 
+/// The process that first entered a context, or 0.
+static USER: AtomicU32 = AtomicU32::new(0);
+
+/// A forked child must not call the driver, and may find our locks held by threads that it lacks. So
+/// what it drops is left to the parent.
+pub(super) fn check_process() -> Result<()> {
+    match USER.load(Ordering::Relaxed) {
+        user if user == 0 || user == std::process::id() => Ok(()),
+        _ => Err(Error::CudaUnavailable {
+            reason: "this process was forked from one that used it; start the process with \"spawn\" instead",
+        }),
+    }
+}
+
 /// Our two streams on each device that has been used. They last as long as the process.
-fn opened() -> MutexGuard<'static, BTreeMap<u32, Streams>> {
+fn opened() -> Result<MutexGuard<'static, BTreeMap<u32, Streams>>> {
     static OPENED: Mutex<BTreeMap<u32, Streams>> = Mutex::new(BTreeMap::new());
-    OPENED.lock().unwrap_or_else(PoisonError::into_inner)
+    check_process().map(|()| OPENED.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 struct Streams {
@@ -26,13 +41,17 @@ struct Streams {
 ///
 /// Unlike `CudaContext::new`, this does not panic without a driver, and leaves the thread's current
 /// context as it is.
+///
+/// # Errors
+/// [`Error::CudaUnavailable`] without a driver or a GPU, [`Error::NoSuchDevice`] for a wrong
+/// ordinal, or [`Error::Cuda`].
 pub fn context(ordinal: u32) -> Result<Arc<CudaContext>> {
     Ok(Arc::clone(default_stream(ordinal)?.context()))
 }
 
 /// The stream for a device's work when the caller names none.
 pub(crate) fn default_stream(ordinal: u32) -> Result<Arc<Stream>> {
-    let mut opened = opened();
+    let mut opened = opened()?;
     if let Some(streams) = opened.get(&ordinal) {
         return Ok(Arc::clone(&streams.default));
     }
@@ -50,7 +69,7 @@ pub(crate) fn default_stream(ordinal: u32) -> Result<Arc<Stream>> {
 /// The stream for loaders' uploads, which other work should not queue behind.
 pub(crate) fn prefetch_stream(ordinal: u32) -> Result<Arc<Stream>> {
     let context = context(ordinal)?;
-    let mut opened = opened();
+    let mut opened = opened()?;
     let slot = &mut opened.get_mut(&ordinal).expect("it has just been opened").prefetch;
     let stream = slot.clone().map_or_else(|| lasting_stream(&context), Ok)?;
     Ok(Arc::clone(slot.insert(stream)))
@@ -66,7 +85,7 @@ fn lasting_stream(context: &Arc<CudaContext>) -> Result<Arc<Stream>> {
 
 /// The device of the thread's current context, which is what a framework calls its current device.
 pub(crate) fn current_ordinal() -> Option<u32> {
-    let (get, mut device) = (context_device()?, 0);
+    let (get, mut device) = (check_process().ok().and_then(|()| context_device())?, 0);
     result::ctx::get_current().ok()??;
     // SAFETY: the pointer is valid for a write.
     (unsafe { get(&raw mut device) } == 0).then_some(device.cast_unsigned())
@@ -76,7 +95,7 @@ pub(crate) fn current_ordinal() -> Option<u32> {
 /// because opening a device costs it hundreds of megabytes.
 pub(crate) fn stream_for(device: Device) -> Result<Arc<Stream>> {
     let known = if let Device::Cuda(ordinal) = device { Some(ordinal) } else { None };
-    let known = known.or_else(|| opened().keys().next().copied()).or_else(current_ordinal);
+    let known = known.or_else(|| opened().ok()?.keys().next().copied()).or_else(current_ordinal);
     default_stream(match known {
         Some(ordinal) => ordinal,
         None => active_ordinals()?.first().copied().unwrap_or(0),
@@ -163,7 +182,7 @@ pub(super) fn other_users(device: Device, is_owned: bool) -> Result<Vec<Arc<Cuda
         Device::Cuda(ordinal) if !is_owned => Ok(Vec::from_iter(if_present(context(ordinal))?)),
         // Any device can reach these, also one that only another library has opened. If we have
         // not used CUDA at all, the memory is another library's, and so is the waiting.
-        Device::CudaPinned | Device::CudaManaged if is_owned || !opened().is_empty() => {
+        Device::CudaPinned | Device::CudaManaged if is_owned || !opened()?.is_empty() => {
             active_ordinals()?.into_iter().map(context).collect()
         }
         _ => Ok(Vec::new()),
@@ -215,6 +234,8 @@ impl<T> Drop for Held<T> {
 /// Runs `body` with `context` current. The thread's own is put back, or a framework would find
 /// its device changed.
 pub(crate) fn enter<R>(context: &CudaContext, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    check_process()?;
+    USER.store(std::process::id(), Ordering::Relaxed);
     let restore = Restore::current()?;
     if restore.0 != context.cu_ctx() {
         // SAFETY: `context` keeps its handle valid.

@@ -27,7 +27,18 @@ fn has_driver() -> bool {
     PRESENT.fetch_or(is_present, Ordering::Relaxed) || is_present
 }
 
-/// The number of CUDA devices, or an error that says what is missing if there is none.
+/// The number of CUDA devices.
+///
+/// ```
+/// use arrow_device::{Device, Tensor, cuda};
+///
+/// let device = cuda::device_count().map_or(Device::Cpu, |_| Device::Cuda(0));
+/// assert_eq!(Tensor::from(vec![1, 2]).to_device(device)?.device(), device);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
+///
+/// # Errors
+/// [`Error::CudaUnavailable`] says what is missing if there is none.
 pub fn device_count() -> Result<u32> {
     if !has_driver() {
         return Err(Error::CudaUnavailable {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream as Stream, result, sys};
 
-use super::context::{Held, enter};
+use super::context::{Held, check_process, enter};
 use super::driver::record_context;
 use super::status::{check, check_code, retry_once};
 use crate::error::Result;
@@ -22,8 +22,8 @@ unsafe impl Send for Event {}
 // SAFETY: the driver's event calls are thread-safe.
 unsafe impl Sync for Event {}
 
-/// Lets `work` queue on `stream`, and returns the event that ends it. On an error, whatever was
-/// queued has finished, so the memory that it uses can be freed.
+/// Lets `work` queue on `stream`, and returns the event that ends it. After an error it waits for
+/// whatever was queued, though that wait can fail too.
 pub(crate) fn enqueue(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Arc<Event>> {
     enter(stream.context(), || {
         let event = Event::new(stream.context())?;
@@ -94,7 +94,7 @@ impl Event {
     /// Whether the work is known to be done.
     pub(crate) fn is_done(&self) -> bool {
         // SAFETY: the event is live.
-        unsafe { result::event::query(self.handle) }.is_ok()
+        check_process().is_ok() && unsafe { result::event::query(self.handle) }.is_ok()
     }
 
     /// Makes later work on `stream` wait for this, without blocking the host.

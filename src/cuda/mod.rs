@@ -1,4 +1,4 @@
-//! Reaching CUDA devices without a panic where there are none.
+//! Reaching CUDA devices without a panic where there are none. Needs feature `cuda`.
 //!
 //! The driver is loaded on first use. Streams are cudarc's: make them from [`context`], or from a
 //! `CudaContext` of your own.

@@ -12,6 +12,19 @@ impl Tensor {
     ///
     /// The export is writable if this tensor could have given a mutable view, and is flagged
     /// read-only otherwise. PyTorch ignores that flag. Pending transfers are waited for.
+    ///
+    /// ```
+    /// use arrow_device::dlpark::DlpackFlags;
+    /// use arrow_device::Tensor;
+    ///
+    /// let tensor = Tensor::from(vec![1_f32, 2.0]);
+    /// assert_eq!(tensor.clone().into_dlpack()?.flags(), DlpackFlags::READ_ONLY);
+    /// assert_eq!(tensor.into_dlpack()?.flags(), DlpackFlags::empty()); // the only holder
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Cuda`](crate::Error::Cuda) if a pending transfer has failed.
     #[inline]
     pub fn into_dlpack(mut self) -> Result<versioned::Dlpack, Rejected<Self>> {
         let flags = self.flags_to_give_away();
@@ -20,6 +33,19 @@ impl Tensor {
     }
 
     /// Exports the tensor, flagged read-only, and keeps it.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let tensor = Tensor::from(vec![1_f32, 2.0]);
+    /// // SAFETY: the export is our own.
+    /// let consumer = unsafe { Tensor::from_dlpack(tensor.to_dlpack()?) }?;
+    /// assert_eq!(consumer.host_ptr(), tensor.host_ptr());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Cuda`](crate::Error::Cuda) if a pending transfer has failed.
     #[inline]
     pub fn to_dlpack(&self) -> Result<versioned::Dlpack> {
         self.synchronize()?;
@@ -31,6 +57,18 @@ impl Tensor {
     /// That form has no read-only flag, so memory that [`into_dlpack`](Self::into_dlpack) would flag
     /// is copied, or refused under [`CopyPolicy::Never`]. Device memory that arrived in this form
     /// leaves in it as it came.
+    ///
+    /// ```
+    /// use arrow_device::{CopyPolicy, Tensor};
+    ///
+    /// let tensor = Tensor::from(vec![1_f32, 2.0]);
+    /// assert!(tensor.clone().into_legacy_dlpack(CopyPolicy::Never).is_err());
+    /// assert!(tensor.into_legacy_dlpack(CopyPolicy::Never).is_ok()); // the only holder
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::CopyRequired`](crate::Error::CopyRequired) as above, and those of
+    /// [`contiguous`](Self::contiguous) and [`into_dlpack`](Self::into_dlpack).
     pub fn into_legacy_dlpack(
         mut self,
         copy: CopyPolicy,

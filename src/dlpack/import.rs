@@ -17,6 +17,20 @@ impl Tensor {
     /// Memory that left from a `DeviceBuffer` finds its owner again. Any other is borrowed, and is
     /// never written. Null strides mean row-major at every version.
     ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let export = Tensor::from_vec(vec![0.5_f32; 6], &[2, 3])?.into_dlpack()?; // or any library's
+    /// // SAFETY: the export is our own, and nothing else holds its memory.
+    /// let (_, column) = unsafe { Tensor::from_dlpack(export) }?.into_arrow("point")?;
+    /// assert_eq!(column.len(), 2);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the descriptor contradicts itself, overflows, has more than 64 axes, is of a later major
+    /// version, or has elements that do not fill whole bytes.
+    ///
     /// # Safety
     /// The descriptor is checked for consistency, but its pointers cannot be:
     /// - `shape` and `strides` are null or point to `ndim` values.
@@ -57,6 +71,11 @@ impl Tensor {
 
     /// Like [`from_dlpack`](Self::from_dlpack), for a tensor that is ready once the work now queued
     /// on `stream` has run. Whatever reads the result waits for that.
+    ///
+    /// Needs feature `cuda`.
+    ///
+    /// # Errors
+    /// Those of `from_dlpack`, and [`Error::Cuda`] if the driver reports a failure.
     ///
     /// # Safety
     /// As for `from_dlpack`, except that work on `stream` may be pending.

@@ -22,6 +22,17 @@ static MAX_THREADS: AtomicUsize = AtomicUsize::new(0);
 /// 1 keeps all work on the caller's thread, and 0 restores the default: one for each core, or
 /// `RAYON_NUM_THREADS` if that is set. Copies below 2 MiB never use another thread, and nor do
 /// those that are called from a rayon thread. Others use only cores that no other copy is using.
+///
+/// ```
+/// use arrow_device::Tensor;
+/// use arrow_device::set_max_threads;
+///
+/// set_max_threads(1); // a server that already keeps every core busy
+/// let matrix = Tensor::from_vec(vec![1_u8; 1 << 22], &[2048, 2048])?;
+/// assert!(matrix.permute(&[1, 0])?.contiguous()?.is_contiguous());
+/// # set_max_threads(0);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub fn set_max_threads(threads: usize) {
     MAX_THREADS.store(threads, Ordering::Relaxed);
 }

@@ -50,6 +50,16 @@ impl Clone for Layout {
 
 impl Layout {
     /// Adjacent elements from offset 0, the last axis varying fastest.
+    ///
+    /// ```
+    /// use arrow_device::Layout;
+    ///
+    /// assert_eq!(Layout::row_major(&[2, 3, 4])?.strides(), [12, 4, 1]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Limit`] for more than 64 axes, and [`Error::Overflow`] for too many elements.
     pub fn row_major(shape: &[usize]) -> Result<Self> {
         element_count(shape)?;
         let mut strides: Axes<isize> = smallvec![1; shape.len()];
@@ -60,6 +70,20 @@ impl Layout {
     }
 
     /// Any strides. `offset` is the position of the element whose indices are all 0.
+    ///
+    /// ```
+    /// use arrow_device::{DType, DeviceBuffer, Layout, Tensor};
+    ///
+    /// // Rows of three pixels, each padded to four bytes.
+    /// let bytes = DeviceBuffer::from_vec(vec![1_u8, 2, 3, 0, 4, 5, 6, 0]);
+    /// let image = Tensor::new(bytes, DType::U8, Layout::strided(&[2, 3], &[4, 1], 0)?)?;
+    /// assert_eq!(image.to_vec::<u8>()?, [1, 2, 3, 4, 5, 6]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If there is not one stride for each axis, or an element would lie before position 0. Also
+    /// those of [`row_major`](Self::row_major).
     pub fn strided(shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
         let lowest = Self::from_lowest(shape, strides)?;
         if lowest.is_empty() {
@@ -104,7 +128,18 @@ impl Layout {
         &self.shape
     }
 
-    /// The shape as an array, or [`Error::WrongRank`] unless there are `N` axes.
+    /// The shape as an array.
+    ///
+    /// ```
+    /// use arrow_device::Layout;
+    ///
+    /// let [rows, columns] = Layout::row_major(&[2, 3])?.dims()?;
+    /// assert_eq!((rows, columns), (2, 3));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongRank`] unless there are `N` axes.
     pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
         self.shape().try_into().map_err(|_| Error::WrongRank { expected: N, found: self.rank() })
     }

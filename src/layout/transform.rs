@@ -7,8 +7,11 @@ use super::{Axes, Layout, checked_range, element_count, is_permutation};
 use crate::error::{CopyReason, Error, Result};
 
 impl Layout {
-    /// The same elements in the same order under another shape, or [`Error::CopyRequired`] where
-    /// strides cannot express that.
+    /// The same elements in the same order under another shape.
+    ///
+    /// # Errors
+    /// If the shape has another number of elements, and [`Error::CopyRequired`] where strides
+    /// cannot express it.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         if element_count(shape)? != self.len() {
             return Err(Error::invalid(format!(
@@ -39,6 +42,9 @@ impl Layout {
     }
 
     /// Reorders the axes: axis `i` of the result is axis `axes[i]` of this layout.
+    ///
+    /// # Errors
+    /// Unless `axes` names each axis once.
     pub fn permute(&self, axes: &[usize]) -> Result<Self> {
         if !is_permutation(axes, self.rank()) {
             return Err(Error::invalid(format!(
@@ -54,6 +60,9 @@ impl Layout {
     }
 
     /// Every `step`th index of `range` along `axis`. A negative step starts from the range's end.
+    ///
+    /// # Errors
+    /// If the axis or the range is out of bounds, or `step` is 0.
     pub fn slice(&self, axis: usize, range: impl RangeBounds<usize>, step: isize) -> Result<Self> {
         let range = checked_range(range, self.extent(axis)?)?;
         if step == 0 {
@@ -73,6 +82,9 @@ impl Layout {
     }
 
     /// Fixes `axis` at `index` and removes it.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`] for the axis or the index.
     pub fn select(&self, axis: usize, index: usize) -> Result<Self> {
         let extent = self.extent(axis)?;
         if index >= extent {
@@ -85,6 +97,9 @@ impl Layout {
     }
 
     /// Repeats the elements to fill `shape`, by NumPy's rules.
+    ///
+    /// # Errors
+    /// If `shape` has fewer axes, or changes one whose length is not 1.
     pub fn broadcast(&self, shape: &[usize]) -> Result<Self> {
         let refusal = || {
             Error::invalid(format!(

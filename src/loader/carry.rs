@@ -80,7 +80,7 @@ impl Carried {
             (used.partition_point(|other| other < chunk), rows.clone())
         };
         let array =
-            gather(wanted, &arrays, &spans.iter().map(renumber).collect::<Vec<_>>(), shared);
+            gather(&self.field, &arrays, &spans.iter().map(renumber).collect::<Vec<_>>(), shared);
         let named = |error: Error| Error::MalformedColumn {
             column: self.column.clone(),
             reason: error.to_string(),

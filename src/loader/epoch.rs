@@ -22,6 +22,19 @@ use crate::tensor::Tensor;
 ///
 /// An error comes after the batches before it, and ends the epoch. Dropping the epoch never blocks:
 /// its thread ends, and drops the source, as soon as any read in progress returns.
+///
+/// ```
+/// use arrow_device::loader::{Loader, LoaderOptions};
+/// use arrow_device::Error;
+///
+/// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+/// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+/// // The column `x` of `batch` holds 0 to 4.
+/// let epoch = Loader::from_table(batch.into(), LoaderOptions::new(2))?.epoch(0)?;
+/// let sizes = epoch.map(|batch| Ok(batch?["x"].len())).collect::<Result<Vec<_>, Error>>()?;
+/// assert_eq!(sizes, [2, 2, 1]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct Epoch {
     pub(crate) names: Vec<String>,
     state: State,
@@ -56,7 +69,12 @@ impl Progress {
         Position { step: self.step.load(Ordering::Relaxed), ..self.start }
     }
 
-    /// The same, or once the epoch has ended the start of the next.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn rewind(&self, step: usize) {
+        self.step.store(step, Ordering::Relaxed);
+    }
+
+    /// The next step, or once the epoch has ended the start of the next epoch.
     pub(crate) fn position(&self) -> Position {
         match self.has_ended.load(Ordering::Relaxed) {
             true => Position { epoch: self.start.epoch.wrapping_add(1), step: 0, ..self.start },
@@ -67,7 +85,7 @@ impl Progress {
 
 enum State {
     Inline(Box<Schedule>),
-    Prefetching(Receiver<Result<Made>>, Option<Box<Helper>>, JoinHandle<()>),
+    Prefetching(Receiver<Option<Result<Made>>>, Option<Box<Helper>>, JoinHandle<()>),
     Ended,
 }
 
@@ -199,20 +217,26 @@ impl Epoch {
 
 /// The next batch, from the thread or from the `helper`.
 fn receive(
-    receiver: &Receiver<Result<Made>>,
-    helper: Option<&mut Helper>,
+    receiver: &Receiver<Option<Result<Made>>>,
+    mut helper: Option<&mut Helper>,
     patience: Duration,
 ) -> Result<Result<Made>, RecvTimeoutError> {
-    let Some(helper) = helper else { return receiver.recv_timeout(patience) };
     let batch = loop {
-        if let Some(batch) = helper.take_own().or_else(|| receiver.try_recv().ok()) {
+        if let Some(batch) = helper.as_deref_mut().and_then(Helper::take_own) {
             break batch;
         }
-        if !helper.help() {
-            break receiver.recv_timeout(patience)?;
+        let sent = match receiver.try_recv() {
+            // The thread has the next batch ready, and only has to wake.
+            Ok(None) => receiver.recv_timeout(patience)?,
+            Ok(batch) => batch,
+            Err(_) if helper.as_deref_mut().is_some_and(Helper::help) => None,
+            Err(_) => receiver.recv_timeout(patience)?,
+        };
+        if let Some(batch) = sent {
+            break batch;
         }
     };
-    helper.advance();
+    helper.into_iter().for_each(Helper::advance);
     Ok(batch)
 }
 

@@ -58,6 +58,23 @@ use crate::table::Table;
 ///
 /// A batch that lies in one chunk of a table or a stream is a view, unless something asks for a copy.
 /// Other batches come from a pool, and memory returns to that only when its tensor is dropped.
+///
+/// ```
+/// use arrow_device::loader::{Loader, LoaderOptions, Output};
+/// use arrow_device::{ArrowOptions, DType, Tensor};
+///
+/// let matrix = Tensor::from_vec(vec![0_i32; 30], &[10, 3])?;
+/// let batch = matrix.into_record_batch(["a", "b", "label"], &ArrowOptions::new())?;
+/// let features = Output::matrix("x", ["a", "b"]).dtype(DType::F32);
+/// let options = LoaderOptions::new(5).shuffle(true).output(features).output(Output::column("label"));
+/// let mut loader = Loader::from_table(batch.into(), options)?;
+/// for epoch in 0..3 {
+///     for batch in loader.epoch(epoch)? {
+///         assert_eq!(batch?["x"].shape(), [5, 2]);
+///     }
+/// }
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct Loader {
     source: Source,
     options: LoaderOptions,
@@ -77,6 +94,20 @@ enum Source {
 
 impl Loader {
     /// Over rows in memory, for any number of epochs.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    ///
+    /// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// // The column `x` of `batch` holds 0 to 4.
+    /// assert_eq!(Loader::from_table(batch.into(), LoaderOptions::new(2))?.num_batches(), Some(3));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the options contradict each other, an output's column is missing or does not suit it, or
+    /// the table is on a GPU.
     pub fn from_table(table: Table, options: LoaderOptions) -> Result<Self> {
         options.check().and_then(|()| table.check_host())?;
         let mut assembler = Assembler::new(table.fields(), &options)?;
@@ -106,10 +137,11 @@ impl Loader {
         Self::new(Source::Table(opened.into(), names, steps), options)
     }
 
-    /// Over Parquet and Arrow IPC files, for any number of epochs. Only the outputs' columns are read.
+    /// Over Parquet and Arrow IPC files, for any number of epochs. Only the outputs' columns are
+    /// read. Needs feature `files`.
     ///
-    /// Each path is a file, a folder or a glob. A folder is searched in depth for its data files, in the
-    /// order of their names, passing over those that start with `_` or `.`.
+    /// Each path is a file, a folder or a glob. A folder is searched in depth for its data files,
+    /// in the order of their names, passing over those that start with `_` or `.`.
     ///
     /// ```
     /// use arrow_device::loader::{Loader, LoaderOptions};
@@ -129,9 +161,8 @@ impl Loader {
     /// ```
     ///
     /// # Errors
-    ///
-    /// [`Error::Fragment`] names a path that has no data files, or a file that cannot be read or whose
-    /// columns disagree with the first one's.
+    /// [`Error::Fragment`] names a path that has no data files, or a file that cannot be read or
+    /// whose columns disagree with the first one's. Also those of [`from_table`](Self::from_table).
     #[cfg(feature = "files")]
     pub fn from_files(
         paths: impl IntoIterator<Item = impl AsRef<std::path::Path>>,
@@ -140,7 +171,10 @@ impl Loader {
         Self::from_catalog(files::catalog(files::find(paths)?, options.columns())?, options)
     }
 
-    /// Over your own [`Fragments`], for any number of epochs.
+    /// Over your own [`Fragments`], for any number of epochs. That trait has an example.
+    ///
+    /// # Errors
+    /// If the options contradict each other, or an output's column is missing or does not suit it.
     pub fn from_fragments(
         source: impl Fragments + 'static,
         options: LoaderOptions,
@@ -156,6 +190,24 @@ impl Loader {
     }
 
     /// Over a stream, for one epoch.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::RecordBatchIterator;
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    ///
+    /// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// // The column `x` of `batch` holds 0 to 4.
+    /// let reader = RecordBatchIterator::new([Ok(batch.clone()), Ok(batch.clone())], batch.schema());
+    /// let mut loader = Loader::from_reader(reader, LoaderOptions::new(4))?;
+    /// assert_eq!(loader.epoch(0)?.count(), 3);
+    /// assert!(loader.epoch(1).is_err());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the options contradict each other or do not suit a stream, or an output's column is
+    /// missing or does not suit it.
     pub fn from_reader<R: RecordBatchReader + Send + 'static>(
         reader: R,
         options: LoaderOptions,
@@ -175,6 +227,23 @@ impl Loader {
     }
 
     /// Over the stream that `open` gives at the start of each epoch.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::RecordBatchIterator;
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    /// use arrow_device::Error;
+    ///
+    /// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// // The column `x` of `batch` holds 0 to 4.
+    /// let open = move || Ok::<_, Error>(RecordBatchIterator::new([Ok(batch.clone())], batch.schema()));
+    /// let mut loader = Loader::from_fn(open, LoaderOptions::new(4))?;
+    /// assert_eq!((loader.epoch(0)?.count(), loader.epoch(1)?.count()), (2, 2));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the options contradict each other or do not suit a stream.
     pub fn from_fn<R, E>(
         mut open: impl FnMut() -> Result<R, E> + Send + 'static,
         options: LoaderOptions,
@@ -236,9 +305,23 @@ impl Loader {
         }
     }
 
-    /// Starts the epoch with this number, which chooses its shuffle. If a [loaded](Self::load_state)
-    /// state is in that epoch, it goes on from there. A column whose type does not suit its output is
-    /// reported here at the latest.
+    /// Starts the epoch with this number, which chooses its shuffle. If a
+    /// [loaded](Self::load_state) state is in that epoch, it goes on from there.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    ///
+    /// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// // The column `x` of `batch` holds 0 to 4.
+    /// let mut loader = Loader::from_table(batch.into(), LoaderOptions::new(5).shuffle(true))?;
+    /// let mut order = |epoch| loader.epoch(epoch)?.next().unwrap()?["x"].to_vec::<i64>();
+    /// assert_eq!(order(3)?, order(3)?);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a stream cannot be opened or has been read, or a column's type does not suit its output.
     pub fn epoch(&mut self, number: u64) -> Result<Epoch> {
         let stream = match &mut self.source {
             Source::Stream(open, _) => Some(open()?),
@@ -278,10 +361,23 @@ impl Loader {
     /// Takes up a [`state`](Self::state), and returns the number to pass to [`epoch`](Self::epoch): the
     /// state's own, or the next if that has no steps left. Without a seed, the loader adopts the state's.
     ///
-    /// # Errors
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions};
     ///
-    /// If the state was taken from other data, or under options that order the rows differently. The
-    /// loader is then unchanged.
+    /// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// // The column `x` of `batch` holds 0 to 4.
+    /// let open = |size| Loader::from_table(batch.clone().into(), LoaderOptions::new(size));
+    /// let mut loader = open(2)?;
+    /// assert_eq!(loader.epoch(0)?.count(), 3);
+    /// assert_eq!(open(2)?.load_state(&loader.state())?, 1);
+    /// assert!(open(4)?.load_state(&loader.state()).is_err());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the state was taken from other data, or under options that order the rows differently.
+    /// The loader is then unchanged.
     pub fn load_state(&mut self, state: &str) -> Result<u64> {
         let (position, is_finished) = self.read_state(state)?;
         self.progress = Progress::new(position);

@@ -11,6 +11,17 @@ const MOST_PREFETCHED: usize = 1024;
 const MOST_RUNS_OF_A_RANK: usize = 1 << 16;
 
 /// Options for a [`Loader`](super::Loader).
+///
+/// ```
+/// use arrow_device::loader::{Loader, LoaderOptions};
+///
+/// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+/// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+/// // The column `x` of `batch` holds 0 to 4.
+/// let options = LoaderOptions::new(2).shuffle(true).seed(7).drop_last(true);
+/// assert_eq!(Loader::from_table(batch.into(), options)?.num_batches(), Some(2));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LoaderOptions {
@@ -88,6 +99,18 @@ impl LoaderOptions {
     /// A table or files are cut into runs that differ by at most one row, and a rank reads only its
     /// own. A stream is dealt out a batch at a time. Without [`even`](Self::even), ranks may differ by
     /// one batch.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    ///
+    /// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// // The column `x` of `batch` holds 0 to 4.
+    /// let options = LoaderOptions::new(5).shard(1, 2);
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["x"].as_slice::<i64>()?.last(), Some(&4));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn shard(self, rank: usize, world_size: usize) -> Self {
         Self { rank, world_size, ..self }
     }
@@ -121,11 +144,17 @@ impl LoaderOptions {
     /// more or fewer machines. It has to be a multiple of `world_size`, and to divide that product.
     ///
     /// ```
-    /// use arrow_device::loader::LoaderOptions;
+    /// use arrow_device::loader::{Loader, LoaderOptions};
     ///
-    /// // 256 rows in a step, on 1, 2, 4 or 8 machines.
-    /// let options = |rank, world| LoaderOptions::new(256 / world).shard(rank, world).splits(8);
-    /// # let _ = options(0, 1);
+    /// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// // The column `x` of `batch` holds 0 to 4.
+    /// let first_step = |rank, world_size| {
+    ///     let options = LoaderOptions::new(2 / world_size).shard(rank, world_size).splits(2);
+    ///     Loader::from_table(batch.clone().into(), options)?.epoch(0)?.next().unwrap()?["x"].to_vec::<i64>()
+    /// };
+    /// assert_eq!(first_step(0, 1)?, [first_step(0, 2)?, first_step(1, 2)?].concat());
+    /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn splits(self, splits: usize) -> Self {
         Self { splits: Some(splits), ..self }
@@ -135,14 +164,14 @@ impl LoaderOptions {
     /// from files and fragments are always so.
     ///
     /// ```
-    /// use arrow_device::arrow_array::RecordBatch;
     /// use arrow_device::loader::{Loader, LoaderOptions};
-    /// use arrow_device::Tensor;
     ///
-    /// let batch = RecordBatch::try_from_iter([("x", Tensor::from(vec![1_u8; 4]).into_arrow("x")?.1)])?;
-    /// let mut loader = Loader::from_table(batch.into(), LoaderOptions::new(2).writable(true))?;
-    /// let mut first = loader.epoch(0)?.next().unwrap()?;
-    /// first.get_mut("x").unwrap().as_mut_slice::<u8>()?.fill(0);
+    /// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// // The column `x` of `batch` holds 0 to 4.
+    /// let options = LoaderOptions::new(2).writable(true);
+    /// let mut first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert!(first.get_mut("x").unwrap().as_mut_slice::<i64>().is_ok());
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn writable(self, writable: bool) -> Self {

@@ -6,6 +6,19 @@ use crate::error::{Error, Result};
 use crate::tensor::Options;
 
 /// One named tensor or Arrow array of each batch.
+///
+/// ```
+/// use arrow_device::loader::{Loader, LoaderOptions, Output};
+/// use arrow_device::DType;
+///
+/// # let x = arrow_device::Tensor::from(vec![0_i64, 1, 2, 3, 4]).into_arrow("x")?.1;
+/// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+/// // The column `x` of `batch` holds 0 to 4.
+/// let options = LoaderOptions::new(2).output(Output::column("x").dtype(DType::F32).named("target"));
+/// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+/// assert_eq!(first["target"].as_slice::<f32>()?, [0.0, 1.0]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Output {
@@ -38,6 +51,20 @@ impl Output {
 
     /// A ragged column, as [`Column::pad`](crate::Column::pad) gives it. The mask comes under the
     /// output's name followed by `_mask`. Without a length, each batch has its longest row's.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
+    /// use arrow_device::PadOptions;
+    ///
+    /// # let tokens = arrow_device::Ragged::new(vec![7, 8, 9].into(), vec![0, 1, 3].into())?.into_arrow("tokens")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("tokens", tokens)])?;
+    /// // The column `tokens` of `batch` holds [7] and [8, 9].
+    /// let options = LoaderOptions::new(2).output(Output::padded("tokens", PadOptions::new()));
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["tokens"].as_slice::<i32>()?, [7, 0, 8, 9]);
+    /// assert_eq!(first["tokens_mask"].as_slice::<bool>()?, [true, false, true, true]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn padded(name: impl Into<String>, padding: PadOptions) -> Self {
         let name = name.into();
         Self::new(name.clone(), Form::Padded(name, padding))
@@ -46,6 +73,17 @@ impl Output {
     /// Several columns as one row-major matrix, as [`Table::to_matrix`](crate::Table::to_matrix)
     /// gives it. To shuffle four or more columns quickly, the loader keeps a copy of the table's or
     /// window's whole matrix, if that is at most 1 GiB.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
+    /// use arrow_device::{ArrowOptions, Tensor};
+    ///
+    /// let batch = Tensor::from_vec(vec![1, 2, 3], &[1, 3])?.into_record_batch(["a", "b", "c"], &ArrowOptions::new())?;
+    /// let options = LoaderOptions::new(1).output(Output::matrix("features", ["c", "a"]));
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["features"].as_slice::<i32>()?, [3, 1]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn matrix(
         name: impl Into<String>,
         columns: impl IntoIterator<Item = impl Into<String>>,
@@ -58,9 +96,15 @@ impl Output {
     /// which other kinds of string, binary and list are converted. It takes no `dtype`, `fill` or shape.
     ///
     /// ```
-    /// use arrow_device::loader::{LoaderOptions, Output};
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{RecordBatch, StringArray};
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
     ///
-    /// let options = LoaderOptions::new(32).output(Output::column("x")).output(Output::arrow("url"));
+    /// let batch = RecordBatch::try_from_iter([("url", Arc::new(StringArray::from(vec!["a", "b"])) as _)])?;
+    /// let mut loader = Loader::from_table(batch.into(), LoaderOptions::new(1).output(Output::arrow("url")))?;
+    /// let (_, columns) = loader.epoch(0)?.with_arrow().next().unwrap()?;
+    /// assert_eq!(*columns["url"], StringArray::from(vec!["a"]));
+    /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn arrow(name: impl Into<String>) -> Self {
         let name = name.into();
@@ -92,11 +136,17 @@ impl Output {
     /// Yields a padded output's mask under this name, or with `None` leaves it out.
     ///
     /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
     /// use arrow_device::PadOptions;
-    /// use arrow_device::loader::Output;
     ///
-    /// let tokens = Output::padded("input_ids", PadOptions::new()).mask(Some("attention_mask"));
-    /// let labels = Output::padded("labels", PadOptions::new()).fill(-100).mask(None);
+    /// # let tokens = arrow_device::Ragged::new(vec![7, 8, 9].into(), vec![0, 1, 3].into())?.into_arrow("tokens")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("tokens", tokens)])?;
+    /// // The column `tokens` of `batch` holds [7] and [8, 9].
+    /// let tokens = Output::padded("tokens", PadOptions::new()).mask(Some("attention_mask"));
+    /// let options = LoaderOptions::new(2).output(tokens);
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["attention_mask"].shape(), [2, 2]);
+    /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn mask(self, name: Option<&str>) -> Self {
         Self { mask: Some(name.map(String::from)), ..self }
@@ -137,10 +187,17 @@ impl Output {
     /// See [`Options::stored`].
     ///
     /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::BinaryArray;
+    /// use arrow_device::arrow_array::RecordBatch;
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
     /// use arrow_device::DType;
-    /// use arrow_device::loader::Output;
     ///
-    /// let pixels = Output::column("bytes").stored(DType::U8).row_shape(&[32, 32, 3]);
+    /// let batch = RecordBatch::try_from_iter([("raw", Arc::new(BinaryArray::from_vec(vec![&[0; 12]])) as _)])?;
+    /// let options = LoaderOptions::new(1).output(Output::column("raw").stored(DType::F32));
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["raw"].as_slice::<f32>()?, [0.0; 3]);
+    /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn stored(self, dtype: DType) -> Self {
         Self { options: self.options.stored(dtype), ..self }
@@ -159,9 +216,16 @@ impl Output {
     /// See [`Options::row_shape`]. A stream needs it if a whole window of rows does not tell it.
     ///
     /// ```
-    /// use arrow_device::loader::Output;
+    /// use arrow_device::arrow_array::RecordBatch;
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
+    /// use arrow_device::Tensor;
     ///
-    /// let embedding = Output::column("embedding").row_shape(&[384]).fill(0);
+    /// let (_, flat) = Tensor::from_vec(vec![0_u8; 128], &[2, 64])?.into_arrow("pixels")?;
+    /// let batch = RecordBatch::try_from_iter([("pixels", flat)])?;
+    /// let options = LoaderOptions::new(2).output(Output::column("pixels").row_shape(&[8, 8]));
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["pixels"].shape(), [2, 8, 8]);
+    /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn row_shape<L: Copy + Into<Option<usize>>>(self, shape: &[L]) -> Self {
         Self { options: self.options.row_shape(shape), ..self }

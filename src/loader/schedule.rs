@@ -9,6 +9,7 @@ use super::destination::Destination;
 use super::opened::{Opened, Value};
 use crate::column::{Pick, Selection};
 use crate::error::{Error, Result};
+use crate::unwind;
 
 /// The rows of one batch: a range from each of the rank's runs.
 pub(super) type Ranges = SmallVec<[Range<usize>; 1]>;
@@ -50,6 +51,8 @@ pub(super) type Made = (Vec<Value>, Option<usize>);
 struct Cursor {
     window: Option<Arc<Window>>,
     turns: Turns,
+    /// The step whose batch the helper is making or holds.
+    helped: Option<usize>,
 }
 
 impl Cursor {
@@ -94,7 +97,9 @@ impl BatchMaker {
                 Selection::Picks(&self.picks)
             }
         };
-        let values = self.destination.make(&window.opened, &rows)?;
+        // The step has been claimed, so a caller who survived an allocator's panic would miss its rows.
+        let values = unwind::catch(|| self.destination.make(&window.opened, &rows))
+            .map_err(|text| Error::External(format!("making a batch panicked: {text}").into()))??;
         Ok((values, (turn.first < window.repeatable_end).then(|| turn.next_step())))
     }
 }
@@ -105,6 +110,8 @@ pub(super) struct Schedule {
     source: Option<Box<dyn Windows>>,
     cursor: Arc<Mutex<Cursor>>,
     maker: BatchMaker,
+    /// The step of its latest batch.
+    step: usize,
 }
 
 impl Schedule {
@@ -113,8 +120,13 @@ impl Schedule {
         turns: Turns,
         destination: Destination,
     ) -> Self {
-        let cursor = Arc::new(Mutex::new(Cursor { window: None, turns }));
-        Self { source, cursor, maker: BatchMaker { destination, picks: Vec::new() } }
+        let cursor = Arc::new(Mutex::new(Cursor { window: None, turns, helped: None }));
+        Self {
+            source,
+            cursor,
+            maker: BatchMaker { destination, picks: Vec::new() },
+            step: turns.first,
+        }
     }
 
     /// Lets another thread take some steps off this schedule, which then leaves them out. The source has
@@ -130,9 +142,17 @@ impl Schedule {
     }
 
     /// Makes every batch on this thread, which does nothing else, until `send` refuses one.
-    pub(super) fn run(mut self, mut send: impl FnMut(Result<Made>) -> bool) {
+    ///
+    /// `None` takes the place in the queue of an earlier batch that the helper still holds, so that no
+    /// more batches wait than without one.
+    pub(super) fn run(mut self, mut send: impl FnMut(Option<Result<Made>>) -> bool) {
         self.maker.destination.adopt_thread();
-        self.all(&mut send);
+        while let Some(batch) = self.next() {
+            let is_held = lock(&self.cursor).helped.is_some_and(|helped| helped < self.step);
+            if (is_held && !send(None)) || !send(Some(batch)) {
+                return;
+            }
+        }
     }
 
     fn next_batch(&mut self) -> Result<Option<Made>> {
@@ -141,6 +161,7 @@ impl Schedule {
             let mut cursor = lock(&self.cursor);
             if let Some((window, turn)) = cursor.claim() {
                 drop(cursor);
+                self.step = turn.first;
                 return self.maker.make(&window, turn).map(Some).map_err(|it| source.locate(it));
             }
             let (used, step) = (cursor.window.take(), cursor.turns.first);
@@ -166,7 +187,9 @@ pub(super) struct Helper {
 impl Helper {
     /// The next batch, if that is one that it has made.
     pub(super) fn take_own(&mut self) -> Option<Result<Made>> {
-        self.made.take_if(|made| made.0 == self.wanted.first).map(|made| made.1)
+        let (_, batch) = self.made.take_if(|made| made.0 == self.wanted.first)?;
+        self.cursor.upgrade().inspect(|cursor| lock(cursor).helped = None);
+        Some(batch)
     }
 
     /// Notes that the consumer has taken a batch, whoever made it.
@@ -177,9 +200,11 @@ impl Helper {
     /// Makes a batch, unless it holds one or there is none to make.
     pub(super) fn help(&mut self) -> bool {
         let cursor = self.cursor.upgrade().filter(|_| self.made.is_none());
-        let Some((window, turn)) = cursor.and_then(|cursor| lock(&cursor).claim()) else {
-            return false;
+        let claim = |cursor: Arc<Mutex<Cursor>>| {
+            let mut cursor = lock(&cursor);
+            cursor.claim().inspect(|(_, turn)| cursor.helped = Some(turn.first))
         };
+        let Some((window, turn)) = cursor.and_then(claim) else { return false };
         self.made = Some((turn.first, self.maker.make(&window, turn)));
         true
     }

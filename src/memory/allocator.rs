@@ -18,7 +18,8 @@ use crate::ptr::SharedPtr;
 /// another's blocks with [`Block::on_release`].
 ///
 /// ```
-/// use arrow_device::{Allocator, Block, Error, Request, VecAllocator};
+/// use std::sync::Arc;
+/// use arrow_device::{Allocator, Block, DType, Device, Error, Request, Tensor, VecAllocator};
 ///
 /// #[derive(Debug)]
 /// struct AtMost(usize);
@@ -31,13 +32,20 @@ use crate::ptr::SharedPtr;
 ///         VecAllocator::new().allocate(request)
 ///     }
 /// }
+///
+/// let zeros = |len| Tensor::zeros_in(&[len], DType::U8, Device::Cpu, Arc::new(AtMost(100)));
+/// assert!(zeros(100).is_ok() && zeros(101).is_err());
 /// ```
 pub trait Allocator: fmt::Debug + Send + Sync + 'static {
     /// A block of at least `request.size()` bytes, which this crate never makes 0, with the
     /// request's alignment and device. Any memory that the host can read serves for `Device::Cpu`.
     ///
-    /// Return [`Error::UnsupportedDevice`] for a device that you do not serve. Zeroing is optional:
-    /// a block that is not marked as zeroed is zeroed for you when that is needed.
+    /// Zeroing is optional: a block that is not marked as zeroed is zeroed for you when that is
+    /// needed.
+    ///
+    /// # Errors
+    /// Return [`Error::UnsupportedDevice`] for a device that you do not serve, and
+    /// [`Error::OutOfMemory`] if there is no room.
     fn allocate(&self, request: &Request) -> Result<Block>;
 }
 
@@ -45,6 +53,16 @@ pub trait Allocator: fmt::Debug + Send + Sync + 'static {
 ///
 /// It becomes a [`DeviceBuffer`](super::DeviceBuffer) through [`into_zeroed`](Self::into_zeroed) or
 /// [`assume_init`](Self::assume_init).
+///
+/// ```
+/// use std::sync::Arc;
+/// use arrow_device::{Block, DType, Device, Pool, Request};
+///
+/// let request = Request::new(&[2, 3], DType::F32, Device::Cpu)?;
+/// let block = Block::allocate(&request, Arc::new(Pool::new(1 << 20)))?;
+/// assert_eq!(block.into_zeroed()?.as_slice::<f32>()?, [0.0; 6]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct Block {
     /// The block alone can reach `len` bytes here, until `backing` is dropped.
     pub(super) ptr: SharedPtr,
@@ -57,6 +75,10 @@ pub struct Block {
 
 impl Block {
     /// Asks `allocator`, and checks its answer. The block has exactly the requested size.
+    ///
+    /// # Errors
+    /// The allocator's own, or [`Error::Allocator`] if its block is too small, misaligned or on
+    /// another device.
     pub fn allocate(request: &Request, allocator: Arc<dyn Allocator>) -> Result<Self> {
         let block = Self::checked(request, &*allocator)?;
         Ok(Self { allocator: Some(allocator), ..block })

@@ -10,9 +10,22 @@ use crate::device::Device;
 use crate::error::{Rejected, or_reject};
 
 impl DeviceBuffer {
-    /// An ordinary Arrow buffer over the same memory. Memory that the host cannot read is refused.
+    /// An ordinary Arrow buffer over the same memory.
     ///
     /// `DeviceBuffer::from` finds the owner again, from the buffer or any slice of it.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::Int32Array;
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let ids = Int32Array::new(DeviceBuffer::from_vec(vec![7, 8]).into_arrow()?.into(), None);
+    /// let (_, values, _) = ids.into_parts();
+    /// assert_eq!(DeviceBuffer::from(values).into_vec::<i32>()?, [7, 8]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NotOnHost`](crate::Error::NotOnHost) for a GPU's memory.
     #[inline]
     pub fn into_arrow(self) -> Result<Buffer, Rejected<Self>> {
         or_reject!(self.check_host(), self);
@@ -20,6 +33,18 @@ impl DeviceBuffer {
     }
 
     /// A `Bytes` over the same memory: the original, if the buffer was made from one.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let body = DeviceBuffer::from_vec(vec![0.5_f32; 4]).into_bytes()?;
+    /// assert_eq!(body.len(), 16);
+    /// assert_eq!(DeviceBuffer::from(body).into_vec::<f32>()?, [0.5; 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NotOnHost`](crate::Error::NotOnHost) for a GPU's memory.
     pub fn into_bytes(self) -> Result<Bytes, Rejected<Self>> {
         match &self.owner.backing {
             Backing::Bytes(bytes) => Ok(bytes.slice(self.offset..self.offset + self.len)),

@@ -12,6 +12,14 @@ use crate::cuda;
 use crate::ptr::SharedPtr;
 
 /// What a [`DeviceBuffer`](super::DeviceBuffer)'s memory belongs to.
+///
+/// ```
+/// use arrow_device::{DeviceBuffer, OwnerKind};
+///
+/// let arrow = DeviceBuffer::from_vec(vec![1_u8]).into_arrow()?;
+/// assert_eq!(DeviceBuffer::from(arrow).owner_kind(), OwnerKind::Vec);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum OwnerKind {

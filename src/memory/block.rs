@@ -14,6 +14,18 @@ use crate::ptr::SharedPtr;
 impl Block {
     /// Takes over `len` bytes on `device`. `release` is called exactly once, on any thread.
     ///
+    /// ```
+    /// use arrow_device::{Block, Device};
+    ///
+    /// let memory = Box::into_raw(Box::new([0_u8; 64])) as usize; // as a C allocator would give it
+    /// // SAFETY: the pointer is the box's, and this is called once.
+    /// let free = move || drop(unsafe { Box::from_raw(memory as *mut [u8; 64]) });
+    /// // SAFETY: nothing else uses the box's bytes, which last until `free` is called.
+    /// let block = unsafe { Block::from_raw(memory as *mut u8, 64, Device::Cpu, free) };
+    /// assert_eq!(block.into_zeroed()?.as_slice::<u8>()?, [0; 64]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
     /// # Safety
     /// Until `release` is called, `ptr` is valid for reads and writes of `len` bytes of one
     /// allocation on `device`, and nothing else accesses them.
@@ -37,9 +49,10 @@ impl Block {
         let size =
             request.size().max(1).checked_add(slack).ok_or_else(|| request.out_of_memory())?;
         deferred::collect();
+        let released = deferred::released();
         let allocate = || cuda::memory::allocate(ordinal, device, size);
         let allocation = Box::new(match allocate() {
-            Err(Error::OutOfMemory { .. }) if deferred::drain(None) => allocate(),
+            Err(Error::OutOfMemory { .. }) if deferred::release_all() > released => allocate(),
             outcome => outcome,
         }?);
         let ptr = allocation.ptr().map_addr(|address| address.next_multiple_of(slack.max(1)));
@@ -59,6 +72,20 @@ impl Block {
     }
 
     /// The bytes to write to, if the host can reach them.
+    ///
+    /// ```
+    /// use arrow_device::Allocator;
+    /// use arrow_device::{DType, Device, Request, VecAllocator};
+    ///
+    /// let mut block = VecAllocator::new().allocate(&Request::new(&[3], DType::U8, Device::Cpu)?)?;
+    /// block.as_uninit_mut()?.iter_mut().for_each(|byte| _ = byte.write(7));
+    /// // SAFETY: every byte has been written.
+    /// assert_eq!(unsafe { block.assume_init() }.into_vec::<u8>()?, [7; 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NotOnHost`] for a GPU's memory.
     pub fn as_uninit_mut(&mut self) -> Result<&mut [MaybeUninit<u8>]> {
         if !self.device.is_host_accessible() {
             return Err(Error::NotOnHost { device: self.device });
@@ -72,7 +99,9 @@ impl Block {
 
     /// Zeroes the block, unless its allocator has.
     ///
-    /// Memory on a device that this crate cannot write is refused, and freed.
+    /// # Errors
+    /// [`Error::UnsupportedDevice`] for a device that this crate cannot write, or [`Error::Cuda`].
+    /// The block is then freed.
     pub fn into_zeroed(mut self) -> Result<DeviceBuffer> {
         match self.device {
             _ if self.zeroed || self.is_empty() => {}
@@ -80,10 +109,10 @@ impl Block {
                 let stream = cuda::default_stream(ordinal)?;
                 // SAFETY: the fence gets the write below, and whatever reads the buffer waits for it.
                 let buffer = unsafe { self.assume_init() };
-                // SAFETY: the buffer is not freed before the event in its fence, and `enqueue`
-                // has waited if it fails.
+                // SAFETY: the buffer is not freed before the event in its fence, or after a
+                // failure before all work in the context.
                 let zero = || unsafe { cuda::memory::zero(&stream, buffer.ptr(), buffer.len()) };
-                let done = cuda::enqueue(&stream, zero)?;
+                let done = cuda::enqueue(&stream, zero).inspect_err(|_| buffer.mark_exported())?;
                 buffer.fence().expect("CUDA's memory has a fence").add_write(&done);
                 return Ok(buffer);
             }

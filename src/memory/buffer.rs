@@ -50,6 +50,15 @@ pub struct DeviceBuffer {
 
 impl DeviceBuffer {
     /// Takes over a `Vec`, which [`into_vec`](Self::into_vec) hands back.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let buffer = DeviceBuffer::from_vec(vec![1_i32, 2, 3]);
+    /// let arrow = buffer.into_arrow()?;
+    /// assert_eq!(arrow.typed_data::<i32>(), [1, 2, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     #[inline]
     pub fn from_vec<T: NoUninit + Send + Sync>(values: Vec<T>) -> Self {
         let mut values = ManuallyDrop::new(values);
@@ -61,6 +70,16 @@ impl DeviceBuffer {
 
     /// Borrows the memory of any value, such as a memory map or an `Arc<[f32]>`, for reading.
     /// [`into_owner`](Self::into_owner) hands the value back.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let weights: Arc<[f32]> = Arc::from([0.5, 1.5]);
+    /// let arrow = DeviceBuffer::from_owner(weights.clone()).into_arrow()?;
+    /// assert_eq!(arrow.as_ptr(), weights.as_ptr().cast());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn from_owner<O, T>(owner: O) -> Self
     where
         O: AsRef<[T]> + Send + Sync + 'static,
@@ -119,6 +138,20 @@ impl DeviceBuffer {
 
     /// Borrows `len` bytes on `device` for reading. `release` is called exactly once, on any
     /// thread, when the last holder is gone. A panic in it is reported and goes no further.
+    ///
+    /// ```
+    /// use std::sync::mpsc::channel;
+    /// use arrow_device::{Device, DeviceBuffer};
+    ///
+    /// static FRAME: [u8; 3] = [1, 2, 3]; // as a camera's driver might lend it
+    /// let (returned, wait) = channel();
+    /// let give_back = move || returned.send(()).unwrap();
+    /// // SAFETY: the bytes last for ever, and nothing writes them.
+    /// let buffer = unsafe { DeviceBuffer::from_raw(FRAME.as_ptr(), 3, Device::Cpu, give_back) };
+    /// assert_eq!(buffer.into_arrow()?.as_slice(), [1, 2, 3]);
+    /// assert!(wait.try_recv().is_ok());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     ///
     /// # Safety
     /// Until `release` is called, `ptr` points to `len` initialised bytes of one allocation on
@@ -185,6 +218,17 @@ impl DeviceBuffer {
 
     /// Whether no clone, slice, Arrow buffer, `Bytes` or export shares the owner. Borrowed memory
     /// can be unique and still have holders elsewhere.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let buffer = DeviceBuffer::from_vec(vec![1_u8, 2]);
+    /// let bytes = buffer.clone().into_bytes()?;
+    /// assert!(!buffer.is_unique());
+    /// drop(bytes);
+    /// assert!(buffer.is_unique());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn is_unique(&self) -> bool {
         self.owner.is_unique()
             && match &self.owner.backing {
@@ -212,6 +256,9 @@ impl DeviceBuffer {
     }
 
     /// Blocks until transfers into this memory have ended. Reading it on the host does that too.
+    ///
+    /// # Errors
+    /// [`Error::Cuda`] if the driver reports a failure.
     #[inline]
     pub fn synchronize(&self) -> Result<()> {
         self.wait(false)
@@ -272,6 +319,17 @@ impl DeviceBuffer {
     }
 
     /// A range of the bytes, sharing their owner.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let packet = DeviceBuffer::from_vec(b"HEADbody".to_vec());
+    /// assert_eq!(packet.slice(4..)?.as_slice::<u8>()?, b"body");
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the range is reversed, or ends past the buffer.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = checked_range(range, self.len)?;
         Ok(self.clone().narrow(range.start, range.len()))
@@ -279,6 +337,18 @@ impl DeviceBuffer {
 
     /// A range of elements, once size and alignment allow the bytes to be seen as `T`s. It reads
     /// nothing, so it serves every device.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let buffer = DeviceBuffer::from_vec(vec![10_i64, 20, 30]);
+    /// assert_eq!(buffer.slice_elements::<i64>(1..)?.as_slice::<i64>()?, [20, 30]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Misaligned`] or [`Error::ElementSize`] if the bytes are not `T`s, and those of
+    /// [`slice`](Self::slice).
     pub fn slice_elements<T>(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = checked_range(range, self.count::<T>()?)?;
         self.slice(range.start * size_of::<T>()..range.end * size_of::<T>())
@@ -289,6 +359,21 @@ impl DeviceBuffer {
     /// A type with invalid bit patterns, such as `bool`, is refused for memory that foreign code
     /// might write, which is all but a `Vec`, an allocator block or a writable owner with no live DLPack or
     /// C export. Use [`to_vec`](Self::to_vec) there.
+    ///
+    /// ```
+    /// use arrow_device::{DeviceBuffer, Error};
+    ///
+    /// let buffer = DeviceBuffer::from_vec(vec![1.0_f32]);
+    /// assert_eq!(buffer.as_slice::<u32>()?, [0x3f80_0000]);
+    /// assert!(matches!(buffer.slice(..3)?.as_slice::<u32>(), Err(Error::ElementSize { .. })));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Error::NotOnHost`] for a GPU's memory.
+    /// - [`Error::Misaligned`], [`Error::ElementSize`] or [`Error::InvalidValue`] if the bytes are
+    ///   not `T`s.
+    /// - [`Error::ForeignWritable`] for a type such as `bool`, as above.
     pub fn as_slice<T: CheckedBitPattern + 'static>(&self) -> Result<&[T]> {
         self.check_readable::<T>()?;
         // SAFETY: `typed` checked the pointer, count and values, and the bytes cannot change
@@ -299,6 +384,24 @@ impl DeviceBuffer {
     /// The bytes as mutable `T`s, for the unique owner of memory that nothing else can hold: a
     /// `Vec`, an allocator block, a [writable owner](Self::from_owner_mut), a CUDA slice, or a buffer that
     /// Arrow allocated.
+    ///
+    /// ```
+    /// use arrow_device::{DeviceBuffer, Error};
+    ///
+    /// let mut buffer = DeviceBuffer::from_vec(vec![1_i32, 2]);
+    /// buffer.as_mut_slice::<i32>()?.reverse();
+    /// let other = buffer.clone();
+    /// assert!(matches!(buffer.as_mut_slice::<i32>(), Err(Error::Shared)));
+    /// assert_eq!(other.as_slice::<i32>()?, [2, 1]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Error::Shared`] if something else holds the memory, or [`Error::NotExclusive`] if it is
+    ///   borrowed. [`make_mut`](Self::make_mut) copies in both cases.
+    /// - [`Error::NotOnHost`] for a GPU's memory.
+    /// - [`Error::Misaligned`], [`Error::ElementSize`] or [`Error::InvalidValue`] if the bytes are
+    ///   not `T`s.
     pub fn as_mut_slice<T: NoUninit + CheckedBitPattern>(&mut self) -> Result<&mut [T]> {
         self.check_host()?;
         self.check_writable()?;
@@ -309,6 +412,19 @@ impl DeviceBuffer {
 
     /// Counts the whole allocation in `pool` until it is freed or handed back, in place of any
     /// earlier claim. Clones and slices share the claim.
+    ///
+    /// Needs feature `pool`.
+    ///
+    /// ```
+    /// use arrow_device::arrow_buffer::{MemoryPool, TrackingMemoryPool};
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let (pool, buffer) = (TrackingMemoryPool::default(), DeviceBuffer::from_vec(vec![0_u8; 100]));
+    /// buffer.claim(&pool);
+    /// assert_eq!(pool.used(), 100);
+    /// drop(buffer);
+    /// assert_eq!(pool.used(), 0);
+    /// ```
     #[cfg(feature = "pool")]
     pub fn claim(&self, pool: &dyn arrow_buffer::MemoryPool) {
         let size = match &self.owner.backing {

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use super::backing::{Backing, Group};
 use super::fork::Lock;
@@ -17,6 +17,9 @@ const MOST: Limit = Limit { bytes: 512 << 20, blocks: 1 << 16 };
 
 /// What loaders need for their batches, which raises that limit if it is more.
 pub(super) static RESERVED: AtomicUsize = AtomicUsize::new(0);
+
+/// How many blocks have been released. It lags behind the queue while a thread is releasing some.
+static RELEASED: AtomicU64 = AtomicU64::new(0);
 
 /// Blocks mostly finish in order, so a search for finished ones gives up after this many others.
 const PATIENCE: usize = 8;
@@ -72,6 +75,7 @@ impl Waiting {
 
     fn release(self) {
         drop_quietly(self.backing);
+        RELEASED.fetch_add(1, Ordering::Release);
     }
 }
 
@@ -110,9 +114,23 @@ pub(super) fn collect() {
     finished.into_iter().for_each(Waiting::release);
 }
 
-/// Waits for all blocks of the `group`, or of any, and releases them. Tells whether there were any.
-pub(super) fn drain(group: Option<Group>) -> bool {
-    wait_until_within(group, Limit { bytes: 0, blocks: 0 })
+/// Waits for all blocks, and releases them.
+pub(super) fn drain() {
+    wait_until_within(None, Limit { bytes: 0, blocks: 0 });
+}
+
+pub(super) fn released() -> u64 {
+    RELEASED.load(Ordering::Acquire)
+}
+
+/// [`drain`], which also waits for the blocks that other threads are releasing. Returns [`released`].
+pub(super) fn release_all() -> u64 {
+    drain();
+    let taken = QUEUE.with(|queue| queue.next_number - queue.blocks.len() as u64);
+    while released() < taken {
+        std::thread::yield_now();
+    }
+    released()
 }
 
 /// Waits for the oldest blocks of the `group`, or of any, until the rest keep `limit`. Tells whether

@@ -7,6 +7,15 @@ use crate::error::{Error, Result};
 
 /// Host memory with its element type's alignment, so that `into_vec` can hand it over. This is
 /// the default.
+///
+/// ```
+/// use std::sync::Arc;
+/// use arrow_device::{DType, Device, Tensor, VecAllocator};
+///
+/// let zeros = Tensor::zeros_in(&[3], DType::I32, Device::Cpu, Arc::new(VecAllocator::new()))?;
+/// assert_eq!(zeros.into_vec::<i32>()?, [0; 3]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct VecAllocator;
@@ -30,13 +39,26 @@ impl Allocator for VecAllocator {
 /// Host memory with a chosen alignment, 64 bytes by default.
 ///
 /// A `Vec` frees with its element's alignment, so these blocks cannot become one.
+///
+/// ```
+/// use std::sync::Arc;
+/// use arrow_device::{AlignedAllocator, DType, Device, Tensor};
+///
+/// let pages = Arc::new(AlignedAllocator::new(4096)?);
+/// let tensor = Tensor::zeros_in(&[10], DType::F32, Device::Cpu, pages)?;
+/// assert_eq!(tensor.host_ptr().unwrap().addr() % 4096, 0);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct AlignedAllocator {
     align: usize,
 }
 
 impl AlignedAllocator {
-    /// An allocator for `align` bytes, a power of two.
+    /// An allocator that aligns to `align` bytes.
+    ///
+    /// # Errors
+    /// If `align` is not a power of two.
     pub fn new(align: usize) -> Result<Self> {
         Ok(Self { align: Request::bytes(0, Device::Cpu)?.aligned(align)?.align() })
     }

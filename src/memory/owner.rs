@@ -19,6 +19,7 @@ use dlpark::OpaqueContext;
 
 use super::allocator::Allocator;
 use super::backing::{Backing, OwnerKind};
+use super::fork::Lock;
 use super::{deferred, registry};
 use crate::cuda::Fence;
 use crate::device::Device;
@@ -224,9 +225,8 @@ impl Owner {
             }
         } else if !fence.wait_before_free() {
             // Work may still be using the memory, so it is kept for as long as the process lives.
-            static STRANDED: std::sync::Mutex<Vec<Backing>> = std::sync::Mutex::new(Vec::new());
-            let mut stranded = STRANDED.lock().unwrap_or_else(|poison| poison.into_inner());
-            stranded.push(std::mem::take(&mut self.backing));
+            static STRANDED: Lock<Vec<Backing>> = Lock::new(Vec::new());
+            STRANDED.with(|stranded| stranded.push(std::mem::take(&mut self.backing)));
         }
     }
 

@@ -39,6 +39,18 @@ pub struct Pool {
 }
 
 /// What a [`Pool`] holds and has done.
+///
+/// ```
+/// use std::sync::Arc;
+/// use arrow_device::{DType, Device, Pool, Tensor};
+///
+/// let pool = Arc::new(Pool::new(1 << 20));
+/// let tensor = Tensor::zeros_in(&[1024], DType::U8, Device::Cpu, pool.clone())?;
+/// assert_eq!((pool.stats().used_bytes, pool.stats().idle_bytes), (1024, 0));
+/// drop(tensor);
+/// assert_eq!((pool.stats().used_bytes, pool.stats().idle_bytes), (0, 1024));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {
@@ -70,6 +82,16 @@ impl Pool {
     }
 
     /// A pool of `source`'s blocks, which keeps at most `cap` idle bytes.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::{AlignedAllocator, DType, Device, Pool, Tensor};
+    ///
+    /// let pool = Pool::with_source(1 << 20, Arc::new(AlignedAllocator::new(4096)?));
+    /// let tensor = Tensor::zeros_in(&[10], DType::F32, Device::Cpu, Arc::new(pool))?;
+    /// assert_eq!(tensor.host_ptr().unwrap().addr() % 4096, 0);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn with_source(cap: usize, source: Arc<dyn Allocator>) -> Self {
         let state = Arc::new(Lock::new(State { cap, ..State::default() }));
         Self { source, state, defers: AtomicBool::new(false), is_internal: false }
@@ -87,6 +109,17 @@ impl Pool {
 
     /// Frees idle blocks, oldest first, until at most `bytes` remain. `trim(0)` frees them all.
     /// Blocks that were dropped while a GPU still used them are waited for first.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::{DType, Device, Pool, Tensor};
+    ///
+    /// let pool = Arc::new(Pool::new(1 << 20));
+    /// drop(Tensor::zeros_in(&[1024], DType::U8, Device::Cpu, pool.clone())?);
+    /// pool.trim(0);
+    /// assert_eq!(pool.stats().idle_bytes, 0);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn trim(&self, bytes: usize) {
         self.wait_until_within(Limit { bytes: 0, blocks: 0 });
         drop(self.state.with(|state| state.evict(bytes)));

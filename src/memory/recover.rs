@@ -17,9 +17,28 @@ use crate::error::{Error, Rejected, Result, or_reject};
 impl DeviceBuffer {
     /// The `Vec` that owns the memory, with its pointer and capacity. This never copies.
     ///
-    /// It needs the unique owner of a `Vec`, of a [`VecAllocator`]'s block or of an Arrow buffer made from
-    /// a `Vec`, and a buffer that starts where the allocation does. `T` may differ from the type that went in if the
-    /// allocation has `T`'s alignment and a whole number of them. An empty buffer always succeeds.
+    /// `T` may differ from the type that went in, if the allocation has `T`'s alignment and a whole
+    /// number of them. An empty buffer always succeeds.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let mut values = Vec::with_capacity(100);
+    /// values.extend([1_i32, 2]);
+    /// let arrow = DeviceBuffer::from_vec(values).into_arrow()?;
+    /// let values: Vec<i32> = DeviceBuffer::from(arrow).into_vec()?;
+    /// assert_eq!((values.len(), values.capacity()), (2, 100));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Error::WrongOwner`] unless the memory is that of a `Vec`, of a [`VecAllocator`]'s block,
+    ///   or of an Arrow buffer that was made from a `Vec`.
+    /// - [`Error::Shared`] if something else holds it.
+    /// - [`Error::PartOfAllocation`] if the buffer does not start where the allocation does.
+    /// - [`Error::AllocationLayout`], [`Error::ElementSize`] or [`Error::InvalidValue`] if it does
+    ///   not hold `T`s.
+    /// - [`Error::NotOnHost`] for a GPU's memory.
     #[inline]
     pub fn into_vec<T: CheckedBitPattern + 'static>(mut self) -> Result<Vec<T>, Rejected<Self>> {
         let len = self.len;
@@ -32,11 +51,20 @@ impl DeviceBuffer {
     }
 
     /// The values as a `Vec`, by the cheapest way: [`into_vec`](Self::into_vec), else moving the
-    /// sole owner's slice to the start of its allocation, else a copy. A block with a
-    /// [release hook](Block::on_release) is always copied.
+    /// sole owner's slice to the start of its allocation, else a copy. A block with a [release
+    /// hook](Block::on_release) is always copied.
     ///
-    /// It fails only for memory that the host cannot read, bytes that are not whole, valid `T`s,
-    /// or a lack of memory.
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let buffer = DeviceBuffer::from_vec(vec![1_u8, 2, 3]);
+    /// let tail = buffer.slice(1..)?; // `into_vec` would refuse it
+    /// assert_eq!(tail.into_vec_or_copy::<u8>()?, [2, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`to_vec`](Self::to_vec).
     pub fn into_vec_or_copy<T: CheckedBitPattern + 'static>(
         mut self,
     ) -> Result<Vec<T>, Rejected<Self>> {
@@ -56,6 +84,18 @@ impl DeviceBuffer {
     }
 
     /// A copy of the values.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let bytes = DeviceBuffer::from_vec(vec![0_u8, 1, 1]);
+    /// assert_eq!(bytes.slice(1..)?.to_vec::<u16>()?, [0x0101]); // at any alignment
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NotOnHost`], [`Error::OutOfMemory`], or [`Error::ElementSize`] or
+    /// [`Error::InvalidValue`] if the bytes are not whole, valid `T`s.
     pub fn to_vec<T: CheckedBitPattern + 'static>(&self) -> Result<Vec<T>> {
         let allocator: Arc<dyn Allocator> = Arc::new(VecAllocator::new());
         validate::count::<T>(self.len)?;
@@ -65,6 +105,18 @@ impl DeviceBuffer {
 
     /// The value given to [`from_owner`](Self::from_owner) or [`from_owner_mut`](Self::from_owner_mut), or
     /// the CUDA slice that the buffer was made from, whole even if the buffer is a part of it.
+    ///
+    /// ```
+    /// use arrow_device::DeviceBuffer;
+    ///
+    /// let arrow = DeviceBuffer::from_owner::<_, u8>(String::from("text")).into_arrow()?;
+    /// assert_eq!(DeviceBuffer::from(arrow).into_owner::<String>()?, "text");
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongOwner`] if the owner is not an `O`, and [`Error::Shared`] if something else
+    /// holds it.
     pub fn into_owner<O: Any + Send + Sync>(mut self) -> Result<O, Rejected<Self>> {
         fn unwrap<V: Any + Send + Sync>(value: Option<Arc<dyn Any + Send + Sync>>) -> V {
             let value = value.and_then(|value| value.downcast().ok()).and_then(Arc::into_inner);

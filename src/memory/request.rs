@@ -6,6 +6,14 @@ use crate::error::{Error, Result};
 use crate::layout::{Axes, checked_size, element_count};
 
 /// What an [`Allocator`](super::Allocator) is asked for: room for one row-major tensor.
+///
+/// ```
+/// use arrow_device::{DType, Device, Request};
+///
+/// let request = Request::new(&[2, 3], DType::F32, Device::Cpu)?.aligned(64)?;
+/// assert_eq!((request.size(), request.align()), (24, 64));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
     shape: Axes<usize>,
@@ -18,6 +26,10 @@ pub struct Request {
 
 impl Request {
     /// Uninitialised memory with the element type's alignment.
+    ///
+    /// # Errors
+    /// [`Error::Overflow`] if the size exceeds `isize::MAX`, and [`Error::Limit`] for more than 64
+    /// axes.
     pub fn new(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let size = checked_size(element_count(shape)?.checked_mul(dtype.size()))?;
         Ok(Self {
@@ -34,7 +46,10 @@ impl Request {
         Self::new(&[size], DType::U8, device)
     }
 
-    /// Raises the alignment to at least `align`, a power of two.
+    /// Raises the alignment to at least `align`.
+    ///
+    /// # Errors
+    /// If `align` is not a power of two.
     pub fn aligned(self, align: usize) -> Result<Self> {
         if !align.is_power_of_two() {
             return Err(Error::invalid(format!("the alignment {align} must be a power of two")));

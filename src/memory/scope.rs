@@ -27,6 +27,17 @@ pub(crate) fn replace(allocator: Choice) -> Choice {
 
 /// Runs `body` with this thread's allocator set, or unset for `None`. The previous one is restored
 /// afterwards, also on a panic, so scopes nest.
+///
+/// ```
+/// use std::sync::Arc;
+/// use arrow_device::{Pool, Tensor, env};
+///
+/// let pool = Arc::new(Pool::new(1 << 20));
+/// let reversed = Tensor::from(vec![1, 2, 3]).slice(0, .., -1)?;
+/// let copy = env::with_allocator(Some(pool.clone()), || reversed.contiguous())?;
+/// assert_eq!((copy.as_slice::<i32>()?, pool.stats().misses), (&[3, 2, 1][..], 1));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub fn with_allocator<R>(allocator: Option<Arc<dyn Allocator>>, body: impl FnOnce() -> R) -> R {
     struct Restore(Choice);
     impl Drop for Restore {

@@ -48,12 +48,29 @@ impl Feed {
     }
 
     fn next_item(&self, py: Python<'_>) -> PyResult<Option<Offer>> {
-        let iterator = lock(&self.state.iterator).as_ref().map(|it| it.bind(py).clone());
-        iterator
-            .and_then(|mut it| it.next())
-            .map(|item| Self::import(&item?, self.wanted.as_deref()))
-            .transpose()
+        let mut iterator = lock(&self.state.iterator).as_ref().map(|it| it.bind(py).clone());
+        let Some(item) = park_if_ended(|| iterator.as_mut()?.next()).transpose()? else {
+            return Ok(None);
+        };
+        park_if_ended(|| Self::import(&item, self.wanted.as_deref())).map(Some)
     }
+}
+
+/// Runs Python code that may outlast the interpreter. Python 3.11 then ends the thread by unwinding it,
+/// which would drop our objects without the GIL. So the thread stops here, as later versions stop it.
+pub(super) fn park_if_ended<T>(call: impl FnOnce() -> T) -> T {
+    struct Park;
+    impl Drop for Park {
+        fn drop(&mut self) {
+            while !std::thread::panicking() {
+                std::thread::park();
+            }
+        }
+    }
+    let park = Park;
+    let result = call();
+    std::mem::forget(park);
+    result
 }
 
 /// Runs a source's Python code from any thread. An ordinary exception becomes the cause of a
@@ -105,7 +122,7 @@ impl FeedState {
     /// Lets go of the iterator, which runs a generator's `finally` unless a read is in progress.
     pub(super) fn clear(&self, _: Python<'_>) {
         let iterator = lock(&self.iterator).take();
-        drop(iterator);
+        park_if_ended(|| drop(iterator));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Our types as the arguments and results of your own PyO3 functions.
+//! Our types as the arguments and results of your own PyO3 functions. Needs feature `python`.
 //!
 //! | Type | Taken from | Returned as |
 //! |---|---|---|

@@ -1,10 +1,11 @@
 //! Where results come from, unless the caller chose an allocator.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
 
-use super::lock;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::memory::fork::Lock;
 use crate::memory::{Allocator, Block, Pool, Request, scope};
 
 /// All results and loaders on a device share its pool, so that one cap holds and `release_memory`
@@ -13,12 +14,12 @@ use crate::memory::{Allocator, Block, Pool, Request, scope};
 struct Results {
     /// Aligned to 64 bytes, or JAX would copy them.
     host: Arc<Pool>,
-    devices: Mutex<Vec<(Device, Arc<Pool>)>>,
+    devices: Lock<HashMap<Device, Arc<Pool>>>,
 }
 
 static RESULTS: LazyLock<Arc<Results>> = LazyLock::new(|| {
     let host = Arc::new(scope::result_pool(Device::Cpu).expect("the CPU is always there"));
-    Arc::new(Results { host, devices: Mutex::default() })
+    Arc::new(Results { host, devices: Lock::default() })
 });
 
 pub(super) fn results() -> Arc<dyn Allocator> {
@@ -29,20 +30,18 @@ pub(super) fn pool(device: Device) -> Result<Arc<Pool>> {
     if device == Device::Cpu {
         return Ok(Arc::clone(&RESULTS.host));
     }
-    let mut pools = lock(&RESULTS.devices);
-    if let Some((_, pool)) = pools.iter().find(|(own, _)| *own == device) {
-        return Ok(Arc::clone(pool));
+    if let Some(pool) = RESULTS.devices.with(|pools| pools.get(&device).cloned()) {
+        return Ok(pool);
     }
     let new = Arc::new(scope::result_pool(device)?);
-    pools.push((device, Arc::clone(&new)));
-    Ok(new)
+    Ok(RESULTS.devices.with(|pools| Arc::clone(pools.entry(device).or_insert(Arc::clone(&new)))))
 }
 
 #[cfg(feature = "extension-module")]
 pub(super) fn trim() {
     RESULTS.host.trim(0);
-    let pools = lock(&RESULTS.devices).clone();
-    pools.iter().for_each(|(_, pool)| pool.trim(0));
+    let pools = RESULTS.devices.with(|pools| pools.clone());
+    pools.values().for_each(|pool| pool.trim(0));
 }
 
 impl Allocator for Results {

@@ -14,6 +14,23 @@ use crate::tensor::{CopyPolicy, Tensor};
 impl Group {
     /// Ends the group, and gives these contiguous tensors as named columns, without a copy.
     /// `bool` becomes `arrow.bool8`.
+    ///
+    /// ```
+    /// use arrow_device::group::Group;
+    /// use arrow_device::{DType, DeviceBuffer, Layout};
+    ///
+    /// let mut group = Group::new();
+    /// let memory = group.insert(DeviceBuffer::from_vec(vec![0_u32; 6]));
+    /// let ids = group.describe(memory, DType::U32, Layout::row_major(&[3])?)?;
+    /// let scores = group.describe(memory, DType::F32, Layout::strided(&[3], &[1], 3)?)?;
+    /// let batch = group.into_record_batch(&[("id", ids), ("score", scores)])?;
+    /// assert_eq!((batch.num_rows(), batch.num_columns()), (3, 2));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a tensor is not contiguous or is in mapped memory, their numbers of rows differ, or a
+    /// handle is foreign or stale.
     pub fn into_record_batch(
         self,
         columns: &[(&str, TensorId)],
@@ -30,6 +47,20 @@ impl Tensor {
     ///
     /// They are views if each is contiguous, as in a column-major matrix. Otherwise all are copied
     /// into one allocation. `bool` is packed into bits column by column, unless `bool8` is set.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::Float32Array;
+    /// use arrow_device::{ArrowOptions, Tensor};
+    ///
+    /// let predictions = Tensor::from_vec(vec![0.25_f32, 0.75, 0.5, 0.5], &[2, 2])?;
+    /// let batch = predictions.into_record_batch(["cat", "dog"], &ArrowOptions::new())?;
+    /// assert_eq!(*batch["dog"], Float32Array::from(vec![0.75, 0.5]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the tensor is not a matrix on the host with one column for each name, or the options
+    /// forbid a copy that is needed.
     pub fn into_record_batch(
         self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
@@ -39,7 +70,17 @@ impl Tensor {
     }
 
     /// Like [`into_record_batch`](Self::into_record_batch), on the matrix's own device.
-    /// [`Table::from_device_arrays`](crate::Table::from_device_arrays) is the reverse, and has an example.
+    /// [`Table::from_device_arrays`](crate::Table::from_device_arrays) is the reverse.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, DType, Device, Tensor};
+    ///
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// let predictions = Tensor::zeros(&[10, 2], DType::F32, device)?;
+    /// let batch = predictions.into_device_batch(["cat", "dog"], &ArrowOptions::new())?;
+    /// assert_eq!((batch.column("dog")?.len(), batch.device()), (10, device));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     ///
     /// # Errors
     /// If the tensor is not a matrix with one column for each name, or the options forbid a copy that is

@@ -10,6 +10,15 @@ use crate::layout::checked_size;
 use crate::tensor::{Options, Tensor};
 
 /// Which of a matrix's axes has adjacent elements.
+///
+/// ```
+/// use arrow_device::{ArrowOptions, Options, Order, Table, Tensor};
+///
+/// let batch = Tensor::from_vec(vec![0_f32; 6], &[3, 2])?.into_record_batch(["a", "b"], &ArrowOptions::new())?;
+/// let for_lapack = Table::from(batch).to_matrix(Order::ColumnMajor, &Options::new())?;
+/// assert_eq!((for_lapack.shape(), for_lapack.strides()), (&[3, 2][..], &[1, 3][..]));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Order {
     /// Each row is contiguous, as in C.

@@ -57,11 +57,24 @@ pub struct Table {
 }
 
 impl Table {
-    /// The batches one after the other, of which there has to be at least one.
+    /// The batches one after the other.
     ///
-    /// They need the same columns, in any order. Each may store a column differently, as long as its
-    /// [`RowType`](crate::RowType) agrees. Different element types are read only under a stated
+    /// They need the same columns, in any order. Each may store a column differently, as long as
+    /// its [`RowType`](crate::RowType) agrees. Different element types are read only under a stated
     /// [`Options::dtype`].
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{Int32Array, RecordBatch};
+    /// use arrow_device::Table;
+    ///
+    /// let batch = |ids| RecordBatch::try_from_iter([("id", Arc::new(Int32Array::from(ids)) as _)]);
+    /// assert_eq!(Table::from_batches(&[batch(vec![1, 2])?, batch(vec![3])?])?.num_rows(), 3);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If there is no batch, or their columns' names or row types disagree.
     pub fn from_batches(batches: &[RecordBatch]) -> Result<Self> {
         let first = batches.first().ok_or_else(|| {
             Error::invalid("there are no batches to tell the columns' types; pass an empty one")
@@ -114,6 +127,23 @@ impl Table {
 
     /// The fields of a column of structs. A null struct is a null in each. Structs that are tensors, as
     /// Spark's vectors are, stay one column.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::Array;
+    /// use arrow_device::arrow_array::{ArrayRef, Int32Array, StructArray};
+    /// use arrow_device::arrow_schema::Field;
+    /// use arrow_device::{Column, Table};
+    ///
+    /// let floors: ArrayRef = Arc::new(Int32Array::from(vec![2, 5]));
+    /// let homes = StructArray::try_from(vec![("floor", floors)])?;
+    /// let column = Column::new(Field::new("home", homes.data_type().clone(), true), [Arc::new(homes) as _]);
+    /// assert_eq!(Table::from_structs(&column)?.fields()[0].name(), "floor");
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::UnsupportedType`] unless the column holds structs, or chunks whose fields disagree.
     pub fn from_structs(column: &Column) -> Result<Self> {
         let field = column.field();
         let DataType::Struct(fields) = field.data_type() else {
@@ -178,6 +208,18 @@ impl Table {
 
     /// Only these columns, in this order. Unless a column is really called so, `"a.b"` names a field
     /// of a struct, at any depth.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Options, Order, Table, Tensor};
+    ///
+    /// let batch = Tensor::from_vec(vec![1, 2, 3], &[1, 3])?.into_record_batch(["a", "b", "c"], &ArrowOptions::new())?;
+    /// let matrix = Table::from(batch).select(["c", "a"])?.to_matrix(Order::RowMajor, &Options::new())?;
+    /// assert_eq!(matrix.as_slice::<i32>()?, [3, 1]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::UnknownColumn`], or a name that several columns have.
     pub fn select(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let find = |name: &str| {
             let path = Path::find(&self.fields, &self.names, name)?;
@@ -214,6 +256,25 @@ impl Table {
     ///
     /// Without [`Options::dtype`], the type is the narrowest that holds every column's type exactly, so
     /// `i32` beside `f32` gives `f64`, and `i64` beside a float or a `u64` is an error.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::arrow_array::{ArrayRef, Int64Array, Float32Array, RecordBatch};
+    /// use arrow_device::{DType, Options, Order, Table};
+    ///
+    /// let batch = RecordBatch::try_from_iter([
+    ///     ("age", Arc::new(Int64Array::from(vec![Some(30), None])) as ArrayRef),
+    ///     ("score", Arc::new(Float32Array::from(vec![0.5, 0.25]))),
+    /// ])?;
+    /// let options = Options::new().dtype(DType::F32).fill(-1);
+    /// let features = Table::from(batch).to_matrix(Order::RowMajor, &options)?;
+    /// assert_eq!(features.as_slice::<f32>()?, [30.0, 0.5, -1.0, 0.25]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NoCommonDType`] as above, and those of [`Column::to_tensor`] for the leftmost
+    /// column that has one. A `row_shape`, `stored` and `CopyPolicy::Never` are refused.
     pub fn to_matrix(&self, order: Order, options: &Options) -> Result<Tensor> {
         options.check_for_matrix()?;
         let outermost = |column: usize| {
@@ -233,9 +294,24 @@ impl Table {
         self.matrix(options)?.to_tensor(Selection::Range(0..self.rows), order, options)
     }
 
-    /// Like [`to_matrix`](Self::to_matrix), into a tensor of the right shape, in its type and with
-    /// its strides. It needs what [`Tensor::view_mut`] needs, but may be on a GPU. After an error that
-    /// names a row, some of it has been written.
+    /// Like [`to_matrix`](Self::to_matrix), into a tensor of the right shape, in its type, with its
+    /// strides and on its device.
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, DType, Device, Options, Table, Tensor};
+    ///
+    /// let batch = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?.into_record_batch(["a", "b"], &ArrowOptions::new())?;
+    /// let mut input = Tensor::zeros(&[2, 2], DType::F32, Device::Cpu)?; // kept from request to request
+    /// Table::from(batch).write_matrix(&mut input, &Options::new())?;
+    /// assert_eq!(input.as_slice::<f32>()?, [1.0, 2.0, 3.0, 4.0]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Error::WrongShape`], or [`Error::WrongDType`] if the options state another.
+    /// - [`Error::Shared`], [`Error::NotExclusive`] or [`Error::Overlap`] if `out` cannot be
+    ///   written.
+    /// - Those of `to_matrix`. After one that names a row, some of `out` has been written.
     pub fn write_matrix(&self, out: &mut Tensor, options: &Options) -> Result<()> {
         if let Device::Cuda(_) = out.device() {
             out.buffer.check_writable_on_gpu()?;

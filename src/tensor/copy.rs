@@ -14,6 +14,18 @@ const PIECE: usize = 1 << 15;
 
 impl Tensor {
     /// The elements adjacent, aligned and in row-major order: this tensor if they are, else a copy.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?;
+    /// assert_eq!(matrix.contiguous()?.host_ptr(), matrix.host_ptr());
+    /// assert_eq!(matrix.permute(&[1, 0])?.contiguous()?.as_slice::<i32>()?, [1, 3, 2, 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a copy is needed, and there is no memory for it or its device cannot be read.
     pub fn contiguous(&self) -> Result<Self> {
         self.contiguous_with(&Options::new())
     }
@@ -30,6 +42,12 @@ impl Tensor {
     /// assert!(Tensor::from(vec![256_i64]).contiguous_with(&to_bytes).is_err());
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// - [`Error::Cast`] for a value that does not fit, and [`Error::UnsupportedCast`] for types
+    ///   without a conversion.
+    /// - [`Error::CopyRequired`] if the options forbid a copy that is needed.
+    /// - Those of [`contiguous`](Self::contiguous).
     pub fn contiguous_with(&self, options: &Options) -> Result<Self> {
         let dtype = options.dtype.unwrap_or(self.dtype);
         let obstacle = if dtype == self.dtype { self.obstacle() } else { Some(CopyReason::Cast) };

@@ -10,19 +10,26 @@ use crate::dtype::{Element, dtype_of};
 use crate::error::{Rejected, Result};
 
 impl Tensor {
-    /// See [`DeviceBuffer::order_before`](crate::DeviceBuffer::order_before).
+    /// See [`DeviceBuffer::order_before`](crate::DeviceBuffer::order_before). Needs feature `cuda`.
+    ///
+    /// # Errors
+    /// [`Error::Cuda`](crate::Error::Cuda) if the driver reports a failure.
     pub fn order_before(&self, stream: &CudaStream) -> Result<()> {
         self.buffer.order_before(stream)
     }
 
-    /// See [`DeviceBuffer::order_after`](crate::DeviceBuffer::order_after).
+    /// See [`DeviceBuffer::order_after`](crate::DeviceBuffer::order_after). Needs feature `cuda`.
+    ///
+    /// # Errors
+    /// [`Error::Cuda`](crate::Error::Cuda) if the driver reports a failure.
     pub fn order_after(&self, stream: &CudaStream) -> Result<()> {
         self.buffer.order_after(stream)
     }
 }
 
 impl Options {
-    /// Queues transfers on this stream, of the device at either end, and not on one of our own.
+    /// Queues transfers and kernels on this stream, of the device at either end, and not on one of
+    /// our own. Needs feature `cuda`.
     pub fn stream(self, stream: Arc<CudaStream>) -> Self {
         Self { stream: Some(stream), ..self }
     }

@@ -48,7 +48,19 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Describes elements of `dtype` in `buffer`, all of which have to lie inside it.
+    /// Describes elements of `dtype` in `buffer`.
+    ///
+    /// ```
+    /// use arrow_device::{DType, DeviceBuffer, Layout, Tensor};
+    ///
+    /// let bytes = DeviceBuffer::from_vec(vec![0_u8; 24]);
+    /// let matrix = Tensor::new(bytes, DType::F32, Layout::row_major(&[2, 3])?)?;
+    /// assert_eq!(matrix.to_vec::<f32>()?, [0.0; 6]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If an element lies outside the buffer.
     pub fn new(
         buffer: DeviceBuffer,
         dtype: DType,
@@ -58,7 +70,18 @@ impl Tensor {
         Ok(Self { buffer, dtype, layout, names: None })
     }
 
-    /// Takes over a `Vec` that holds exactly the elements of `shape`, in row-major order.
+    /// Takes over a `Vec` that holds the elements of `shape` in row-major order.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4, 5, 6], &[2, 3])?;
+    /// assert_eq!(matrix.view::<i32>()?[[1, 0]], 4);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `shape` has another number of elements, or more than 64 axes.
     pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self, Rejected<Vec<T>>> {
         let layout = or_reject!(layout_of(shape, values.len()), values);
         Ok(Self {
@@ -70,20 +93,20 @@ impl Tensor {
     }
 
     /// Takes over a `Vec` of arrays, such as pixels, that holds exactly those of `shape`. The tensor has
-    /// one more axis, and [`into_arrays`](Self::into_arrays) hands the `Vec` back.
+    /// one more axis, and [`into_vec_of_arrays`](Self::into_vec_of_arrays) hands the `Vec` back.
     ///
     /// ```
     /// use arrow_device::Tensor;
     ///
-    /// let image = Tensor::from_arrays(vec![[255_u8, 0, 0]; 6], &[2, 3])?;
+    /// let image = Tensor::from_vec_of_arrays(vec![[255_u8, 0, 0]; 6], &[2, 3])?;
     /// assert_eq!(image.shape(), [2, 3, 3]);
-    /// assert_eq!(image.into_arrays::<u8, 3>()?[5], [255, 0, 0]);
+    /// assert_eq!(image.into_vec_of_arrays::<u8, 3>()?[5], [255, 0, 0]);
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
     ///
     /// # Errors
     /// If `shape` needs another number of arrays.
-    pub fn from_arrays<T: Element, const N: usize>(
+    pub fn from_vec_of_arrays<T: Element, const N: usize>(
         values: Vec<[T; N]>,
         shape: &[usize],
     ) -> Result<Self, Rejected<Vec<[T; N]>>> {
@@ -112,11 +135,26 @@ impl Tensor {
     }
 
     /// A row-major tensor of zero bytes on `device`.
+    ///
+    /// ```
+    /// use arrow_device::{DType, Device, Tensor};
+    ///
+    /// let mut counts = Tensor::zeros(&[2, 2], DType::I64, Device::Cpu)?;
+    /// counts.view_mut::<i64>()?[[0, 1]] += 1;
+    /// assert_eq!(counts.into_vec::<i64>()?, [0, 1, 0, 0]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Overflow`], [`Error::OutOfMemory`], or a device that cannot be used.
     pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         Self::zeros_from(shape, dtype, device, None)
     }
 
     /// Like [`zeros`](Self::zeros), in memory from `allocator`.
+    ///
+    /// # Errors
+    /// Those of [`zeros`](Self::zeros), and the allocator's.
     pub fn zeros_in(
         shape: &[usize],
         dtype: DType,
@@ -149,6 +187,18 @@ impl Tensor {
     }
 
     /// Names the axes, one name each and `""` for none. A tensor column stores all but the first.
+    ///
+    /// ```
+    /// use arrow_device::{DType, Device, Tensor};
+    ///
+    /// let images = Tensor::zeros(&[5, 8, 8], DType::U8, Device::Cpu)?.with_dim_names(["", "y", "x"])?;
+    /// let (field, array) = images.into_arrow("image")?;
+    /// assert_eq!(Tensor::from_arrow(&field, array)?.dim_names().unwrap(), ["", "y", "x"]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Unless there is one name for each axis.
     pub fn with_dim_names(
         self,
         names: impl IntoIterator<Item = impl Into<String>>,
@@ -239,6 +289,17 @@ impl Tensor {
     }
 
     /// The bytes of a contiguous tensor's elements, under the same owner.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let bytes = Tensor::from_vec(vec![0_f32; 6], &[2, 3])?.into_buffer()?.into_bytes()?;
+    /// assert_eq!(bytes.len(), 24);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::CopyRequired`] if the tensor is not contiguous.
     pub fn into_buffer(self) -> Result<DeviceBuffer, Rejected<Self>> {
         or_reject!(self.check_contiguous(), self);
         Ok(self.into_span())

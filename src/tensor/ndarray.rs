@@ -14,7 +14,19 @@ use crate::layout::{Layout, check_rank};
 use crate::memory::DeviceBuffer;
 
 impl Tensor {
-    /// Takes over an owned array, with whatever strides it has.
+    /// Takes over an owned array, with whatever strides it has. Needs feature `ndarray`.
+    ///
+    /// ```
+    /// use arrow_device::ndarray::array;
+    /// use arrow_device::Tensor;
+    ///
+    /// let (_, column) = Tensor::from_ndarray(array![[1, 2], [3, 4], [5, 6]])?.into_arrow("point")?;
+    /// assert_eq!(column.len(), 3);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Limit`] for more than 64 axes.
     pub fn from_ndarray<T: Element, D: Dimension>(
         array: Array<T, D>,
     ) -> Result<Self, Rejected<Array<T, D>>> {
@@ -28,10 +40,20 @@ impl Tensor {
         Ok(tensor.expect("an array's elements lie in its Vec"))
     }
 
-    /// An owned array over the `Vec` that owns the memory, with the same strides.
+    /// An owned array over the `Vec` that owns the memory, with the same strides. Needs feature
+    /// `ndarray`.
     ///
-    /// It needs what [`DeviceBuffer::into_vec`] needs, and a layout that `ndarray` lets an owned
-    /// array have: no broadcasting, and no axes that interleave.
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?.into_ndarray::<i32>()?;
+    /// assert_eq!(matrix[[1, 0]], 3);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongDType`], those of [`DeviceBuffer::into_vec`], and [`Error::CopyRequired`] for
+    /// a layout that an owned array cannot have: a broadcast one, or axes that interleave.
     pub fn into_ndarray<T: Element>(mut self) -> Result<ArrayD<T>, Rejected<Self>> {
         or_reject!(self.check_dtype(dtype_of::<T>()), self);
         if self.is_empty() {

@@ -9,6 +9,16 @@ use crate::kernel::cast::{self, Value};
 use crate::memory::Allocator;
 
 /// Whether a call may copy.
+///
+/// ```
+/// use arrow_device::{CopyPolicy, Options, Tensor};
+///
+/// let tensor = Tensor::from(vec![1, 2]);
+/// let with = |policy| tensor.contiguous_with(&Options::new().copy(policy));
+/// assert_eq!(with(CopyPolicy::Never)?.host_ptr(), tensor.host_ptr());
+/// assert_ne!(with(CopyPolicy::Always)?.host_ptr(), tensor.host_ptr());
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum CopyPolicy {
     /// A view where the layout allows one, else one copy.
@@ -33,9 +43,16 @@ impl CopyPolicy {
 /// Options for the calls that make a tensor.
 ///
 /// ```
-/// use arrow_device::{DType, Options};
+/// use std::sync::Arc;
+/// use arrow_device::arrow_array::{ArrayRef, Int64Array};
+/// use arrow_device::arrow_schema::{DataType, Field};
+/// use arrow_device::{Column, DType, Options};
 ///
-/// let options = Options::new().dtype(DType::F32).fill(f32::NAN);
+/// let ages: ArrayRef = Arc::new(Int64Array::from(vec![Some(30), None]));
+/// let column = Column::new(Field::new("age", DataType::Int64, true), [ages]);
+/// let options = Options::new().dtype(DType::F32).fill(-1);
+/// assert_eq!(column.to_tensor(&options)?.as_slice::<f32>()?, [30.0, -1.0]);
+/// # Ok::<(), arrow_device::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -61,6 +78,15 @@ impl Options {
     ///
     /// Rounding into a float is allowed. Changing an integer's value, turning NaN or a fraction
     /// into an integer, or a finite number into infinity, is an error that names the row.
+    ///
+    /// ```
+    /// use arrow_device::{DType, Options, Tensor};
+    ///
+    /// let to_int = Options::new().dtype(DType::I32);
+    /// assert_eq!(Tensor::from(vec![2.0]).contiguous_with(&to_int)?.as_slice::<i32>()?, [2]);
+    /// assert!(Tensor::from(vec![2.5]).contiguous_with(&to_int).is_err());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype: Some(dtype), ..self }
     }
@@ -136,6 +162,19 @@ impl Options {
     }
 
     /// Takes the memory of a copy from this allocator.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::{DType, Options, Pool, Tensor};
+    ///
+    /// let pool = Arc::new(Pool::new(1 << 20));
+    /// let options = Options::new().dtype(DType::F32).allocator(pool.clone());
+    /// for _ in 0..3 {
+    ///     Tensor::from(vec![0_u8; 1000]).contiguous_with(&options)?;
+    /// }
+    /// assert_eq!(pool.stats().hits, 2);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
     pub fn allocator(self, allocator: Arc<dyn Allocator>) -> Self {
         Self { allocator: Some(allocator), ..self }
     }

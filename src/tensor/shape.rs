@@ -10,22 +10,69 @@ use crate::layout::{Axes, Layout, checked_size};
 use crate::memory::validate;
 
 impl Tensor {
-    /// The same elements under another shape, without axis names. See [`Layout::reshape`].
+    /// The same elements under another shape, without axis names.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let images = Tensor::from_vec(vec![0_u8; 128], &[2, 8, 8])?;
+    /// let flat = images.reshape(&[2, 64])?;
+    /// assert_eq!((flat.shape(), flat.host_ptr()), (&[2, 64][..], images.host_ptr()));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the shape has another number of elements, and [`Error::CopyRequired`] where strides
+    /// cannot express it. Call [`contiguous`](Self::contiguous) first then.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         Ok(self.rearranged(self.layout.reshape(shape)?, None))
     }
 
     /// Reorders the axes: axis `i` of the result is axis `axes[i]` of this tensor.
+    ///
+    /// ```
+    /// use arrow_device::{DType, Device, Tensor};
+    ///
+    /// let channels_last = Tensor::zeros(&[480, 640, 3], DType::U8, Device::Cpu)?;
+    /// assert_eq!(channels_last.permute(&[2, 0, 1])?.shape(), [3, 480, 640]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Unless `axes` names each axis once.
     pub fn permute(&self, axes: &[usize]) -> Result<Self> {
         Ok(self.rearranged(self.layout.permute(axes)?, self.names_of(axes.iter().copied())))
     }
 
     /// Every `step`th index of `range` along `axis`. A negative step starts from the range's end.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let numbers = Tensor::from(vec![0, 1, 2, 3, 4]);
+    /// assert_eq!(numbers.slice(0, 1.., 2)?.to_vec::<i32>()?, [1, 3]);
+    /// assert_eq!(numbers.slice(0, ..3, -1)?.to_vec::<i32>()?, [2, 1, 0]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the axis or the range is out of bounds, or `step` is 0.
     pub fn slice(&self, axis: usize, range: impl RangeBounds<usize>, step: isize) -> Result<Self> {
         Ok(self.rearranged(self.layout.slice(axis, range, step)?, self.names.clone()))
     }
 
     /// Fixes `axis` at `index` and removes it.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let points = Tensor::from_vec(vec![1, 2, 3, 4, 5, 6], &[3, 2])?;
+    /// assert_eq!(points.select(1, 0)?.to_vec::<i32>()?, [1, 3, 5]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`] for the axis or the index.
     pub fn select(&self, axis: usize, index: usize) -> Result<Self> {
         let layout = self.layout.select(axis, index)?;
         Ok(self.rearranged(layout, self.names_of((0..self.rank()).filter(|&other| other != axis))))
@@ -46,14 +93,36 @@ impl Tensor {
     }
 
     /// Repeats the elements to fill `shape`, by NumPy's rules, without axis names.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let bias = Tensor::from(vec![1, 2]).broadcast(&[2, 2])?;
+    /// assert_eq!((bias.strides(), bias.to_vec::<i32>()?), (&[0, 1][..], vec![1, 2, 1, 2]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `shape` has fewer axes, or changes one whose length is not 1.
     pub fn broadcast(&self, shape: &[usize]) -> Result<Self> {
         Ok(self.rearranged(self.layout.broadcast(shape)?, None))
     }
 
-    /// The same bytes as another element type, for which they have to be aligned.
+    /// The same bytes as another element type. If the sizes differ, the last axis changes its
+    /// length.
     ///
-    /// If the sizes differ, the last axis changes its length. Its elements have to be adjacent,
-    /// and each row a whole number of the new ones.
+    /// ```
+    /// use arrow_device::{DType, Tensor};
+    ///
+    /// let pairs = Tensor::from_vec(vec![0_f32; 8], &[2, 4])?;
+    /// assert_eq!(pairs.reinterpret(DType::Complex64)?.shape(), [2, 2]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Misaligned`] if the address does not suit `dtype`. If the sizes differ, also
+    /// [`Error::CopyRequired`] unless the last axis has adjacent elements, [`Error::ElementSize`]
+    /// unless each row is a whole number of the new ones, and [`Error::WrongRank`] without an axis.
     pub fn reinterpret(&self, dtype: DType) -> Result<Self> {
         let (old, new) = (self.dtype.size(), dtype.size());
         if !self.is_empty() {

@@ -13,12 +13,38 @@ impl Tensor {
     ///
     /// Pinned and managed memory serve `Device::Cpu`. A copy to a CUDA device or to pinned memory
     /// may still be running when this returns, and whatever reads the result waits for it.
+    ///
+    /// ```
+    /// use arrow_device::{Device, Tensor};
+    ///
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// let there = Tensor::from(vec![1, 2]).to_device(device)?;
+    /// assert_eq!((there.device(), there.to_device(Device::Cpu)?.to_vec::<i32>()?), (device, vec![1, 2]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::CudaUnavailable`], [`Error::NoSuchDevice`] or [`Error::UnsupportedDevice`] if
+    /// either device cannot be used, [`Error::OutOfMemory`], or [`Error::Cuda`].
     pub fn to_device(&self, device: Device) -> Result<Self> {
         self.to_device_with(device, &Options::new())
     }
 
     /// Like [`to_device`](Self::to_device), and can also cast, force or forbid the copy, and choose
     /// its allocator and stream.
+    ///
+    /// ```
+    /// use arrow_device::{DType, Device, Options, Tensor};
+    ///
+    /// let device = Device::Cpu; // or Device::Cuda(0)
+    /// let there = Tensor::from(vec![0.5_f64]).to_device_with(device, &Options::new().dtype(DType::F16))?;
+    /// assert_eq!((there.device(), there.dtype()), (device, DType::F16));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`to_device`](Self::to_device) and [`contiguous_with`](Self::contiguous_with), and
+    /// a stream of neither device.
     pub fn to_device_with(&self, device: Device, options: &Options) -> Result<Self> {
         let obstacle = match options.dtype {
             _ if !self.device().serves(device) => Some(CopyReason::Device),
@@ -33,6 +59,9 @@ impl Tensor {
     }
 
     /// Blocks until transfers into this tensor have ended. Reading it on the host does that too.
+    ///
+    /// # Errors
+    /// [`Error::Cuda`] if the driver reports a failure.
     pub fn synchronize(&self) -> Result<()> {
         self.buffer.synchronize()
     }

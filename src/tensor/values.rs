@@ -12,7 +12,21 @@ use crate::layout::{Layout, overlap};
 use crate::memory::{DeviceBuffer, VecAllocator};
 
 impl Tensor {
-    /// The elements, in any layout. `bool` has the limit of [`DeviceBuffer::as_slice`].
+    /// The elements, in any layout.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let transposed = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?.permute(&[1, 0])?;
+    /// assert_eq!(transposed.view::<i32>()?[[0, 1]], 3);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Error::WrongDType`] if the elements are not `T`s.
+    /// - [`Error::NotOnHost`] for a GPU's memory.
+    /// - [`Error::Misaligned`], [`Error::InvalidValue`] or [`Error::ForeignWritable`], as for
+    ///   [`DeviceBuffer::as_slice`].
     pub fn view<T: Element>(&self) -> Result<View<'_, T>> {
         self.check_dtype(dtype_of::<T>())?;
         self.buffer.check_readable::<T>()?;
@@ -23,12 +37,37 @@ impl Tensor {
     }
 
     /// The elements of a contiguous tensor.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?;
+    /// assert_eq!(matrix.select(0, 1)?.as_slice::<i32>()?, [3, 4]);
+    /// assert!(matrix.select(1, 1)?.as_slice::<i32>().is_err());
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::CopyRequired`] if the tensor is not contiguous, and those of [`view`](Self::view).
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.view()?.as_slice()
     }
 
-    /// The elements for writing. It needs what [`DeviceBuffer::as_mut_slice`] needs, and a layout
-    /// that addresses no element twice.
+    /// The elements for writing, in any layout.
+    ///
+    /// ```
+    /// use arrow_device::{DType, Device, Tensor};
+    ///
+    /// let mut matrix = Tensor::zeros(&[2, 2], DType::I32, Device::Cpu)?;
+    /// matrix.view_mut::<i32>()?[[1, 0]] = 7;
+    /// assert_eq!(matrix.as_slice::<i32>()?, [0, 0, 7, 0]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Error::WrongDType`] if the elements are not `T`s.
+    /// - [`Error::Overlap`] if the layout addresses an element twice, as a broadcast one does.
+    /// - Those of [`DeviceBuffer::as_mut_slice`], such as [`Error::Shared`].
     pub fn view_mut<T: Element>(&mut self) -> Result<ViewMut<'_, T>> {
         self.check_mutable::<T>()?;
         overlap::check_disjoint(&[(&self.layout, size_of::<T>())], identity)?;
@@ -37,13 +76,40 @@ impl Tensor {
         unsafe { ViewMut::new(self.buffer.ptr(), self.layout.clone()) }
     }
 
-    /// The elements of a contiguous tensor for writing. See [`view_mut`](Self::view_mut).
+    /// The elements of a contiguous tensor for writing.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let mut scores = Tensor::from(vec![3, 1, 2]);
+    /// scores.as_mut_slice::<i32>()?.sort();
+    /// assert_eq!(scores.into_vec::<i32>()?, [1, 2, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::CopyRequired`] if the tensor is not contiguous, and those of
+    /// [`view_mut`](Self::view_mut).
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.view_mut()?.into_slice()
     }
 
     /// Like [`view_mut`](Self::view_mut), but where that would be refused, the tensor is first
     /// replaced by a contiguous copy.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let original = Tensor::from(vec![1, 2]);
+    /// let mut changed = original.clone();
+    /// changed.make_mut::<i32>()?.fill(0);
+    /// assert_eq!((original.to_vec::<i32>()?, changed.to_vec::<i32>()?), (vec![1, 2], vec![0, 0]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongDType`], [`Error::NotOnHost`], [`Error::InvalidValue`], or the allocator's.
+    /// The tensor is then unchanged.
     pub fn make_mut<T: Element>(&mut self) -> Result<ViewMut<'_, T>> {
         self.check_dtype(dtype_of::<T>())?;
         self.buffer.check_host()?;
@@ -75,6 +141,10 @@ impl Tensor {
     /// assert_eq!(tensor.as_slice::<u8>()?, [1, 2, 1, 2, 1]);
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`Error::Overlap`] or [`Error::OverlapUnknown`] for the parts, a part outside the memory,
+    /// and those of [`view_mut`](Self::view_mut).
     pub fn split_mut<T: Element>(&mut self, parts: &[Layout]) -> Result<Vec<ViewMut<'_, T>>> {
         self.check_mutable::<T>()?;
         let size = size_of::<T>();
@@ -143,7 +213,21 @@ impl Tensor {
         self.buffer.check_writable()
     }
 
-    /// The `Vec` that owns a contiguous tensor's memory. This never copies: see
+    /// The `Vec` that owns a contiguous tensor's memory. This never copies.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let values = vec![0.5_f32; 6];
+    /// let pointer = values.as_ptr();
+    /// let (field, array) = Tensor::from_vec(values, &[2, 3])?.into_arrow("point")?;
+    /// let values: Vec<f32> = Tensor::from_arrow(&field, array)?.into_vec()?;
+    /// assert_eq!(values.as_ptr(), pointer);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongDType`], [`Error::CopyRequired`] if the tensor is not contiguous, and those of
     /// [`DeviceBuffer::into_vec`].
     pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>, Rejected<Self>> {
         or_reject!(self.check_dtype(dtype_of::<T>()).and_then(|()| self.check_contiguous()), self);
@@ -162,13 +246,13 @@ impl Tensor {
     /// use arrow_device::Tensor;
     ///
     /// let points = Tensor::from_vec(vec![0.0_f32, 1.0, 2.0, 3.0], &[2, 2])?;
-    /// assert_eq!(points.into_arrays::<f32, 2>()?, [[0.0, 1.0], [2.0, 3.0]]);
+    /// assert_eq!(points.into_vec_of_arrays::<f32, 2>()?, [[0.0, 1.0], [2.0, 3.0]]);
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
     ///
     /// # Errors
     /// Those of `into_vec`, a last axis that is not `N` long, or a capacity that is no multiple of `N`.
-    pub fn into_arrays<T: Element, const N: usize>(
+    pub fn into_vec_of_arrays<T: Element, const N: usize>(
         mut self,
     ) -> Result<Vec<[T; N]>, Rejected<Self>> {
         const { assert!(N > 0, "arrays without elements have no memory to hand back") };
@@ -191,6 +275,17 @@ impl Tensor {
 
     /// The elements in row-major order, by the cheapest way. See
     /// [`DeviceBuffer::into_vec_or_copy`].
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?;
+    /// assert_eq!(matrix.permute(&[1, 0])?.into_vec_or_copy::<i32>()?, [1, 3, 2, 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`to_vec`](Self::to_vec).
     pub fn into_vec_or_copy<T: Element>(self) -> Result<Vec<T>, Rejected<Self>> {
         or_reject!(self.check_dtype(dtype_of::<T>()), self);
         if !self.is_contiguous() {
@@ -202,6 +297,17 @@ impl Tensor {
     }
 
     /// A copy of the elements in row-major order.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// assert_eq!(Tensor::from(vec![1, 2, 3]).slice(0, .., -1)?.to_vec::<i32>()?, [3, 2, 1]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongDType`], [`Error::NotOnHost`], [`Error::InvalidValue`] or
+    /// [`Error::OutOfMemory`].
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.check_dtype(dtype_of::<T>())?;
         self.buffer.check_host()?;
@@ -211,6 +317,19 @@ impl Tensor {
     }
 
     /// The value that owns the memory. See [`DeviceBuffer::into_owner`].
+    ///
+    /// ```
+    /// use arrow_device::{DType, DeviceBuffer, Layout, Tensor};
+    ///
+    /// let buffer = DeviceBuffer::from_owner_mut(Box::<[u8]>::from([1, 2, 3, 4]));
+    /// let matrix = Tensor::new(buffer, DType::U8, Layout::row_major(&[2, 2])?)?;
+    /// assert_eq!(*matrix.into_owner::<Box<[u8]>>()?, [1, 2, 3, 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongOwner`] if the owner is not an `O`, and [`Error::Shared`] if something else
+    /// holds it.
     pub fn into_owner<O: Any + Send + Sync>(self) -> Result<O, Rejected<Self>> {
         let Self { buffer, dtype, layout, names } = self;
         DeviceBuffer::into_owner(buffer)

@@ -82,6 +82,15 @@ impl<T: Element> Elements<T> {
 /// Shared access to a tensor's elements, from [`Tensor::view`](crate::Tensor::view).
 ///
 /// Indexing with `view[[i, j]]` panics out of bounds, as a slice does; [`get`](Self::get) does not.
+///
+/// ```
+/// use arrow_device::Tensor;
+///
+/// let matrix = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?;
+/// let view = matrix.view::<i32>()?;
+/// assert_eq!((view[[1, 0]], view.get(&[2, 0]), view.iter().sum::<i32>()), (3, None, 10));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct View<'a, T> {
     elements: Elements<T>,
@@ -123,13 +132,28 @@ impl<'a, T: Element> View<'a, T> {
         self.elements.each().map(|element| unsafe { element.as_ref() })
     }
 
-    /// The runs along the last axis, if their elements are adjacent. An empty view has none.
+    /// The runs along the last axis. An empty view has none.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let cropped = Tensor::from_vec(vec![1, 2, 3, 4, 5, 6], &[2, 3])?.slice(1, ..2, 1)?;
+    /// assert_eq!(cropped.view::<i32>()?.rows()?.collect::<Vec<_>>(), [[1, 2], [4, 5]]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::CopyRequired`](crate::Error::CopyRequired) unless the elements of a run are
+    /// adjacent.
     pub fn rows(&self) -> Result<impl ExactSizeIterator<Item = &'a [T]> + use<'a, T>> {
         // SAFETY: a row consists of elements, which the view borrows for `'a`.
         Ok(self.elements.rows()?.map(|row| unsafe { row.as_ref() }))
     }
 
-    /// All elements, if they are contiguous.
+    /// All elements.
+    ///
+    /// # Errors
+    /// [`Error::CopyRequired`](crate::Error::CopyRequired) unless they are contiguous.
     pub fn as_slice(&self) -> Result<&'a [T]> {
         // SAFETY: the slice consists of elements, which the view borrows for `'a`.
         Ok(unsafe { self.elements.whole()?.as_ref() })
@@ -143,6 +167,15 @@ impl<'a, T: Element> View<'a, T> {
 
 /// Sole access to a tensor's elements, from [`Tensor::view_mut`](crate::Tensor::view_mut) or
 /// [`Tensor::split_mut`](crate::Tensor::split_mut).
+///
+/// ```
+/// use arrow_device::Tensor;
+///
+/// let mut tensor = Tensor::from(vec![1, 2, 3]);
+/// tensor.view_mut::<i32>()?.iter_mut().for_each(|value| *value *= 2);
+/// assert_eq!(tensor.as_slice::<i32>()?, [2, 4, 6]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct ViewMut<'a, T> {
     elements: Elements<T>,
     borrow: PhantomData<&'a mut T>,
@@ -192,13 +225,29 @@ impl<'a, T: Element> ViewMut<'a, T> {
         self.elements.each().map(|mut element| unsafe { element.as_mut() })
     }
 
-    /// The runs along the last axis, if their elements are adjacent. An empty view has none.
+    /// The runs along the last axis. An empty view has none.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// let mut matrix = Tensor::from_vec(vec![2, 1, 4, 3], &[2, 2])?;
+    /// matrix.view_mut::<i32>()?.rows_mut()?.for_each(|row| row.sort());
+    /// assert_eq!(matrix.as_slice::<i32>()?, [1, 2, 3, 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::CopyRequired`](crate::Error::CopyRequired) unless the elements of a run are
+    /// adjacent.
     pub fn rows_mut(&mut self) -> Result<impl ExactSizeIterator<Item = &mut [T]>> {
         // SAFETY: the view is borrowed mutably, and rows consist of distinct elements.
         Ok(self.elements.rows()?.map(|mut row| unsafe { row.as_mut() }))
     }
 
-    /// All elements, if they are contiguous.
+    /// All elements.
+    ///
+    /// # Errors
+    /// [`Error::CopyRequired`](crate::Error::CopyRequired) unless they are contiguous.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         // SAFETY: the slice consists of the view's elements, and the view is borrowed mutably.
         Ok(unsafe { self.elements.whole()?.as_mut() })

@@ -69,7 +69,7 @@ fn twins(driver: &Driver, chunks: &[(Field, ArrayRef, usize)], label: String) ->
 /// Every 25th has thousands of rows, so that downloading even a bitmap would show.
 fn sample(rng: &mut Rng, seed: u64, regular: Option<bool>) -> Sample {
     let mut sample = Sample::new(rng, regular);
-    if seed % 25 == 0 && sample.dims.len() < 3 {
+    if seed.is_multiple_of(25) && sample.dims.len() < 3 {
         let nulls = vec![Value::Null; if rng.bool() { 3000 } else { 0 }];
         sample.rows =
             nulls.into_iter().chain(sample.rows.iter().cycle().take(7000).cloned()).collect();
@@ -215,7 +215,7 @@ fn a_random_table_gives_the_same_matrix_or_the_same_error() {
     let (driver, mut matrices) = (driver(), 0);
     for seed in 0..200 {
         let rng = &mut Rng::with_seed(seed);
-        let (rows, width) = if seed % 25 == 0 {
+        let (rows, width) = if seed.is_multiple_of(25) {
             (7000, 2)
         } else {
             (rng.usize(..300), [1, 3, 6, 20][rng.usize(..4)])

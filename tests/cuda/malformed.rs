@@ -1,15 +1,20 @@
 //! Offsets, keys and shapes that foreign code has changed on the GPU are errors, and never followed.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use arrow_array::ffi::FFI_ArrowArray;
 use arrow_array::types::{Int16Type, Int32Type};
-use arrow_array::{Array, ArrayRef, DictionaryArray, ListArray, ListViewArray};
+use arrow_array::{
+    Array, ArrayRef, DictionaryArray, FixedSizeListArray, LargeListArray, ListArray, ListViewArray,
+    NullArray, StructArray,
+};
+use arrow_buffer::OffsetBuffer;
 use arrow_device::{
     Allocator, Block, Column, CopyPolicy, CudaAllocator, DType, Device, DeviceArray, Error,
     Options, PadOptions, Ragged, Request, Side, Tensor,
 };
-use arrow_schema::Field;
+use arrow_schema::{DataType, Field};
 
 use crate::common::arange;
 use crate::common::arrays::{CArray, other_writers};
@@ -48,9 +53,9 @@ fn columns() -> Vec<(Field, ArrayRef, Options)> {
         Arc::new(Field::new_list_field(values.data_type().clone(), true))
     });
     let (pairs, flat) = (lists(&[pair; 4]), arange(&[4]).into_arrow("").unwrap().1);
-    let offsets = || arrow_buffer::OffsetBuffer::from_lengths([2, 2]);
+    let offsets = || OffsetBuffer::from_lengths([2, 2]);
     let (last_is_null, singles) =
-        (|| Some(vec![true, true, false].into()), arrow_buffer::OffsetBuffer::from_lengths([1; 3]));
+        (|| Some(vec![true, true, false].into()), OffsetBuffer::from_lengths([1; 3]));
     let six = arange(&[6]).into_arrow("").unwrap().1;
     let own: [ArrayRef; 7] = [
         Arc::new(ListArray::new(item(&pairs), singles, pairs.slice(0, 3), last_is_null())),
@@ -214,4 +219,32 @@ fn offsets_that_change_once_they_are_measured_write_no_more() {
             assert_eq!(download(lists.values()), [1, 2, 3, 4]);
         }
     }
+}
+
+/// A kernel cannot be interrupted, so the host takes a job whose few bytes stand for endless cells.
+#[test]
+fn cells_without_bytes_keep_no_kernel_busy() {
+    let _driver = driver();
+    let side = 1 << 24;
+    let item = Arc::new(Field::new_list_field(DataType::Null, true));
+    let cells = Arc::new(NullArray::new(side * side));
+    let data = LargeListArray::new(item, OffsetBuffer::from_lengths([side * side]), cells, None);
+    let shape = FixedSizeListArray::from_iter_primitive::<Int32Type, _, _>(
+        [Some([Some(side as i32); 2])],
+        2,
+    );
+    let parts = vec![("data", Arc::new(data) as ArrayRef), ("shape", Arc::new(shape))];
+    let array: ArrayRef = Arc::new(StructArray::try_from(parts).unwrap());
+    let metadata = [
+        ("ARROW:extension:name", "arrow.variable_shape_tensor"),
+        ("ARROW:extension:metadata", "{}"),
+    ];
+    let field = Field::new("x", array.data_type().clone(), true).with_metadata(HashMap::from(
+        metadata.map(|(key, value)| (key.to_owned(), value.to_owned())),
+    ));
+    let there = DeviceArray::from_arrow(field, array).unwrap().to_device(GPU).unwrap();
+    let padding = PadOptions::new().lengths(&[2, 2]).truncate(Side::Right);
+    let options = Options::new().dtype(DType::I32).fill(7);
+    let padded = Column::from_device_arrays(&[there]).unwrap().pad(&padding, &options);
+    assert!(matches!(padded, Err(Error::OutOfMemory { device: Device::Cpu, .. })));
 }

@@ -59,6 +59,30 @@ def test_columns(folder):
         assert (complex64.dtype, complex64.tobytes()) == ("complex64", bytes(range(16)))
 
 
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_ragged_rows_and_loaders_in_mid_epoch(protocol, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(runpy.run_path(FIXTURES / "write_pickles.py")["ROWS"], "rows.parquet")
+    stored = (FIXTURES / f"0.1.1/protocol{protocol}.pickle").read_bytes()
+    objects = pickle.loads(stored)
+    assert b"arrow_device._" not in stored, "a private module's name would have to stay for good"
+
+    assert [row.tolist() for row in objects["lists"]] == [[0], [1, 2]]
+    (tensor,) = objects["tensors"]
+    assert (tensor.tolist(), tensor.dim_names) == ([[0, 3], [1, 4], [2, 5]], ("w", "höhe"))
+    for loader in [objects["table loader"], objects["file loader"]]:
+        assert loader.epoch == 3
+        (batch,) = loader
+        assert pa.array(batch.pop("id")).to_pylist() == ["x", "z"]
+        assert all(tensor.writable for tensor in batch.values())
+        assert {name: tensor.tolist() for name, tensor in batch.items()} == {
+            "l": [[3, 4], [5, 0]],
+            "seen": [[True, True], [True, False]],
+            "raw": [[[97, 98]]] * 2,
+            "row": [1, 3],
+        }
+
+
 def test_loader_states(tmp_path):
     stored = json.loads((FIXTURES / "0.1.1/states.json").read_text())
     write = runpy.run_path(FIXTURES / "write_states.py")["write_sources"]

@@ -1,12 +1,16 @@
 //! Arrow columns beside the tensors, and batches that can be written.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int8Type, Int32Type};
 use arrow_array::*;
+use arrow_buffer::OffsetBuffer;
 use arrow_device::loader::{Loader, LoaderOptions, Output};
-use arrow_device::{DType, Error, Table};
+use arrow_device::{Allocator, Block, DType, Error, Request, Table, Tensor, VecAllocator};
+use arrow_schema::{Field, Schema};
 
 use crate::common::arrays::{every_type, gold_batches};
 use crate::{assert_error, numbers};
@@ -24,7 +28,7 @@ fn check_carried(whole: &RecordBatch) {
     let renamed =
         schema.fields().iter().zip(&names).map(|(it, name)| it.as_ref().clone().with_name(name));
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    let schema = Arc::new(arrow_schema::Schema::new(renamed.collect::<Vec<_>>()));
+    let schema = Arc::new(Schema::new(renamed.collect::<Vec<_>>()));
     let whole =
         RecordBatch::try_new_with_options(schema, whole.columns().to_vec(), &options).unwrap();
     for (shuffle, writable) in [(false, false), (false, true), (true, false)] {
@@ -125,6 +129,80 @@ fn dictionaries_are_kept_if_they_are_alike_and_else_merged() {
     assert_eq!([merged.slice(0, 101), merged.slice(101, 101)], chunks);
     let too_many = joined([chunk(words(0..100)), chunk(words(100..200))]);
     assert_error!(too_many, Error::MalformedColumn { reason, .. } if reason.contains("wider keys"));
+}
+
+#[test]
+fn an_ordered_dictionary_keeps_its_order() {
+    let chunk = |values: &[&str]| -> ArrayRef {
+        let keys = Int32Array::from_iter_values((0..values.len() as i32).rev());
+        Arc::new(DictionaryArray::new(keys, Arc::new(StringArray::from(values.to_vec()))))
+    };
+    let field = Field::new("x", chunk(&[]).data_type().clone(), true).with_dict_is_ordered(true);
+    let read = |chunks: &[ArrayRef], in_lists: bool| {
+        let batches = chunks.iter().map(|chunk| {
+            let offsets = OffsetBuffer::from_lengths([chunk.len()]);
+            let lists = ListArray::new(field.clone().into(), offsets, chunk.clone(), None);
+            let (field, array) = match in_lists {
+                true => (Field::new_list("x", field.clone(), true), Arc::new(lists) as _),
+                false => (field.clone(), chunk.clone()),
+            };
+            RecordBatch::try_new(Schema::new(vec![field]).into(), vec![array]).unwrap()
+        });
+        let options = LoaderOptions::new(9999).writable(true).output(Output::arrow("x"));
+        let (_, columns) =
+            stream(batches.collect(), options).epoch(0)?.with_arrow().next().unwrap()?;
+        let all = &columns["x"];
+        Ok::<_, Error>(all.as_list_opt::<i32>().map_or(all, |lists| lists.values()).clone())
+    };
+    let many: Vec<_> = (0..5000).map(|it| it.to_string()).collect();
+    let many = chunk(&many.iter().map(String::as_str).collect::<Vec<_>>());
+    let (all, some) = (chunk(&["low", "mid", "high"]), chunk(&["low", "high"]));
+    for in_lists in [false, true] {
+        for chunks in [vec![all.clone()], vec![some.clone(), all.clone()], vec![many.clone()]] {
+            let (found, last) = (read(&chunks, in_lists).unwrap(), chunks.last().unwrap());
+            assert_eq!(found.as_any_dictionary().values(), last.as_any_dictionary().values());
+            assert_eq!(&found.slice(0, chunks[0].len()), &chunks[0]);
+        }
+        let clash = read(&[all.clone(), chunk(&["high", "low"])], in_lists);
+        assert_error!(clash, Error::MalformedColumn { reason, .. } if reason.contains("ordered"));
+    }
+}
+
+#[test]
+fn fields_of_one_name_are_matched_only_by_their_places() {
+    let chunk = |names: [&str; 2]| -> ArrayRef {
+        let fields = [0, 1].map(|it| (names[it], Arc::new(Int8Array::from(vec![it as i8])) as _));
+        Arc::new(StructArray::try_from(fields.to_vec()).unwrap())
+    };
+    let twice = chunk(["a", "a"]);
+    assert_eq!(&joined([twice.clone(), twice.clone()]).unwrap().slice(1, 1), &twice);
+    assert_error!(joined([twice, chunk(["a", "b"])]), Error::MalformedColumn { .. });
+}
+
+#[test]
+fn an_allocators_panic_ends_the_epoch_in_its_place() {
+    #[derive(Debug)]
+    struct Panics(AtomicUsize);
+    impl Allocator for Panics {
+        fn allocate(&self, request: &Request) -> Result<Block, Error> {
+            assert_ne!(self.0.fetch_sub(1, Ordering::Relaxed), 0, "expected by this test");
+            VecAllocator::new().allocate(request)
+        }
+    }
+    for (prefetch, served) in [0, 2].into_iter().flat_map(|it| (0..8).map(move |n| (it, n))) {
+        let options = LoaderOptions::new(1).writable(true).prefetch(prefetch);
+        let options =
+            options.output(Output::column("id")).allocator(Arc::new(Panics(served.into())));
+        let mut loader = Loader::from_table(numbers(0..20).into(), options).unwrap();
+        let mut batches: Vec<_> = loader.epoch(0).unwrap().collect();
+        assert_error!(batches.pop().unwrap(), Error::External(_));
+        loader.load_state(&loader.state()).unwrap();
+        batches.extend(loader.epoch(0).unwrap());
+        let id = |batch: Result<HashMap<String, Tensor>, Error>| {
+            batch.unwrap()["id"].to_vec::<i64>().unwrap()
+        };
+        assert!(batches.into_iter().flat_map(id).eq(0..20));
+    }
 }
 
 #[test]

@@ -121,7 +121,7 @@ impl Reading {
                     nulls,
                     if is_row_end { LinkKind::Fixed } else { LinkKind::Refused },
                 ));
-                reaches_values = false;
+                (reaches_values, all.is_deep) = (false, all.is_deep || axis > 0);
                 break;
             }
             let lists = kind.tensors.as_ref().map_or(node, |it| &node.children()[it.values]);
@@ -155,6 +155,7 @@ impl Reading {
                 (chunk.lists, chunk.per_item) = (levels.len() as u64, 1);
             }
             levels.push(passage(Bitmap::default(), self.nulls_at(axis), LinkKind::Nothing));
+            all.is_deep |= axis > 0;
         } else if reaches_values {
             values(launch, Place::new(root, storage), &mut chunk);
             chunk.nulls = self.nulls_at(axis) as u64;

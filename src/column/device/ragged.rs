@@ -59,7 +59,9 @@ pub(super) unsafe fn write(
     }
     let described = reading.describe(&mut launch, chunks, options)?;
     let workload = Workload::new(chunks, described.cells);
-    if reading.width() == 0 && workload.is_too_long {
+    // These kernels also visit cells that they do not write, and cells without bytes can be any number.
+    let cuts_tensors = matches!(job.form, Form::Padded(_, room) if room.len() > 1);
+    if (reading.width() == 0 || cuts_tensors) && workload.is_too_long {
         return Ok(Verdict::NoKernels);
     }
     let (elements, width) =

@@ -72,8 +72,8 @@ impl Flat {
                     } else {
                         first + group
                     };
-                    let mut lines: SmallVec<[&[u8]; 2 * MOST_LINES]> =
-                        (first..end).map(|index| &stored(index)[..]).collect();
+                    let mut lines: SmallVec<[&[u8]; 2 * MOST_LINES]> = SmallVec::new();
+                    (first..end).for_each(|index| lines.push(stored(index)));
                     let staged = lines.iter().filter(|line| line.is_empty()).count();
                     // The gap keeps the lines out of each other's cache sets.
                     let scratch = scratch.fill(staged * (line_bytes + 64), |out| {

@@ -22,6 +22,16 @@ use crate::tensor::Options;
 impl RowType {
     /// The type of a field's rows.
     ///
+    /// ```
+    /// use arrow_device::arrow_schema::{DataType, Field};
+    /// use arrow_device::{DType, RowType};
+    ///
+    /// let tokens = Field::new("tokens", DataType::new_large_list(DataType::Int32, true), true);
+    /// let row = RowType::of(&tokens)?;
+    /// assert_eq!((row.dtype(), row.shape()), (DType::I32, &[None][..]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If its values cannot be a tensor's, as strings cannot, or its extension metadata is invalid.
     pub fn of(field: &Field) -> Result<Self> {

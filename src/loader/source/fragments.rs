@@ -58,6 +58,10 @@ pub trait Fragments: Send + Sync {
     /// Exactly these rows of a fragment, in order, with at least these columns.
     ///
     /// The reader is asked for its batches only as they are needed, and may be dropped early.
+    ///
+    /// # Errors
+    /// Any of your own. The loader reports it as an [`Error::Fragment`](crate::Error::Fragment)
+    /// with this fragment's name.
     fn read(
         &self,
         fragment: usize,

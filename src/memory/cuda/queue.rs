@@ -46,7 +46,9 @@ pub(super) fn queue(
     writes.dedup_by_key(|event| Arc::as_ptr(event));
     writes.iter().try_for_each(|event| event.precede(stream))?;
     fences(uses.overwrites).try_for_each(|fence| fence.order_before(stream, true))?;
-    let done = cuda::enqueue(stream, work)?;
+    // No event tells when failed work ends, so its buffers have to outlast the whole context.
+    let used = [uses.reads, uses.fills, uses.overwrites].into_iter().flat_map(fences);
+    let done = cuda::enqueue(stream, work).inspect_err(|_| used.for_each(Fence::mark_exported))?;
     fences(uses.reads).for_each(|fence| fence.add_read(&done));
     fences(uses.fills).chain(fences(uses.overwrites)).for_each(|fence| fence.add_write(&done));
     match (foreign, theirs) {

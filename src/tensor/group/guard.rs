@@ -17,14 +17,48 @@ use crate::tensor::{View, ViewMut};
 /// range, and drops the mapping with its guard. While no guard is leaked, it never asks for a range
 /// that overlaps one that is being written. Anyone can call these methods, though, so unsafe code
 /// in them cannot rely on that. A mapping of the wrong length or alignment is an error.
+///
+/// ```
+/// use std::ops::{Deref, DerefMut, Range};
+/// use arrow_device::group::{Group, MappedMemory};
+/// use arrow_device::{DType, Error, Layout};
+///
+/// struct Rom(Vec<u8>);
+///
+/// impl MappedMemory for Rom {
+///     fn size(&self) -> usize {
+///         self.0.len()
+///     }
+///
+///     fn map(&self, bytes: Range<usize>) -> Result<Box<dyn Deref<Target = [u8]> + '_>, Error> {
+///         Ok(Box::new(&self.0[bytes]))
+///     }
+///
+///     fn map_mut(&self, _: Range<usize>) -> Result<Box<dyn DerefMut<Target = [u8]> + '_>, Error> {
+///         Err(Error::External("it is read-only".into()))
+///     }
+/// }
+///
+/// let mut group = Group::new();
+/// let rom = group.insert_mapped(Rom(vec![1, 2, 3]));
+/// let tail = group.describe(rom, DType::U8, Layout::strided(&[2], &[1], 1)?)?;
+/// assert_eq!(group.read::<u8>(tail)?.view().as_slice()?, [2, 3]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub trait MappedMemory: Any + Send + Sync {
     /// The size in bytes.
     fn size(&self) -> usize;
 
     /// Maps `bytes` for reading.
+    ///
+    /// # Errors
+    /// Any of your own, as [`Error::External`].
     fn map(&self, bytes: Range<usize>) -> Result<Box<dyn Deref<Target = [u8]> + '_>>;
 
     /// Maps `bytes` for reading and writing. Several threads may map disjoint ranges at once.
+    ///
+    /// # Errors
+    /// Any of your own, as [`Error::External`].
     fn map_mut(&self, bytes: Range<usize>) -> Result<Box<dyn DerefMut<Target = [u8]> + '_>>;
 }
 
@@ -95,6 +129,24 @@ impl<'a> Place<'a> {
 
 /// The sole right to write one tensor of a group, from [`Group::split_mut`](super::Group::split_mut).
 /// It can be sent to another thread.
+///
+/// ```
+/// use arrow_device::group::Group;
+/// use arrow_device::{DType, DeviceBuffer, Layout};
+///
+/// let mut group = Group::new();
+/// let memory = group.insert(DeviceBuffer::from_vec(vec![0_u8; 4]));
+/// let mut half = |start| group.describe(memory, DType::U8, Layout::strided(&[2], &[1], start)?);
+/// let halves = [half(0)?, half(2)?];
+/// let parts = group.split_mut(&halves)?;
+/// std::thread::scope(|scope| {
+///     for (mut part, value) in parts.into_iter().zip([1, 2]) {
+///         scope.spawn(move || part.write::<u8>().unwrap().view_mut().fill(value));
+///     }
+/// });
+/// assert_eq!(group.read::<u8>(halves[1])?.view().as_slice()?, [2, 2]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct Part<'a>(Place<'a>);
 
 impl<'a> Part<'a> {
@@ -116,6 +168,10 @@ impl<'a> Part<'a> {
     }
 
     /// Opens the tensor for writing.
+    ///
+    /// # Errors
+    /// [`Error::WrongDType`] if the elements are not `T`s, [`Error::InvalidValue`], or a mapping's
+    /// error.
     pub fn write<T: Element>(&mut self) -> Result<WriteGuard<'_, T>> {
         Part(self.0).into_guard()
     }
@@ -129,6 +185,17 @@ impl<'a> Part<'a> {
 }
 
 /// A tensor of a group that is open for reading.
+///
+/// ```
+/// use arrow_device::{DType, Layout};
+///
+/// # let mut group = arrow_device::group::Group::new();
+/// # let memory = group.insert(arrow_device::DeviceBuffer::from_vec(vec![1_u8, 2]));
+/// let tensor = group.describe(memory, DType::U8, Layout::row_major(&[2])?)?;
+/// let guard = group.read::<u8>(tensor)?;
+/// assert_eq!(guard.view().as_slice()?, [1, 2]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct ReadGuard<'a, T> {
     view: View<'a, T>,
     _mapping: Option<Mapping<'a>>,
@@ -142,6 +209,18 @@ impl<T: Element> ReadGuard<'_, T> {
 }
 
 /// A tensor of a group that is open for writing.
+///
+/// ```
+/// use arrow_device::{DType, Layout};
+///
+/// # let mut group = arrow_device::group::Group::new();
+/// # let memory = group.insert(arrow_device::DeviceBuffer::from_vec(vec![1_u8, 2]));
+/// let tensor = group.describe(memory, DType::U8, Layout::row_major(&[2])?)?;
+/// let mut guard = group.write::<u8>(tensor)?;
+/// guard.view_mut().fill(7);
+/// assert_eq!(guard.view_mut().as_mut_slice()?, [7, 7]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct WriteGuard<'a, T> {
     view: ViewMut<'a, T>,
     _mapping: Option<Mapping<'a>>,

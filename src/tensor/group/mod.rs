@@ -34,6 +34,18 @@ use crate::layout::{Layout, overlap};
 use crate::memory::{DeviceBuffer, validate};
 
 /// Owns allocations, and descriptions of the tensors in them. A call that fails changes nothing.
+///
+/// ```
+/// use arrow_device::group::Group;
+/// use arrow_device::{DType, DeviceBuffer, Layout};
+///
+/// let mut group = Group::new();
+/// let memory = group.insert(DeviceBuffer::from_vec(vec![0_f32; 6]));
+/// let points = group.describe(memory, DType::F32, Layout::row_major(&[3, 2])?)?;
+/// group.write::<f32>(points)?.view_mut().fill(0.5);
+/// assert_eq!(group.take(points)?.into_vec::<f32>()?, [0.5; 6]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 pub struct Group {
     id: u64,
     /// Slots are never reused, so a handle cannot come to name something else.
@@ -42,10 +54,33 @@ pub struct Group {
 }
 
 /// Names an allocation in one [`Group`].
+///
+/// ```
+/// use arrow_device::group::Group;
+/// use arrow_device::{DeviceBuffer, Error};
+///
+/// let mut group = Group::new();
+/// let memory = group.insert(DeviceBuffer::from_vec(vec![1_u8]));
+/// assert!(matches!(Group::new().take_buffer(memory), Err(Error::ForeignHandle)));
+/// assert_eq!(group.take_buffer(memory)?.into_vec::<u8>()?, [1]);
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AllocationId(Handle);
 
 /// Names a tensor in one [`Group`].
+///
+/// ```
+/// use arrow_device::group::Group;
+/// use arrow_device::{DType, DeviceBuffer, Error, Layout};
+///
+/// let mut group = Group::new();
+/// let memory = group.insert(DeviceBuffer::from_vec(vec![1_u8]));
+/// let tensor = group.describe(memory, DType::U8, Layout::row_major(&[1])?)?;
+/// group.remove(tensor)?;
+/// assert!(matches!(group.dtype(tensor), Err(Error::StaleHandle)));
+/// # Ok::<(), arrow_device::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorId(Handle);
 
@@ -93,8 +128,11 @@ impl Group {
         AllocationId(Handle { group: self.id, index: self.allocations.len() - 1 })
     }
 
-    /// Describes a tensor in an allocation, checking bounds, alignment and overflow. The layout
-    /// counts elements of `dtype` from the allocation's start. Descriptions may overlap.
+    /// Describes a tensor in an allocation. The layout counts elements of `dtype` from the
+    /// allocation's start. Descriptions may overlap.
+    ///
+    /// # Errors
+    /// If an element is misaligned or outside the allocation, or the handle is foreign or stale.
     pub fn describe(
         &mut self,
         allocation: AllocationId,
@@ -116,16 +154,25 @@ impl Group {
     }
 
     /// A tensor's element type.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] or [`Error::StaleHandle`].
     pub fn dtype(&self, tensor: TensorId) -> Result<DType> {
         Ok(self.tensor(tensor)?.0.dtype)
     }
 
     /// A tensor's layout. [`Layout::dims`] checks its rank.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] or [`Error::StaleHandle`].
     pub fn layout(&self, tensor: TensorId) -> Result<&Layout> {
         Ok(&self.tensor(tensor)?.0.layout)
     }
 
     /// Opens a tensor for reading.
+    ///
+    /// # Errors
+    /// Those of [`Tensor::view`], a mapping's, or a foreign or stale handle.
     pub fn read<T: Element>(&self, tensor: TensorId) -> Result<ReadGuard<'_, T>> {
         let place = self.place(tensor)?;
         if let Memory::Buffer(buffer) = place.memory {
@@ -135,17 +182,23 @@ impl Group {
         unsafe { place.read() }
     }
 
-    /// Opens a tensor that addresses no element twice for writing.
+    /// Opens a tensor for writing.
+    ///
+    /// # Errors
+    /// Those of [`split_mut`](Self::split_mut) and [`Part::write`].
     pub fn write<T: Element>(&mut self, tensor: TensorId) -> Result<WriteGuard<'_, T>> {
         self.split_mut(&[tensor])?.remove(0).into_guard()
     }
 
-    /// Sole access to several tensors at once, in the order given. Nothing is mapped yet.
+    /// Sole access to several tensors at once, in the order given. Nothing is mapped yet. [`Part`]
+    /// has an example.
     ///
-    /// No byte may be addressed twice, and an error names the parts by their positions in
-    /// `tensors`. Interleaved tensors are accepted, except in [`MappedMemory`], where their byte
-    /// ranges have to be disjoint. Each pair whose ranges meet is compared, in at most 100,000
-    /// steps, after which the answer is [`Error::OverlapUnknown`].
+    /// # Errors
+    /// An error names the parts by their positions in `tensors`.
+    /// - [`Error::Overlap`] if a byte is addressed twice. Each pair whose ranges meet is compared
+    ///   in at most 100,000 steps, after which the answer is [`Error::OverlapUnknown`].
+    /// - [`Error::Interleaved`] in [`MappedMemory`], where the byte ranges have to be disjoint.
+    /// - Those of [`DeviceBuffer::as_mut_slice`], or a foreign or stale handle.
     pub fn split_mut(&mut self, tensors: &[TensorId]) -> Result<Vec<Part<'_>>> {
         let mut by_allocation = BTreeMap::<usize, Vec<usize>>::new();
         for (position, &tensor) in tensors.iter().enumerate() {
@@ -175,26 +228,40 @@ impl Group {
     }
 
     /// Forgets a tensor's description. Its allocation stays.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] or [`Error::StaleHandle`].
     pub fn remove(&mut self, tensor: TensorId) -> Result<()> {
         self.allocation_mut(self.tensor(tensor)?.0.allocation)?.tensors -= 1;
         self.tensors[tensor.0.index] = None;
         Ok(())
     }
 
-    /// Takes out a tensor together with its allocation, which no other tensor may name.
+    /// Takes out a tensor together with its allocation.
+    ///
+    /// # Errors
+    /// Those of [`take_buffer`](Self::take_buffer).
     pub fn take(&mut self, tensor: TensorId) -> Result<Tensor> {
         let frozen = self.freeze(tensor)?;
         self.take_buffer(self.tensor(tensor)?.0.allocation)?;
         Ok(frozen)
     }
 
-    /// Takes out a buffer that at most one tensor names.
+    /// Takes out a buffer.
+    ///
+    /// # Errors
+    /// [`Error::Shared`] if several tensors name it, [`Error::WrongOwner`] for mapped memory, or a
+    /// foreign or stale handle.
     pub fn take_buffer(&mut self, allocation: AllocationId) -> Result<DeviceBuffer> {
         let buffer = self.allocation(allocation)?.memory.buffer()?.clone();
         self.take_memory(allocation).map(|_| buffer)
     }
 
-    /// Takes out memory of your own that at most one tensor names.
+    /// Takes out memory of your own.
+    ///
+    /// # Errors
+    /// [`Error::Shared`] if several tensors name it, [`Error::WrongOwner`] unless it is an `M`, or
+    /// a foreign or stale handle.
     pub fn take_mapped<M: MappedMemory>(&mut self, allocation: AllocationId) -> Result<M> {
         let wrong =
             || Error::WrongOwner { expected: type_name::<M>(), found: "another kind of memory" };
@@ -221,6 +288,9 @@ impl Group {
     }
 
     /// Ends the group, and gives these tensors, which share its allocations.
+    ///
+    /// # Errors
+    /// [`Error::WrongOwner`] for mapped memory, or a foreign or stale handle.
     pub fn into_tensors(self, tensors: &[TensorId]) -> Result<Vec<Tensor>, Rejected<Self>> {
         Ok(or_reject!(tensors.iter().map(|&tensor| self.freeze(tensor)).collect(), self))
     }

@@ -1,6 +1,7 @@
 //! One epoch, as a Python iterator.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -20,12 +21,14 @@ use crate::python::array::PyArray;
 use crate::python::feed::FeedState;
 use crate::python::{lock, run};
 
-#[pyclass(name = "Epoch", module = "arrow_device._native", weakref)]
+#[pyclass(name = "Epoch", module = "arrow_device._native", frozen, weakref)]
 pub(in crate::python::module) struct PyEpoch {
-    /// Reached only through `&mut`. The mutex is there to be `Sync`.
+    /// Locked while a batch is waited for, so it is only ever tried.
     stage: Mutex<Stage>,
+    /// Tells a reader that holds the stage to close it.
+    is_closed: AtomicBool,
     feed: Option<Arc<FeedState>>,
-    process: u32,
+    process: AtomicU32,
 }
 
 enum Stage {
@@ -47,6 +50,11 @@ impl PyProgress {
             if rolls_over { self.0.position() } else { self.0.in_epoch() };
         (seed, epoch, step)
     }
+
+    /// Goes back to `step`, because the batches since then never reached the caller.
+    fn rewind(&self, step: usize) {
+        self.0.rewind(step);
+    }
 }
 
 /// Threads that were told to stop and may still be inside Python code, each with its process.
@@ -56,23 +64,36 @@ impl PyEpoch {
     pub(super) fn new(prepared: Prepared, feed: Option<Arc<FeedState>>) -> Self {
         Self {
             stage: Mutex::new(Stage::Prepared(prepared.into())),
+            is_closed: AtomicBool::new(false),
             feed,
-            process: std::process::id(),
+            process: std::process::id().into(),
         }
     }
 
-    fn stage(&mut self) -> &mut Stage {
-        self.stage.get_mut().unwrap_or_else(PoisonError::into_inner)
+    fn stage(&self) -> PyResult<MutexGuard<'_, Stage>> {
+        self.stage.try_lock().or_else(|error| match error {
+            TryLockError::Poisoned(poison) => Ok(poison.into_inner()),
+            TryLockError::WouldBlock => Err(PyRuntimeError::new_err(
+                "another thread is reading this epoch; take turns under a lock, or give each thread a loader with its own `rank`",
+            )),
+        })
     }
 
-    fn next<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
-        if self.process != std::process::id() {
-            return Err(PyRuntimeError::new_err(
-                "this epoch was started before a fork; iterate over the loader again",
-            ));
-        }
-        while let Stage::Started(epoch) =
-            self.stage.get_mut().unwrap_or_else(PoisonError::into_inner)
+    fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::SeqCst)
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.process.load(Ordering::Relaxed) != std::process::id()
+    }
+
+    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let mut stage = match self.stage() {
+            Err(_) if self.is_closed() => return Ok(None),
+            stage => stage?,
+        };
+        while let Stage::Started(epoch) = &mut *stage
+            && !self.is_closed()
         {
             let next = run(py, || Ok(epoch.poll(Duration::from_millis(50))))?;
             if let Some(interrupt) = self.feed.as_ref().and_then(|feed| feed.take_interrupt()) {
@@ -89,6 +110,21 @@ impl PyEpoch {
             }
         }
         Ok(None)
+    }
+
+    fn stop(&self, stage: Stage) {
+        if self.is_inherited() {
+            // Its thread and its channel's locks are the parent's.
+            return std::mem::forget(stage);
+        }
+        // This may release the source, whose threads may need the GIL.
+        let stop = || if let Stage::Started(mut epoch) = { stage } { epoch.stop() } else { None };
+        let thread = Python::try_attach(|py| py.detach(stop)).flatten();
+        Python::try_attach(|py| self.feed.as_ref().map(|feed| feed.clear(py)));
+        let (mut stopping, process) = (lock(&STOPPING), std::process::id());
+        stopping.extract_if(.., |(owner, _)| *owner != process).for_each(std::mem::forget);
+        stopping.retain(|(_, thread)| !thread.is_finished());
+        stopping.extend(thread.map(|thread| (process, thread)));
     }
 }
 
@@ -113,16 +149,17 @@ fn to_dict<'py>(
 impl PyEpoch {
     /// Takes `step`, and every `stride`th after it.
     fn start(
-        &mut self,
+        &self,
         seed: u64,
         epoch: u64,
         step: usize,
         stride: std::num::NonZero<usize>,
     ) -> PyResult<PyProgress> {
-        let prepared = match std::mem::replace(self.stage(), Stage::Closed) {
+        let mut stage = self.stage()?;
+        let prepared = match std::mem::replace(&mut *stage, Stage::Closed) {
             Stage::Prepared(prepared) => prepared,
             other => {
-                *self.stage() = other;
+                *stage = other;
                 return Err(PyValueError::new_err(
                     "the stream has been read; give a function that opens one for each epoch",
                 ));
@@ -130,7 +167,8 @@ impl PyEpoch {
         };
         let epoch = prepared.start(Position { seed, epoch, step }, stride.get())?;
         let progress = PyProgress(Arc::clone(&epoch.progress));
-        (*self.stage(), self.process) = (Stage::Started(epoch), std::process::id());
+        *stage = Stage::Started(epoch);
+        self.process.store(std::process::id(), Ordering::Relaxed);
         Ok(progress)
     }
 
@@ -138,13 +176,17 @@ impl PyEpoch {
         slf
     }
 
-    fn __next__<'py>(slf: &Bound<'py, Self>) -> PyResult<Option<Bound<'py, PyDict>>> {
-        let busy = |_| {
-            PyRuntimeError::new_err(
-                "another thread is reading this epoch; take turns under a lock, or give each thread a loader with its own `rank`",
-            )
-        };
-        slf.try_borrow_mut().map_err(busy)?.next(slf.py())
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        if self.is_inherited() {
+            return Err(PyRuntimeError::new_err(
+                "this epoch was started before a fork; iterate over the loader again",
+            ));
+        }
+        let next = self.next(py);
+        if self.is_closed() {
+            self.close();
+        }
+        next
     }
 
     /// A source often refers to the object that holds its epoch.
@@ -152,31 +194,24 @@ impl PyEpoch {
         self.feed.as_ref().map_or(Ok(()), |feed| feed.traverse(&visit))
     }
 
-    fn __clear__(&mut self) {
+    fn __clear__(&self) {
         self.close();
     }
 
-    /// Stops the background thread without waiting for it.
-    fn close(&mut self) {
-        let (process, stage) = (self.process, std::mem::replace(self.stage(), Stage::Closed));
-        if process != std::process::id() {
-            // Its thread and its channel's locks are the parent's.
-            return std::mem::forget(stage);
+    /// Stops the background thread without waiting for it. During a read, the reader does that.
+    fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
+        if let Ok(stage) = self.stage().map(|mut it| std::mem::replace(&mut *it, Stage::Closed)) {
+            self.stop(stage);
         }
-        // This may release the source, whose threads may need the GIL.
-        let stop = || if let Stage::Started(mut epoch) = { stage } { epoch.stop() } else { None };
-        let thread = Python::try_attach(|py| py.detach(stop)).flatten();
-        Python::try_attach(|py| self.feed.take().map(|feed| feed.clear(py)));
-        let mut stopping = lock(&STOPPING);
-        stopping.extract_if(.., |(owner, _)| *owner != process).for_each(std::mem::forget);
-        stopping.retain(|(_, thread)| !thread.is_finished());
-        stopping.extend(thread.map(|thread| (process, thread)));
     }
 }
 
 impl Drop for PyEpoch {
     fn drop(&mut self) {
-        self.close();
+        let stage = self.stage.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let stage = std::mem::replace(stage, Stage::Closed);
+        self.stop(stage);
     }
 }
 

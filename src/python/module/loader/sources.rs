@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::loader::source::Stream;
 use crate::loader::source::fragments::{Batches, Catalog, Fragment, Wanted};
 use crate::python::capsules::find_field;
-use crate::python::feed::{Feed, FeedState, attached};
+use crate::python::feed::{Feed, FeedState, attached, park_if_ended};
 use crate::python::source::Source;
 use crate::table::batch::{Batch, columns};
 
@@ -61,7 +61,8 @@ pub(super) fn catalog(source: &Bound<'_, PyAny>) -> PyResult<Catalog> {
         fragments: counts.into_iter().map(fragment).collect(),
         read: Box::new(move |Wanted { fragment, rows, columns, .. }| {
             attached(|py| {
-                let batches = read.bind(py).call1((fragment, rows.start, rows.end, columns))?;
+                let arguments = (fragment, rows.start, rows.end, columns).into_pyobject(py)?;
+                let batches = park_if_ended(|| read.bind(py).call1(&arguments))?;
                 Ok(on_host(Feed::new(batches.try_iter()?, None)))
             })
         }),

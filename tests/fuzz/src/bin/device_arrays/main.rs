@@ -15,7 +15,7 @@ use arrow_device::arrow_array::{Array, ArrayRef, StructArray};
 use arrow_device::arrow_schema::{DataType, Field};
 use arrow_device::ffi::ArrowDeviceArray;
 use arrow_device::{
-    Column, CopyPolicy, DType, Device, DeviceArray, Options, Order, PadOptions, Table,
+    Column, CopyPolicy, DType, Device, DeviceArray, Options, Order, PadOptions, Table, Tensor,
 };
 use producer::{CArray, Producer, Value, any_type};
 
@@ -66,7 +66,13 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
     let spoiled =
         producer.input.arbitrary::<u8>()? > 230 && spoil(producer.input, unsafe { &mut *victim })?;
 
-    let schema = FFI_ArrowSchema::try_from(Field::new("x", data_type, true)).unwrap();
+    // Schemas are remembered from call to call, so earlier inputs must not show in this one's field.
+    let name = *producer.input.choose(&["x", "", "xy"])?;
+    let mut field = Field::new(name, data_type, true);
+    if producer.input.arbitrary()? {
+        field = field.with_metadata([(name, *producer.input.choose(&["", "y"])?)]);
+    }
+    let schema = FFI_ArrowSchema::try_from(&field).unwrap();
     RELEASED.store(0, Relaxed);
     // SAFETY: the structure is the specification's, and valid but for what an import checks.
     let imported = unsafe {
@@ -77,6 +83,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
     };
     assert_eq!(imported.is_err(), spoiled, "{imported:?}");
     if let Ok(array) = &imported {
+        assert_eq!(**array.field(), Field::try_from(&schema).unwrap());
         for (array, values) in
             [(array.clone(), &values[..]), (array.slice(rows.clone()).unwrap(), &values[rows])]
         {
@@ -113,19 +120,45 @@ fn check(array: DeviceArray, values: &[Value]) {
             assert_eq!(read(&arrow), values);
         }
         check_tensors(&array, values);
+        check_columns(&array, values);
     }
+}
+
+/// An imported record batch is read where it lies, without Arrow's arrays.
+fn check_columns(batch: &DeviceArray, rows: &[Value]) {
+    let DataType::Struct(fields) = batch.field().data_type() else { return };
+    let options = Options::new().dtype(DType::I64).fill(-1);
+    let table = Table::from_device_arrays(std::slice::from_ref(batch));
+    if let Ok(matrix) = table.and_then(|table| table.to_matrix(Order::RowMajor, &options)) {
+        assert_eq!(known(&matrix), numbers(rows), "{batch:?}");
+    }
+    for (index, field) in fields.iter().enumerate() {
+        let Ok(column) = batch.column(field.name()) else { continue };
+        let cell = |row: &Value| match row {
+            Value::List(cells) => cells[index].clone(),
+            _ => unreachable!("a struct with null rows has no columns"),
+        };
+        check_tensors(&column, &rows.iter().map(cell).collect::<Vec<_>>());
+    }
+}
+
+fn numbers(values: &[Value]) -> Vec<i64> {
+    let of = |value: &Value| match value {
+        Value::Number(number) => vec![*number],
+        Value::List(items) => numbers(items),
+        _ => Vec::new(),
+    };
+    values.iter().flat_map(of).collect()
+}
+
+/// The elements that are not a fill.
+fn known(tensor: &Tensor) -> Vec<i64> {
+    let values = tensor.contiguous_with(&Options::new().dtype(DType::I64)).unwrap();
+    values.to_vec().unwrap().into_iter().filter(|&number| number >= 0).collect()
 }
 
 /// Nulls may stand for any number of elements, so only the others are compared.
 fn check_tensors(array: &DeviceArray, values: &[Value]) {
-    fn numbers(values: &[Value]) -> Vec<i64> {
-        let of = |value: &Value| match value {
-            Value::Number(number) => vec![*number],
-            Value::List(items) => numbers(items),
-            _ => Vec::new(),
-        };
-        values.iter().flat_map(of).collect()
-    }
     let options = Options::new().dtype(DType::I64).fill(-1);
     let (whole, cut) = (array.to_arrow().unwrap(), array.len() / 3);
     let chunks = [whole.slice(0, cut), whole.slice(cut, array.len() - cut)];
@@ -134,6 +167,9 @@ fn check_tensors(array: &DeviceArray, values: &[Value]) {
         Table::from(StructArray::new(vec![array.field().clone()].into(), vec![whole], None));
     let tensors = [
         array.to_tensor(&options),
+        array.to_tensor(&Options::new().copy(CopyPolicy::Never)),
+        Column::from_device_arrays(&[array.slice(..cut).unwrap(), array.slice(cut..).unwrap()])
+            .and_then(|column| column.to_tensor(&options)),
         column.to_tensor(&options),
         table.to_matrix(Order::RowMajor, &options),
         table.to_matrix(Order::ColumnMajor, &options),
@@ -143,9 +179,7 @@ fn check_tensors(array: &DeviceArray, values: &[Value]) {
     ];
     for (way, tensor) in tensors.into_iter().enumerate() {
         let Ok(tensor) = tensor else { continue };
-        let mut found = tensor.to_vec::<i64>().unwrap();
-        found.retain(|&number| number >= 0);
-        assert_eq!(found, numbers(values), "way {way} of {array:?}");
+        assert_eq!(known(&tensor), numbers(values), "way {way} of {array:?}");
     }
 }
 
