@@ -124,9 +124,12 @@ if __name__ == "__main__":
                 in_order(open_epoch()), expected, rtol=0, atol=0, check_dtype=False
             )
         del expected
-        ours, *peers = [
-            statistics.median(rate(epoch) for _ in range(1 if name == "datasets" else 9))
-            for name, epoch in epochs.items()
-        ]
+        # They take turns, since the machine's speed drifts. `datasets` is too slow to repeat.
+        rates = {name: [] for name in epochs}
+        for turn in range(4):
+            for name, epoch in epochs.items():
+                repeats = int(turn == 0) if name == "datasets" else 5
+                rates[name] += [rate(epoch) for _ in range(repeats)]
+        ours, *peers = map(statistics.median, rates.values())
         listed = " | ".join(f"{rows / 1e6:.3g}M" for rows in [ours, *peers])
         print(f"| {data.__name__} | {listed} | {ours / max(peers):.1f}x |", flush=True)
