@@ -1,6 +1,6 @@
 //! Parquet to DLPack and back, without a copy.
 //!
-//! `cargo run --release --example quickstart [FILE.parquet]`
+//! `cargo run --example quickstart [FILE.parquet]`
 
 use std::error::Error;
 use std::fs::File;

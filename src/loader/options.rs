@@ -97,7 +97,7 @@ impl LoaderOptions {
     /// Yields only this rank's share, so that each row goes to exactly one of `world_size`.
     ///
     /// A table or files are cut into runs that differ by at most one row, and a rank reads only its
-    /// own. A stream is dealt out a batch at a time. Without [`even`](Self::even), ranks may differ by
+    /// own. A stream's batches go to the ranks in turn. Without [`even`](Self::even), ranks may differ by
     /// one batch.
     ///
     /// ```
