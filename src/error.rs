@@ -106,7 +106,9 @@ pub enum Error {
     Limit { what: &'static str, limit: usize, found: usize },
 
     /// The elements are `found`, and `expected` was asked for.
-    #[error("the elements are {found}, not {expected}; ask for {found} or cast them")]
+    #[error(
+        "the elements are {found}, not {expected}; ask for {found}, or cast them with the `dtype` option of a copy such as `contiguous_with`"
+    )]
     #[non_exhaustive]
     WrongDType { expected: DType, found: DType },
 

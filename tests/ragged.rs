@@ -2,13 +2,15 @@
 
 mod common;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::types::Int32Type;
 use arrow_array::{Array, ArrayRef, ListArray, ListViewArray, NullArray};
 use arrow_buffer::OffsetBuffer;
 use arrow_device::{
-    Column, CopyPolicy, CopyReason, DType, DeviceArray, Error, Options, PadOptions, Ragged, Tensor,
+    ArrowOptions, Column, ColumnKind, CopyPolicy, CopyReason, DType, DeviceArray, Error, Options,
+    PadOptions, Ragged, Tensor,
 };
 use arrow_schema::{DataType, Field};
 use common::{arange, column, floats};
@@ -177,5 +179,22 @@ fn lists_of_only_nulls_are_not_tensors() {
                 .pad(&PadOptions::new(), &Options::new());
             assert_error!(padded, Error::MalformedColumn { reason, .. } if reason.contains("batch 1"));
         }
+    }
+}
+
+#[test]
+fn tensors_without_axes_keep_their_one_value() {
+    let lists = ArrowOptions::new().kind(ColumnKind::FixedSizeList);
+    let (field, array) = arange(&[3, 1]).into_arrow_with("x", &lists).unwrap();
+    let declared = field.clone().with_metadata(HashMap::from([
+        ("ARROW:extension:name".to_owned(), "arrow.fixed_shape_tensor".to_owned()),
+        ("ARROW:extension:metadata".to_owned(), r#"{"shape":[]}"#.to_owned()),
+    ]));
+    for field in [field, declared] {
+        let (column, options) =
+            (Column::new(field, [array.clone()]), Options::new().row_shape::<usize>(&[]));
+        let (values, mask) = column.pad(&PadOptions::new(), &options).unwrap();
+        assert_eq!((floats(&values), floats(&mask)), (vec![0.0, 1.0, 2.0], vec![1.0; 3]));
+        assert_eq!(rows(&column.to_ragged(&options).unwrap()), [[0], [1], [2]]);
     }
 }

@@ -39,7 +39,7 @@ class Loader(_Dataset):
         source: Parquet or Arrow files (a path, a folder, a glob or a list); a table or a list of
             them; a `pyarrow.dataset`, a `ParquetFile`, a Hugging Face `Dataset` or a Polars
             `LazyFrame`; an Arrow stream, an iterator of batches, or a function that opens either.
-        batch_size: the rows in each batch but perhaps the last.
+        batch_size: the rows in each of this rank's batches but perhaps the last.
         shuffle: shuffle all of a table's rows, or others' within each window.
         seed: makes the shuffle repeatable. It still differs by epoch.
         device: "cpu", "cuda:N", or "cuda" for the current GPU of the thread that makes the loader.
@@ -54,7 +54,7 @@ class Loader(_Dataset):
         writable: never share memory with the source, so that batches can be changed in place.
         prefetch: how many batches a background thread makes ahead, or 0 for no thread.
         rows: how many rows a stream has, so that `len` and `even` work.
-        convert: applied to each tensor, such as `torch.from_dlpack`.
+        convert: applied to each `Tensor`, such as `torch.from_dlpack`.
 
     Made after PyTorch is imported, it is an `IterableDataset` for a `DataLoader` with
     `batch_size=None`, which then yields the same batches with any number of workers.

@@ -95,7 +95,7 @@ class Output:
         """A column of any type as an `Array` on the host, which `convert` leaves alone.
 
         It has the first batch's or file's type, to which other kinds of string, binary and list
-        are converted.
+        are converted. `pyarrow.array(it).to_pylist()` gives its values.
         """
         return cls._new(_source=_name(name), _form="arrow")
 
@@ -128,7 +128,10 @@ def named_outputs(columns: Sequence[str] | Mapping[str, Output | str] | None) ->
         return {name: Output.column() for name in columns}
     for name, output in columns.items():
         if not isinstance(output, Output | str):
-            raise TypeError(f"columns[{name!r}] has to be a column's name or an Output")
+            raise TypeError(
+                f"columns[{name!r}] has to be a column's name or an Output, such as "
+                "`Output.matrix` for several columns"
+            )
     return {name: Output.column(it) if isinstance(it, str) else it for name, it in columns.items()}
 
 

@@ -116,8 +116,10 @@ impl Tensor {
     /// ```
     ///
     /// # Errors
-    /// If the element type or the rows' shape is not the field's, if `nulls` has another length or the
-    /// field forbids them, or if the type is a dictionary, a run, a decimal or another writer's struct.
+    /// - [`Error::WrongDType`] if the elements are not the field's. Cast them with
+    ///   [`contiguous_with`](Self::contiguous_with).
+    /// - If the rows' shape is not the field's, `nulls` has another length, or the field forbids them.
+    /// - [`Error::UnsupportedType`] for a dictionary, a run, a decimal or another writer's struct.
     pub fn into_array(
         self,
         field: &Field,

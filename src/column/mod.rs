@@ -217,7 +217,7 @@ impl Column {
     ///
     /// # Errors
     /// - [`Error::Null`] for a null at any depth, unless [`Options::fill`] is set, and
-    ///   [`Error::Fill`] if that does not fit.
+    ///   [`Error::Fill`] if that does not fit. [`to_masked`](Self::to_masked) keeps null rows aside.
     /// - [`Error::Ragged`] if the rows differ in shape. [`pad`](Self::pad) and
     ///   [`to_ragged`](Self::to_ragged) serve those.
     /// - [`Error::Cast`] for a value that does not fit [`Options::dtype`], or

@@ -84,7 +84,7 @@ impl Reader {
             Tensor::from_vec(integers, shape)?
                 .contiguous_with(&options.dtype(dtype).copy(CopyPolicy::Always))
         };
-        let outermost = model.levels.iter().find(|level| !level.is_transparent());
+        let outermost = model.levels.iter().find(|level| !level.is_transparent);
         let is_large = i32::try_from(items.len()).is_err()
             || outermost.is_some_and(|level| {
                 matches!(level.link, Link::List(DType::I64) | Link::ListView(DType::I64))

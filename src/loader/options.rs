@@ -230,9 +230,14 @@ impl LoaderOptions {
             return Err(Error::invalid(reason));
         }
         let (runs, own) = (self.runs(), self.runs() / world_size);
-        if !runs.is_multiple_of(world_size) || !batch_size.is_multiple_of(own) {
+        if runs == 0 || !runs.is_multiple_of(world_size) {
             return Err(Error::invalid(format!(
-                "`splits` is {runs}, and has to be a multiple of the `world_size` {world_size} that divides `batch_size * world_size`, which is {}",
+                "`splits` is {runs}, and has to be a multiple of the `world_size` {world_size}"
+            )));
+        }
+        if !batch_size.is_multiple_of(own) {
+            return Err(Error::invalid(format!(
+                "`splits` is {runs}, and has to divide `batch_size * world_size`, which is {}",
                 batch_size as u128 * world_size as u128,
             )));
         }

@@ -106,11 +106,11 @@ fn difference(key: &str, stored: &Value, own: &Value) -> Error {
             "the state's files or fragments have other names, or another order; {DATA}. If they were only renamed, set its \"names\" to null"
         ),
         "splits" => format!(
-            "the state's `splits`, which is the `world_size` unless given, is {values}; give `splits` as {stored}, or for a stream that `world_size`"
+            "the state was saved with {stored} `splits`, and this loader has {own}; give `splits` as {stored}. A stream has one for each rank, so it needs a `world_size` of {stored}"
         ),
         "rows_per_step" => {
             format!(
-                "the state's `batch_size * world_size` is {values}; choose a `batch_size` to match"
+                "the state's `batch_size * world_size` is {values}; give a `batch_size` of {stored} divided by the `world_size`"
             )
         }
         _ => format!("the state's `{key}` is {values}; give the loader the same"),

@@ -193,6 +193,12 @@ arrow_methods!(PyArray {
 
     /// NumPy's rows. Without this, pandas would take an array for one value.
     fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
+        if crate::RowType::of(self.0.field()).is_err() {
+            return Err(pyo3::exceptions::PyTypeError::new_err(format!(
+                "only an Array of numbers can be iterated, and this one holds {}; use `pyarrow.array(it).to_pylist()`",
+                crate::error::brief(self.0.field().data_type()),
+            )));
+        }
         self.__array__(py, None, None)?.try_iter()
     }
 

@@ -16,10 +16,18 @@ NESTED = pa.array([[[1], [2, 3]], [[4]]])
 RECORDS = pa.array([[{"a": 1}], [{"a": 2}, {"a": 3}]])
 PAIRS = pa.array([[("k", 1)], [("k", 2), ("l", 3)]], pa.map_(pa.string(), pa.int64()))
 CATEGORIES = pa.array(["b", "a", "b"]).dictionary_encode()
+WORDS = pa.table({"id": ["a", "b"]})
 CODED_LISTS = pa.DictionaryArray.from_arrays([1, 0], pa.array([[1], [2, 3]]))
 MASK = [True, False, True]
 
+
+def words():
+    return next(iter(ad.Loader(WORDS, batch_size=2, columns={"id": ad.Output.arrow()})))["id"]
+
+
 ADVICE = [
+    (lambda: ad.Loader(WORDS, batch_size=2), r"Output.arrow\(\)", lambda: len(words()), 2),
+    (lambda: list(words()), "to_pylist", lambda: pa.array(words()).to_pylist(), ["a", "b"]),
     (lambda: ad.to_tensor(STRUCTS), "`to_matrix`", lambda: ad.to_matrix(STRUCTS), [[1, 2]]),
     (
         lambda: ad.pad(NESTED),

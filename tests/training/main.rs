@@ -333,11 +333,8 @@ fn options_that_cannot_be_met_are_refused_when_the_loader_is_made() {
     let refusal =
         |kind, options| loader(kind, &Numbers::new(&[9]), options).unwrap_err().to_string();
     let options = LoaderOptions::new(4).shard(0, 2);
-    for splits in [0, 3, 6, 16] {
-        assert!(
-            refusal(Kind::Table, options.clone().splits(splits))
-                .contains("multiple of the `world_size`")
-        );
+    for (splits, rule) in [(0, "multiple"), (3, "multiple"), (6, "divide"), (16, "divide")] {
+        assert!(refusal(Kind::Table, options.clone().splits(splits)).contains(rule));
     }
     assert!(refusal(Kind::Stream, options.clone().splits(2)).contains("a stream cannot"));
     assert!(refusal(Kind::Stream, options.even(true)).contains("`rows`"));

@@ -164,8 +164,10 @@ async fn sql_runs_a_model_over_a_parquet_file() -> Result<()> {
     writer.write(&batch).and_then(|()| writer.close())?;
 
     let context = SessionContext::new_with_config(SessionConfig::new().with_batch_size(16));
-    let options = ParquetReadOptions::new().skip_metadata(false);
+    let options = ParquetReadOptions::new();
     context.register_parquet("images", file.path().to_str().unwrap(), options).await?;
+    let table = context.table("images").await?;
+    assert_eq!(RowType::of(table.schema().field(1))?.shape(), [Some(2), Some(3)]);
     let weights =
         candle_core::Tensor::arange(0_f32, 24.0, &candle_core::Device::Cpu)?.reshape((6, 4))?;
     context.register_udf(neighbours::datafusion::Embed::new(weights)?.into());

@@ -159,7 +159,7 @@ impl Workload {
             for level in &chunk.storage().levels {
                 node = level.path().fold(node, |node, child| &node.children()[child]);
                 is_shared |= matches!(level.link, Link::Dictionary(_) | Link::ListView(_));
-                if !level.is_transparent() {
+                if !level.is_transparent {
                     break;
                 }
             }

@@ -159,7 +159,7 @@ impl<'a> Place<'a> {
     #[inline(always)]
     pub(super) fn list_at(mut self, mut slot: usize) -> Outcome<Option<(Level<'a>, usize)>> {
         while let Some(level) = self.level().filter(|level| !level.is_null(slot)) {
-            if !level.kind.is_transparent() {
+            if !level.kind.is_transparent {
                 return Ok(Some((level, slot)));
             }
             (self, slot) = (level.child, level.span(slot)?.start);
@@ -170,7 +170,7 @@ impl<'a> Place<'a> {
     /// The array that holds the items of the outermost lists or tensors.
     pub(super) fn items(self) -> Self {
         match self.level() {
-            Some(level) if level.kind.is_transparent() => level.child.items(),
+            Some(level) if level.kind.is_transparent => level.child.items(),
             level => level.map_or(self, |level| level.child),
         }
     }
@@ -183,7 +183,7 @@ impl<'a> Place<'a> {
     ) -> Outcome {
         match self.level() {
             None => Ok(()),
-            Some(level) if !level.kind.is_transparent() => visit(level, slots),
+            Some(level) if !level.kind.is_transparent => visit(level, slots),
             Some(level) => level.runs(slots, &[], &mut |run| match run {
                 Run::Null(_) | Run::Sparse(_) => Ok(()),
                 Run::Child(slots) => level.child.for_each_list(slots, visit),

@@ -113,7 +113,7 @@ impl Storage {
         if let Some(stated) = &options.row_shape {
             chain.state(stated, std::mem::take(&mut is_open)).ok_or_else(|| {
                 Error::invalid(format!(
-                    "{} has rows of the shape {}, which cannot be read as {}; state a `shape` that agrees, with at most one free axis for a flat list",
+                    "{} has rows of the shape {}, which cannot be read as {}; give a column of that shape, or state another `shape` (in Rust, `row_shape`), with at most one free axis for a flat list",
                     Label(column.name()),
                     describe_shape(chain.row(values, false).shape()),
                     describe_shape(stated),
@@ -172,6 +172,7 @@ impl Chain {
             self.levels.push(LevelType {
                 link,
                 axes: self.dims.len()..self.dims.len(),
+                is_transparent: true,
                 tensors: None,
             });
             return Ok(());
@@ -200,7 +201,12 @@ impl Chain {
         check_rank(1 + axes.end)?;
         self.ragged_axes.get_or_insert(dims.len());
         self.dims.extend_from_slice(dims);
-        self.levels.push(LevelType { link, axes, tensors: tensors.map(Box::new) });
+        self.levels.push(LevelType {
+            link,
+            axes,
+            is_transparent: false,
+            tensors: tensors.map(Box::new),
+        });
         Ok(())
     }
 

@@ -64,6 +64,8 @@ pub(super) struct LevelType {
     pub(super) link: Link,
     /// The stored axes that it adds. A dictionary, a run or a struct adds none.
     pub(super) axes: Range<usize>,
+    /// Whether it is one of those three. A tensor of rank 0 adds no axes either, but is a row's list.
+    pub(super) is_transparent: bool,
     /// For a struct that holds the list beside its shape.
     pub(super) tensors: Option<Box<Tensors>>,
 }
@@ -105,7 +107,8 @@ pub(super) struct Storage {
 impl Storage {
     /// The same column as the one field of `count` nested structs, whose nulls then are its own.
     pub(super) fn under_structs(&self, count: usize) -> Self {
-        let parent = LevelType { link: Link::Fixed(1), axes: 0..0, tensors: None };
+        let parent =
+            LevelType { link: Link::Fixed(1), axes: 0..0, is_transparent: true, tensors: None };
         let levels =
             std::iter::repeat_n(parent, count).chain(self.levels.iter().cloned()).collect();
         Self { levels, ..self.clone() }
@@ -113,7 +116,7 @@ impl Storage {
 
     /// Whether a ragged row has a shape of its own, and not only a length.
     pub(super) fn has_shapes(&self) -> bool {
-        let outermost = self.levels.iter().find(|level| !level.is_transparent());
+        let outermost = self.levels.iter().find(|level| !level.is_transparent);
         self.ragged_axes != Some(1)
             || outermost
                 .and_then(|level| level.tensors.as_ref())
@@ -149,14 +152,6 @@ impl Storage {
 }
 
 impl LevelType {
-    /// Whether each slot stands for one slot of the level below.
-    #[inline]
-    pub(super) fn is_transparent(&self) -> bool {
-        self.axes.is_empty()
-            && self.tensors.is_none()
-            && matches!(self.link, Link::Fixed(1) | Link::Dictionary(_) | Link::RunEnd(_))
-    }
-
     /// The positions of the children that lead to the level below.
     #[inline]
     pub(super) fn path(&self) -> impl Iterator<Item = usize> {

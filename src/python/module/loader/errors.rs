@@ -10,14 +10,23 @@ use crate::Error;
 /// The crate's advice is for its functions, and a loader's options go by other names.
 pub(super) fn explain(py: Python<'_>, error: Error) -> PyErr {
     let advice = match error {
-        Error::Null { .. } | Error::Fill { .. } => "Output.column(fill=...)",
-        Error::Cast { .. } => "Output.column(dtype=...)",
-        Error::Ragged { hint, .. } if hint.contains("`pad`") => "Output.padded()",
+        Error::Null { .. } | Error::Fill { .. } => {
+            "that is an option of its Output, as in columns={name: Output.column(fill=...)}"
+        }
+        Error::Cast { .. } => {
+            "that is an option of its Output, as in columns={name: Output.column(dtype=...)}"
+        }
+        Error::Ragged { hint, .. } if hint.contains("`pad`") => {
+            "that is columns={name: Output.padded()}"
+        }
+        Error::UnsupportedType { hint, .. } if hint.starts_with("strings") => {
+            "columns={name: Output.arrow()} keeps it as it is"
+        }
         Error::Fragment { name, error } => return in_fragment(py, &name, *error),
         _ => return error.into(),
     };
     let error = PyErr::from(error);
-    let message = format!("{}. In a Loader, that is columns={{name: {advice}}}", error.value(py));
+    let message = format!("{}. In a Loader, {advice}", error.value(py));
     PyErr::from_type(error.get_type(py), message)
 }
 

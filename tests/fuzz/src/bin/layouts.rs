@@ -135,7 +135,12 @@ fn read_every_way(tensor: Tensor, expected: &[i32]) {
         assert_eq!(bytes.to_vec::<u8>().unwrap(), expected);
     }
     let options = ArrowOptions::new().permuted(true);
-    if let Ok((field, array)) = tensor.clone().into_arrow_with("x", &options) {
+    // As in NumPy, the axes that are not 0 must not describe more bytes than there can be.
+    let bytes =
+        tensor.shape().iter().fold(4_isize, |all, &it| all.saturating_mul(it.max(1) as isize));
+    if let Ok((field, array)) = tensor.clone().into_arrow_with("x", &options)
+        && bytes < isize::MAX
+    {
         let again = Tensor::from_arrow(&field, array).unwrap();
         assert_eq!(
             (again.shape(), &again.to_vec::<i32>().unwrap()[..]),

@@ -119,7 +119,10 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
     let mut fresh = open(parts, kind, options.seed(seed)).unwrap();
     let whole = ids(&mut fresh, epoch);
     let rest = whole.get(step as usize..).unwrap_or_default();
-    if next_epoch == epoch {
+    if next_epoch == epoch && step > whole.len() as u64 {
+        // A stream may refuse a step past its end, since that shows other data than the state's.
+        assert!(loader.epoch(epoch).unwrap().all(|batch| batch.is_err() && kind >= 2));
+    } else if next_epoch == epoch {
         assert_eq!(ids(&mut loader, epoch), rest);
     } else {
         assert!(rest.is_empty() && next_epoch == epoch.wrapping_add(1));

@@ -116,17 +116,23 @@ fn tensors(input: &mut Unstructured<'_>) -> Result<()> {
     let Ok(tensor) = column.to_tensor(&options) else { return Ok(()) };
     assert_eq!((tensor.shape()[0], &tensor.to_vec::<i32>().unwrap()), (rows, &stored));
     if !is_noise && !stored.is_empty() && (kind <= 2 || (kind <= 4 && storage == 2)) {
-        assert!(tensor.shape()[1..].iter().map(|&it| it as i64).eq(claimed));
+        // Elements that are themselves lists add their axes.
+        let found = Vec::from_iter(tensor.shape()[1..].iter().map(|&it| it as i64));
+        let has_lists = storage == 0 && kind != 2;
+        assert!(
+            found == claimed || (has_lists && found.starts_with(&claimed)),
+            "{field:?}: {found:?}"
+        );
     }
 
-    let table = Table::from(StructArray::new(vec![field].into(), vec![array], None));
+    let table = Table::from(StructArray::new(vec![field.clone()].into(), vec![array], None));
     let others = [
         table.to_matrix(Order::RowMajor, &options),
         column.take(&Vec::from_iter(0..rows), &options),
         column.pad(&PadOptions::new(), &options).map(|(values, _)| values),
     ];
     for other in others.into_iter().flatten() {
-        assert_eq!(other.to_vec::<i32>().unwrap(), stored);
+        assert_eq!(other.to_vec::<i32>().unwrap(), stored, "{field:?}");
     }
     Ok(())
 }
