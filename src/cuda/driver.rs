@@ -86,7 +86,7 @@ optional_functions! {
 
 /// # Safety
 /// There is a driver, and if it has this symbol, that is an `F`.
-#[allow(dead_code, unused_imports, reason = "as for `has_driver`")]
+#[allow(dead_code, unused_imports, clippy::useless_conversion, reason = "as for `has_driver`")]
 unsafe fn find<F: Copy>(symbol: &str) -> Option<F> {
     /// The driver that the program was linked with.
     unsafe fn culib() -> Option<&'static libloading::Library> {
