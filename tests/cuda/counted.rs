@@ -205,6 +205,21 @@ fn failing_each_call_in_turn_gives_an_error_or_the_right_values_and_leaks_nothin
 }
 
 #[test]
+fn an_upload_that_fails_has_stopped_reading_another_librarys_memory() {
+    let _driver = driver();
+    let pinned = arange(&[4]).to_device(Device::CudaPinned).unwrap();
+    let _theirs = pinned.to_dlpack().unwrap();
+    let failed_late = |call| {
+        set(c"fail", call);
+        let upload = pinned.to_device(GPU);
+        set(c"fail", -1);
+        matches!(upload, Err(Error::Cuda { call: "cuEventRecord", .. }))
+    };
+    assert!((0..40).any(failed_late));
+    assert_eq!(count(c"queued"), 0);
+}
+
+#[test]
 fn a_failed_call_hands_the_input_back() {
     let driver = driver();
     let slice = driver.busy_stream().clone_htod(&[1, 2]).unwrap();

@@ -57,7 +57,13 @@ fn columns() -> Vec<(Field, ArrayRef, Options)> {
     let (last_is_null, singles) =
         (|| Some(vec![true, true, false].into()), OffsetBuffer::from_lengths([1; 3]));
     let six = arange(&[6]).into_arrow("").unwrap().1;
-    let own: [ArrayRef; 7] = [
+    let own: [ArrayRef; 8] = [
+        Arc::new(ListArray::new(
+            item(&six),
+            OffsetBuffer::from_lengths([2; 3]),
+            six.clone(),
+            last_is_null(),
+        )),
         Arc::new(ListArray::new(item(&pairs), singles, pairs.slice(0, 3), last_is_null())),
         Arc::new(ListViewArray::new(
             item(&six),

@@ -18,6 +18,7 @@ use crate::memory::{Allocator, Block, Pool, Request, deferred};
 /// Needs feature `cuda`.
 ///
 /// ```no_run
+/// # #[cfg(feature = "cuda")] {
 /// use std::sync::Arc;
 /// use arrow_device::{CudaAllocator, Device, Options, Pool, Tensor};
 ///
@@ -25,6 +26,7 @@ use crate::memory::{Allocator, Block, Pool, Request, deferred};
 /// let options = Options::new().allocator(pool.clone());
 /// let batch = Tensor::from(vec![0_f32; 1024]).to_device_with(Device::Cuda(0), &options)?;
 /// assert_eq!((batch.device(), pool.stats().used_bytes), (Device::Cuda(0), 4096));
+/// # }
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
