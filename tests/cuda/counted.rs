@@ -210,6 +210,7 @@ fn an_upload_that_fails_has_stopped_reading_another_librarys_memory() {
     let pinned = arange(&[4]).to_device(Device::CudaPinned).unwrap();
     let _theirs = pinned.to_dlpack().unwrap();
     let failed_late = |call| {
+        arrow_device::release_cuda_staging();
         set(c"fail", call);
         let upload = pinned.to_device(GPU);
         set(c"fail", -1);
