@@ -28,7 +28,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let tensor = unsafe { Tensor::from_dlpack_on(dlpack, &stream) }?;
 
     let slice: CudaSlice<f32> = tensor.into_owner()?;
-    assert_eq!((slice.device_ptr(&stream).0, stream.clone_dtoh(&slice)?), (address, values));
+    let downloaded = stream.clone_dtoh(&slice)?;
+    // cudarc only queues the download.
+    stream.synchronize()?;
+    assert_eq!((slice.device_ptr(&stream).0, downloaded), (address, values));
     println!("the same CudaSlice came back, at {address:#x}");
     Ok(())
 }
