@@ -168,6 +168,30 @@ fn each_changed_word_gives_the_hosts_result_or_its_error() {
     assert!(errors > 1000, "{errors}");
 }
 
+/// A null row's offsets are read only to see whether the rows are a view.
+#[test]
+fn offsets_of_a_null_row_that_point_nowhere_are_not_followed() {
+    let _driver = driver();
+    let pairs = lists(&[Some(&[1, 2][..]); 5]);
+    let item = Arc::new(Field::new_list_field(pairs.data_type().clone(), true));
+    let nulls = Some(vec![true, true, false, true, true].into());
+    let array: ArrayRef =
+        Arc::new(ListArray::new(item, OffsetBuffer::from_lengths([1; 5]), pairs, nulls));
+    let (there, buffers) = upload(&Field::new("x", array.data_type().clone(), true), &array);
+    let masked = |array: &DeviceArray, options: &Options| {
+        Column::from_device_arrays(std::slice::from_ref(array))?.to_masked(options).map(|it| it.0)
+    };
+    let view = masked(&there, &Options::new()).unwrap();
+    assert_eq!(view.device_ptr().unwrap().addr(), buffers[2].0.addr());
+
+    let null_row = buffers[0].0.wrapping_add(2 * size_of::<i32>());
+    overwrite(null_row.cast(), bytemuck::cast_slice(&[1 << 28, (1 << 28) + 1]));
+    let (here, never) =
+        (there.to_device(Device::Cpu).unwrap(), Options::new().copy(CopyPolicy::Never));
+    let expected = masked(&here, &never).unwrap_err();
+    assert_eq!(masked(&there, &never).unwrap_err().to_string(), expected.to_string());
+}
+
 /// Changes device memory at the moment that a result is allocated, which is between two kernels.
 #[derive(Debug)]
 struct Meddler(Mutex<Option<(usize, Vec<u8>)>>);

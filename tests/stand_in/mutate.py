@@ -86,7 +86,8 @@ def removals():
             if "__syncthreads();" in line:
                 changed = ""
             elif check and not any(choice in check[1] for choice in CHOICES):
-                changed = line.replace(check[1], f"false && ({check[1]})")
+                # The condition still runs, since a call in it may do more than check.
+                changed = line.replace(check[1], f"({check[1]}) && false")
             else:
                 continue
             text = "\n".join([*lines[:index], changed, *lines[index + 1 :]])
