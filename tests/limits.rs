@@ -104,6 +104,18 @@ fn the_size_in_bytes() {
     );
 }
 
+/// NumPy draws the line at the same shape.
+#[test]
+fn the_size_in_bytes_of_the_axes_after_an_empty_one() {
+    let read = |extent| {
+        let empty = Tensor::zeros(&[1, 0, extent], DType::I64, Device::Cpu).unwrap();
+        let (field, array) = empty.into_arrow("x").unwrap();
+        Tensor::from_arrow(&field, array).map_err(Error::from)
+    };
+    assert_eq!(read(COUNTLESS - 1).unwrap().shape(), [1, 0, COUNTLESS - 1]);
+    assert_error!(read(COUNTLESS), Error::Overflow);
+}
+
 #[test]
 fn the_prefetch() {
     let batch = common::batch([arange(&[1]).into_arrow("x").unwrap()]);
