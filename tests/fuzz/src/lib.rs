@@ -1,6 +1,9 @@
 //! What the fuzz targets share.
 
 use arbitrary::{Result, Unstructured};
+use arrow_device::arrow_array::ArrayRef;
+use arrow_device::arrow_schema::Field;
+use arrow_device::{Error, Tensor};
 
 /// Results with more elements than this are not listed one by one.
 pub const MOST_LISTED: usize = 512;
@@ -35,4 +38,16 @@ pub fn positions(shape: &[usize], strides: &[isize], offset: i128) -> Vec<i128> 
         index.iter().zip(strides).map(|(&i, &stride)| i as i128 * stride as i128).sum::<i128>()
     };
     indices(shape).into_iter().map(|index| offset + position(index)).collect()
+}
+
+/// The tensor of the column that `written` became. Reading has to be refused exactly where the axes
+/// of a row that follow an empty one pass the limit on sizes in bytes.
+pub fn read_back(written: &Tensor, field: &Field, array: ArrayRef) -> Option<Tensor> {
+    let again = Tensor::from_arrow(field, array);
+    let inner = written.shape().iter().skip(1).rev().take_while(|&&extent| extent > 0);
+    if inner.product::<usize>() > isize::MAX as usize / written.dtype().size() {
+        assert!(matches!(again.unwrap_err().error(), Error::Overflow));
+        return None;
+    }
+    Some(again.unwrap())
 }

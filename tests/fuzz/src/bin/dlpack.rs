@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use arbitrary::{Result, Unstructured};
 use arrow_device::dlpark::ffi::*;
 use arrow_device::dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use arrow_device::{ArrowOptions, CopyPolicy, DType, Device, Error, Options, Tensor};
-use fuzz::{MOST_LISTED, number, positions};
+use arrow_device::{ArrowOptions, CopyPolicy, DType, Device, Options, Tensor};
+use fuzz::{MOST_LISTED, number, positions, read_back};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // An error means only that the input ran out.
@@ -140,13 +140,7 @@ fn read(tensor: Tensor, expected: &[u8]) {
     _ = (format!("{tensor:?}"), tensor.contiguous_with(&Options::new().dtype(DType::F32)));
     if let Ok((field, array)) = tensor.clone().into_arrow("x") {
         array.to_data().validate_full().unwrap();
-        let again = Tensor::from_arrow(&field, array);
-        // The limit on sizes in bytes also holds for the axes of a row that follow an empty one.
-        let inner = tensor.shape().iter().skip(1).rev().take_while(|&&extent| extent > 0);
-        if inner.product::<usize>() > isize::MAX as usize / tensor.dtype().size() {
-            assert!(matches!(again.unwrap_err().error(), Error::Overflow));
-        } else {
-            let again = again.unwrap();
+        if let Some(again) = read_back(&tensor, &field, array) {
             assert_eq!((again.shape(), again.dtype()), (tensor.shape(), tensor.dtype()));
             let is_bool = tensor.dtype() == DType::Bool;
             let stored = expected.iter().map(|&byte| if is_bool { byte.min(1) } else { byte });

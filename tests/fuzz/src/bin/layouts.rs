@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use arbitrary::{Result, Unstructured};
 use arrow_device::ndarray::ArrayViewD;
 use arrow_device::{ArrowOptions, DType, DeviceBuffer, Error, Layout, Options, Tensor};
-use fuzz::{MOST_LISTED, indices, number, positions};
+use fuzz::{MOST_LISTED, indices, number, positions, read_back};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // An error means only that the input ran out.
@@ -135,13 +135,9 @@ fn read_every_way(tensor: Tensor, expected: &[i32]) {
         assert_eq!(bytes.to_vec::<u8>().unwrap(), expected);
     }
     let options = ArrowOptions::new().permuted(true);
-    // As in NumPy, the axes that are not 0 must not describe more bytes than there can be.
-    let bytes =
-        tensor.shape().iter().fold(4_isize, |all, &it| all.saturating_mul(it.max(1) as isize));
     if let Ok((field, array)) = tensor.clone().into_arrow_with("x", &options)
-        && bytes < isize::MAX
+        && let Some(again) = read_back(&tensor, &field, array)
     {
-        let again = Tensor::from_arrow(&field, array).unwrap();
         assert_eq!(
             (again.shape(), &again.to_vec::<i32>().unwrap()[..]),
             (tensor.shape(), expected)
