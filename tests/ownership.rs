@@ -7,9 +7,10 @@ use std::sync::{Arc, Barrier};
 
 use arrow_device::arrow_array::ffi::{from_ffi, to_ffi};
 use arrow_device::arrow_array::{
-    Array, ArrayRef, Decimal128Array, Float32Array, Int32Array, RecordBatch, make_array,
+    Array, ArrayRef, Decimal128Array, Float32Array, Int32Array, Int64Array, RecordBatch, make_array,
 };
 use arrow_device::arrow_buffer::{Buffer, MutableBuffer, ScalarBuffer};
+use arrow_device::arrow_schema::{DataType, Field};
 use arrow_device::bytes::Bytes;
 use arrow_device::half::bf16;
 use arrow_device::num_complex::Complex;
@@ -242,6 +243,78 @@ fn untracked_arrow_buffers_fall_back_on_arrow() {
     let mut aligned = DeviceBuffer::from(Buffer::from(MutableBuffer::from_len_zeroed(8)));
     aligned.as_mut_slice::<u8>().unwrap()[0] = 1;
     assert_error!(aligned.into_vec::<u8>(), Error::AllocationLayout { .. });
+}
+
+/// Arrow 58.4 panics, and frees the memory, when such a slice is asked whether it can be written.
+#[test]
+fn the_only_slice_from_the_middle_of_arrows_buffer_is_copied_or_refused() {
+    let tensor = || {
+        let array = Arc::new(Int64Array::from(vec![7; 64]).slice(1, 8));
+        Tensor::from_arrow(&Field::new("x", DataType::Int64, false), array).unwrap()
+    };
+    let mut refused = tensor();
+    let pointer = refused.host_ptr();
+    assert_error!(refused.as_mut_slice::<i64>(), Error::NotExclusive);
+    assert_eq!((refused.host_ptr(), refused.as_slice::<i64>().unwrap()), (pointer, &[7; 8][..]));
+
+    refused.make_mut::<i64>().unwrap();
+    refused.as_mut_slice::<i64>().unwrap()[0] = 1;
+    assert_ne!(refused.host_ptr(), pointer);
+    assert_eq!(refused.as_slice::<i64>().unwrap(), [1, 7, 7, 7, 7, 7, 7, 7]);
+
+    let export = tensor().into_dlpack().unwrap();
+    assert!(export.flags().contains(arrow_device::dlpark::DlpackFlags::READ_ONLY));
+    // SAFETY: the export is our own.
+    assert_eq!(unsafe { Tensor::from_dlpack(export) }.unwrap().to_vec::<i64>().unwrap(), [7; 8]);
+    assert_error!(tensor().into_vec::<i64>(), Error::PartOfAllocation { offset: 8, .. });
+}
+
+/// A claim's panic poisons a lock in Arrow 58 and 59, which then panic with the buffer in their hands.
+#[cfg(feature = "pool")]
+#[test]
+fn a_panic_inside_arrow_never_leaves_a_buffer_over_freed_memory() {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use arrow_device::arrow_buffer::{MemoryPool, MemoryReservation, TrackingMemoryPool};
+
+    #[derive(Debug)]
+    struct Panics;
+    impl MemoryPool for Panics {
+        fn reserve(&self, _: usize) -> Box<dyn MemoryReservation> {
+            Box::new(PanickingClaim)
+        }
+        fn available(&self) -> isize {
+            0
+        }
+        fn used(&self) -> usize {
+            0
+        }
+        fn capacity(&self) -> usize {
+            0
+        }
+    }
+    #[derive(Debug)]
+    struct PanickingClaim;
+    impl MemoryReservation for PanickingClaim {
+        fn size(&self) -> usize {
+            0
+        }
+        fn resize(&mut self, _: usize) {}
+    }
+    impl Drop for PanickingClaim {
+        fn drop(&mut self) {
+            panic!("expected by this test");
+        }
+    }
+
+    let mut buffer = DeviceBuffer::from(Buffer::from_vec(vec![7_i64; 64]));
+    buffer.claim(&Panics);
+    let pool = TrackingMemoryPool::default();
+    assert!(catch_unwind(AssertUnwindSafe(|| buffer.claim(&pool))).is_err());
+    let panicked = catch_unwind(AssertUnwindSafe(|| _ = buffer.as_mut_slice::<i64>())).is_err();
+    let reused = vec![9_i64; 64];
+    assert_eq!(buffer.as_slice::<i64>().unwrap(), [if panicked { 0 } else { 7 }; 64]);
+    drop(reused);
 }
 
 #[test]

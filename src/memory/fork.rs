@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError, RwLock};
 
 /// Some locks that a fork has to wait for.
 #[cfg_attr(any(miri, not(unix)), allow(dead_code))]
-pub(super) trait Locks {
+pub(super) trait ForkLocks: 'static {
     /// Whether the handlers for these have been installed. Not a `Once`, which is itself a lock that
     /// a fork could leave locked.
     fn installed() -> &'static AtomicBool;
@@ -18,9 +18,9 @@ pub(super) trait Locks {
     fn lock_all() -> Box<dyn Any>;
 }
 
-struct Gate;
+pub(super) struct Gate;
 
-impl Locks for Gate {
+impl ForkLocks for Gate {
     fn installed() -> &'static AtomicBool {
         static INSTALLED: AtomicBool = AtomicBool::new(false);
         &INSTALLED
@@ -50,31 +50,40 @@ impl<T> Lock<T> {
     }
 }
 
-/// Has every later fork wait for these locks.
+/// Has every fork that starts later wait for these locks.
+///
+/// A thread must not take a lock before the handlers are there, and cannot wait for another thread to
+/// install them. So threads that race each install them, and only the first handler of a fork locks.
 #[inline]
-pub(super) fn install_handlers<L: Locks>() {
+pub(super) fn install_handlers<L: ForkLocks>() {
     #[cfg(all(unix, not(miri)))]
     {
-        use std::cell::Cell;
+        use std::any::TypeId;
+        use std::cell::RefCell;
         use std::mem::ManuallyDrop;
         use std::sync::atomic::Ordering;
 
+        type Guards = Vec<(TypeId, Box<dyn Any>)>;
         thread_local! {
             // Without a destructor, so that it can be used at any point of a thread's life.
-            static HELD: Cell<Option<ManuallyDrop<Box<dyn Any>>>> = const { Cell::new(None) };
+            static HELD: RefCell<ManuallyDrop<Guards>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
         }
-        extern "C" fn take<L: Locks>() {
-            let earlier = HELD.take().map(ManuallyDrop::into_inner);
-            HELD.set(Some(ManuallyDrop::new(Box::new((L::lock_all(), earlier)))));
+        extern "C" fn take<L: ForkLocks>() {
+            HELD.with_borrow_mut(|held| {
+                if held.iter().all(|(locks, _)| *locks != TypeId::of::<L>()) {
+                    held.push((TypeId::of::<L>(), L::lock_all()));
+                }
+            });
         }
         extern "C" fn release() {
-            drop(HELD.take().map(ManuallyDrop::into_inner));
+            drop(ManuallyDrop::into_inner(HELD.take()));
         }
 
-        if !L::installed().load(Ordering::Relaxed) && !L::installed().swap(true, Ordering::Relaxed)
-        {
+        if !L::installed().load(Ordering::Acquire) {
             // SAFETY: the handlers take no arguments, do not unwind, and live as long as the library.
-            unsafe { libc::pthread_atfork(Some(take::<L>), Some(release), Some(release)) };
+            let status =
+                unsafe { libc::pthread_atfork(Some(take::<L>), Some(release), Some(release)) };
+            L::installed().fetch_or(status == 0, Ordering::Release);
         }
     }
 }

@@ -33,6 +33,14 @@ pub(crate) use self::pool::Room;
 pub use self::pool::{Pool, PoolStats};
 pub use self::request::Request;
 
+/// A fork that is already under way when a lock is first used does not wait for it. Python forks only with
+/// the GIL, so calling this on import rules that out.
+#[cfg(feature = "extension-module")]
+pub(crate) fn install_fork_handlers() {
+    fork::install_handlers::<fork::Gate>();
+    fork::install_handlers::<registry::Shard>();
+}
+
 /// Working memory whose size comes from the input, so that its lack has to be an error.
 pub(crate) fn vec_with_capacity<T>(len: usize) -> crate::error::Result<Vec<T>> {
     let mut values = Vec::new();

@@ -14,7 +14,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 
-use arrow_buffer::Buffer;
+use arrow_buffer::{Buffer, MutableBuffer};
 use dlpark::OpaqueContext;
 
 use super::allocator::Allocator;
@@ -35,7 +35,7 @@ pub(crate) struct Owner {
     pub(super) device: Device,
     pub(super) backing: Backing,
     pub(super) allocator: Option<Arc<dyn Allocator>>,
-    /// What has replaced that since the owner was shared.
+    /// Allocators that were set after the owner was shared. The last one counts.
     later: OnceLock<Box<LaterAllocator>>,
     /// Changed only under the lock of the registry's shard.
     pub(super) registered: AtomicBool,
@@ -198,20 +198,41 @@ impl Owner {
 
     /// Checks that a unique owner may write its memory.
     pub(super) fn check_exclusive(&mut self) -> Result<()> {
-        let exclusive = match &mut self.backing {
+        let exclusive = match &self.backing {
+            Backing::Arrow(buffer) if buffer.strong_count() > 1 => return Err(Error::Shared),
+            // Arrow never releases a slice from the middle, and 58.4 panics when it is asked to.
+            Backing::Arrow(buffer) if buffer.ptr_offset() > 0 => false,
             // Only Arrow knows whether it allocated the buffer, and only this call tells.
-            Backing::Arrow(slot) => {
-                let released = std::mem::take(slot).into_mutable();
-                let exclusive = released.is_ok();
-                *slot = released.map_or_else(|buffer| buffer, Buffer::from);
-                if slot.strong_count() > 1 {
-                    return Err(Error::Shared);
-                }
-                exclusive
+            Backing::Arrow(_) => {
+                self.ask_arrow(|buffer| buffer.into_mutable().map(|own| (own.into(), ()))).is_some()
             }
             _ => self.is_exclusive(),
         };
         if exclusive { Ok(()) } else { Err(Error::NotExclusive) }
+    }
+
+    /// Hands the Arrow buffer to a call that consumes it, and puts back the buffer over the same memory
+    /// that `ask` returns. `None` if Arrow refuses, or the backing is no Arrow buffer.
+    ///
+    /// Such a call can panic, since it may drop a claim in the user's `MemoryPool`. Arrow has then freed
+    /// the memory, so the owner gets zeros in its place before the panic goes on.
+    pub(super) fn ask_arrow<R>(
+        &mut self,
+        ask: impl FnOnce(Buffer) -> Result<(Buffer, R), Buffer>,
+    ) -> Option<R> {
+        struct ZerosOnPanic<'a>(&'a mut Owner);
+        impl Drop for ZerosOnPanic<'_> {
+            fn drop(&mut self) {
+                let zeros = Buffer::from(MutableBuffer::from_len_zeroed(self.0.len));
+                (self.0.base, self.0.backing) =
+                    (SharedPtr::new(zeros.as_ptr()), Backing::Arrow(zeros));
+            }
+        }
+        let Backing::Arrow(slot) = &mut self.backing else { return None };
+        let (buffer, guard) = (std::mem::take(slot), ZerosOnPanic(self));
+        let (buffer, answer) = ask(buffer).map_or_else(|it| (it, None), |it| (it.0, Some(it.1)));
+        ManuallyDrop::new(guard).0.backing = Backing::Arrow(buffer);
+        answer
     }
 
     /// For the drop: takes the backing away if a device may still use the memory, or else waits.

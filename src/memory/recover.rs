@@ -208,7 +208,7 @@ impl DeviceBuffer {
                 owner.backing = hooked;
                 layout
             }
-            Backing::Arrow(mut buffer) => release(&mut buffer, align_of::<T>(), true),
+            Backing::Arrow(buffer) => release(buffer, align_of::<T>(), true).ok().map(|it| it.1),
             _ => None,
         };
         let capacity = layout.expect("the backing was checked").size() / size_of::<T>();
@@ -263,26 +263,23 @@ fn arrow_layout(owner: &mut Owner, align: usize) -> Result<Option<Layout>> {
         }
         error => error,
     })?;
-    let Backing::Arrow(buffer) = &mut owner.backing else {
-        return Ok(None);
-    };
-    Ok(release(buffer, align, false))
+    Ok(owner.ask_arrow(|buffer| release(buffer, align, false)))
 }
 
-/// Takes the allocation from Arrow's own `into_vec`, and puts it back unless `keep` is set.
-/// Returns its layout, or `None` if Arrow refuses.
-fn release(buffer: &mut Buffer, align: usize, keep: bool) -> Option<Layout> {
-    fn with<U: ArrowNativeType>(slot: &mut Buffer, keep: bool) -> Option<Layout> {
+/// Takes the allocation from Arrow's own `into_vec`, and returns a buffer of it and its layout. With
+/// `keep`, the allocation is the caller's and the buffer is empty.
+fn release(buffer: Buffer, align: usize, keep: bool) -> Result<(Buffer, Layout), Buffer> {
+    fn with<U: ArrowNativeType>(buffer: Buffer, keep: bool) -> Result<(Buffer, Layout), Buffer> {
         // Arrow would drop the odd bytes.
-        validate::count::<U>(slot.len()).ok()?;
-        let values = take(slot).into_vec::<U>().map_err(|buffer| *slot = buffer).ok()?;
-        let layout = Layout::array::<U>(values.capacity()).ok();
-        if keep {
-            std::mem::forget(values);
-        } else {
-            *slot = Buffer::from_vec(values);
+        if validate::count::<U>(buffer.len()).is_err() {
+            return Err(buffer);
         }
-        layout
+        let mut values = buffer.into_vec::<U>()?;
+        let layout = Layout::array::<U>(values.capacity()).expect("a Vec's layout is valid");
+        if keep {
+            std::mem::forget(take(&mut values));
+        }
+        Ok((Buffer::from_vec(values), layout))
     }
     match align {
         1 => with::<u8>(buffer, keep),

@@ -24,7 +24,7 @@ struct Entry {
 }
 
 /// A few entries lie beside the lock, so a program with few live buffers never allocates here.
-struct Shard {
+pub(super) struct Shard {
     near: [Option<Entry>; 4],
     far: HashTable<Entry>,
 }
@@ -52,7 +52,7 @@ fn lock(address: usize) -> MutexGuard<'static, Shard> {
     SHARDS[index].0.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl fork::Locks for Shard {
+impl fork::ForkLocks for Shard {
     #[inline]
     fn installed() -> &'static AtomicBool {
         static INSTALLED: AtomicBool = AtomicBool::new(false);

@@ -97,6 +97,7 @@ mod _native {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         // Made now, because a fork while another thread makes it would leave it locked.
         super::pools::results();
+        crate::memory::install_fork_handlers();
         PyTensor::install(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
