@@ -37,7 +37,8 @@ pub(super) fn import_foreign(
     }
     if let Some(managed) = pytorch::export(object)? {
         let writable = !managed.flags().contains(DlpackFlags::READ_ONLY);
-        return Ok((import_after(managed, None)?, writable));
+        let tensor = import_after(managed, None)?;
+        return pytorch::check_storage(object, &tensor).map(|()| (tensor, writable));
     }
     if !object.hasattr(intern!(py, "__dlpack__"))? {
         if let Some(imported) = cuda_array::import(object)? {
@@ -60,7 +61,9 @@ pub(super) fn import_foreign(
         ));
     }
     let resolved = pytorch::resolve(object, may_copy)?;
-    let (tensor, writable) = negotiate(resolved.as_ref().unwrap_or(object), may_copy)?;
+    let object = resolved.as_ref().unwrap_or(object);
+    let (tensor, writable) = negotiate(object, may_copy)?;
+    pytorch::check_storage(object, &tensor)?;
     Ok((tensor, writable && resolved.is_none()))
 }
 

@@ -9,6 +9,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyType};
 
 use crate::device::Device;
+use crate::tensor::Tensor;
 
 /// The table of DLPack's C exchange API that a tensor class offers, if it has one of our major version.
 pub(super) fn exchange_api(
@@ -65,6 +66,20 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<Option<Dlpack>> {
             .ok()
             .filter(|it| it.tensor().device.device_type == DLDeviceType::CPU))
     }
+}
+
+/// Refuses the import of a tensor that has no memory, as a functionalized, fake or freed one has none.
+/// PyTorch exports a slice of one at the null address plus the slice's offset.
+pub(super) fn check_storage(object: &Bound<'_, PyAny>, imported: &Tensor) -> PyResult<()> {
+    let method = object.getattr_opt(intern!(object.py(), "storage_offset"))?;
+    let offset = method.and_then(|method| method.call0().ok()?.extract::<usize>().ok());
+    let bytes = offset.and_then(|offset| offset.checked_mul(imported.dtype().size()));
+    if bytes == Some(imported.ptr().addr()) && !imported.is_empty() {
+        return Err(PyBufferError::new_err(
+            "the tensor has no memory, since it is functionalized or fake, or its storage was freed; convert a real tensor, outside the transform",
+        ));
+    }
+    Ok(())
 }
 
 /// The tensor with its lazy conjugation and negation done, which DLPack does not carry, if it has those.

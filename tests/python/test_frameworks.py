@@ -24,6 +24,34 @@ def address(array):
     return array.buffers()[-1].address
 
 
+def freed(tensor):
+    part = tensor[100:]
+    tensor.untyped_storage().resize_(0)
+    return part
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+@pytest.mark.parametrize("convert", [ad.from_dlpack, ad.to_arrow, lambda x: ad.to_device(x, "cpu")])
+def test_a_slice_of_a_tensor_without_memory_is_refused(convert):
+    def refuse(tensor):
+        with pytest.raises(BufferError, match="has no memory"):
+            convert(tensor)
+        return tensor
+
+    for start in (1, 100):
+        torch.func.functionalize(lambda x, start=start: refuse(x[start:]))(torch.arange(200.0))
+    with torch._subclasses.FakeTensorMode():
+        refuse(torch.arange(200.0)[100:])
+    # Showing this one in a failure's report would read it.
+    refused = False
+    try:
+        convert(freed(torch.arange(200.0)))
+    except BufferError:
+        refused = True
+    assert refused
+    assert np.asarray(convert(torch.arange(200.0)[100:]))[0] == 100
+
+
 def through_parquet(array):
     file = io.BytesIO()
     pq.write_table(pa.table([pa.array(array)], schema=pa.schema([pa.field(array)])), file)
