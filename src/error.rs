@@ -316,6 +316,20 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn changed_type(
+        column: &str,
+        origin: Origin,
+        found: &DataType,
+        first: &DataType,
+    ) -> Self {
+        let (found, first) = (brief(found), brief(first));
+        let reason = format!(
+            "{origin} has it as {found}, where it has been {first}; convert them to one type first"
+        );
+        Self::MalformedColumn { column: column.into(), reason }
+    }
+
+    #[cold]
     pub(crate) fn out_of_bounds(what: &'static str, index: usize, len: usize) -> Self {
         Self::OutOfBounds { what, index: index as i128, len }
     }

@@ -310,7 +310,7 @@ fn a_stated_shape_is_checked_against_the_field_and_the_rows() {
 
 /// A single array and a small table each have a short way, which has to agree with the general one.
 #[test]
-fn the_short_ways_give_what_the_plan_gives() {
+fn the_short_ways_give_what_the_general_one_gives() {
     let text = |result: Result<Tensor, Error>| {
         result.map(|it| (it.dtype(), it.shape().to_vec(), floats(&it))).map_err(|it| it.to_string())
     };
@@ -320,7 +320,8 @@ fn the_short_ways_give_what_the_plan_gives() {
         let ((field, array), options) =
             (sample.store(rng, &sample.rows, true), common::random::options(rng));
         let single = DeviceArray::from_arrow(field.clone(), array.clone()).unwrap();
-        let column = Column::new(field, [array]);
+        // A second chunk rules the short way out, and being empty changes nothing else.
+        let column = Column::new(field, [array.slice(0, 0), array]);
         for options in [options.clone(), options.copy(arrow_device::CopyPolicy::Never)] {
             assert_eq!(
                 text(single.to_tensor(&options)),

@@ -16,6 +16,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from . import _native
+
 # Notes are kept for this many iterations, since some workers may lag behind others.
 _MOST_NOTES = 64
 
@@ -39,14 +41,12 @@ class Start(NamedTuple):
     # Whether the epoch has no step left, so that the next is meant unless this one is asked for.
     is_finished: bool = False
 
+    def resumed(self, epoch: int | None = None) -> "Start":
+        """Where an iteration starts that is asked for `epoch`, or for no particular one."""
+        return Start(self.seed, *_native.resumed(self.epoch, self.step, self.is_finished, epoch))
+
     def following(self) -> "Start":
-        return Start(self.seed, (self.epoch + 1) % 2**64)
-
-    def resolved(self) -> "Start":
-        return self.following() if self.is_finished else self
-
-    def in_epoch(self, epoch: int) -> "Start":
-        return self._replace(is_finished=False) if epoch == self.epoch else Start(self.seed, epoch)
+        return self._replace(is_finished=True).resumed()
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Count:
 
     def _own_choice(self, common: Start) -> Start:
         start = self._loaded or common
-        return start if self._epoch is None else start.in_epoch(self._epoch)
+        return start if self._epoch is None else start.resumed(self._epoch)
 
     def load(self, start: Start) -> None:
         if worker_info():
@@ -106,7 +106,7 @@ class Count:
         if worker_info():
             self._epoch = epoch
         else:
-            self.load(self.upcoming().in_epoch(epoch))
+            self.load(self.upcoming().resumed(epoch))
 
     def ticket(self) -> Ticket:
         """For an iteration that is not a worker's."""
@@ -121,7 +121,7 @@ class Count:
             # Iterators that were made together still get an epoch each.
             ticket = self.ticket() if ticket.is_taken else ticket
             ticket.is_taken = True
-            start = ticket.start.resolved() if rolls_over else ticket.start
+            start = ticket.start.resumed() if rolls_over else ticket.start
             if ticket is self._ticket:
                 self.load(start.following())
             return start
@@ -133,7 +133,7 @@ class Count:
         with self.shared() as data:
             noted = next((start for other, start in data["notes"] if other == key), None)
             common = Start(*(noted or data["next"]))
-            start = self._own_choice(common).resolved()
+            start = self._own_choice(common).resumed()
             if noted is None:
                 data["notes"] = [*data["notes"][-_MOST_NOTES:], [key, common]]
                 data["next"], data["by_workers"] = start.following(), True

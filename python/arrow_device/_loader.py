@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native, _sources
 from ._count import Count, Start, torch_data, worker_info
-from ._output import Output, columns_read, named_outputs
+from ._output import Output, named_outputs
 from ._reading import Reading
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Loader(_Dataset):
         self._settings = SimpleNamespace(
             batch_size=batch_size,
             shuffle=shuffle,
-            seed=_any_seed(world_size) if seed is None else int(seed) % 2**64,
+            seed=None if seed is None else int(seed) % 2**64,
             seed_was_given=seed is not None,
             device=str(device),
             columns=named_outputs(columns),
@@ -106,7 +106,10 @@ class Loader(_Dataset):
         # Found once, so that every copy of the loader has the same.
         self._files = _sources.find_files(source)
         self._convert = convert
-        self._build(Count(Start(self._settings.seed, 0)), was_opened=False)
+        wanted, default_seed = _native.read_settings(self._settings, _random_bits())
+        if seed is None:
+            self._settings.seed = default_seed
+        self._build(wanted, Count(Start(self._settings.seed, 0)), was_opened=False)
         fewest, most = self._native.extremes() or (0, 0)
         if fewest != most:
             warnings.warn(
@@ -115,9 +118,9 @@ class Loader(_Dataset):
                 stacklevel=2,
             )
 
-    def _build(self, count: Count, *, was_opened: bool) -> None:
+    def _build(self, wanted: list[str], count: Count, *, was_opened: bool) -> None:
         if self._files is None:
-            source = _sources.recognise(self._source, columns_read(self._settings.columns))
+            source = _sources.recognise(self._source, wanted)
         else:
             source = _sources.Source("files", self._files)
         self._native = _native.Loader(source.kind, source.data, self._settings)
@@ -148,7 +151,8 @@ class Loader(_Dataset):
         self._settings = SimpleNamespace(**defaults | vars(self._settings))
         start = Start(self._settings.seed, vars(self).pop("_epoch"), self._step, self._is_finished)
         count = vars(self).pop("_count", None) or Count(start)
-        self._build(count, was_opened=vars(self).pop("_started"))
+        wanted, _ = _native.read_settings(self._settings, 0)
+        self._build(wanted, count, was_opened=vars(self).pop("_started"))
 
     @functools.cached_property
     def batch_size(self) -> int:
@@ -158,7 +162,7 @@ class Loader(_Dataset):
     @_Shown
     def epoch(self) -> int:
         """The number of the epoch that the next iteration yields."""
-        return self._reading.count.upcoming().resolved().epoch
+        return self._reading.count.upcoming().resumed().epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's shuffle. Otherwise epochs count up from 0.
@@ -220,10 +224,7 @@ def _is_set(value: object) -> bool:
     return value is not None and value is not False
 
 
-def _any_seed(world_size: int) -> int:
-    """Ranks have to agree, and so have workers that each make their own loader."""
-    if world_size != 1:
-        return 0
+def _random_bits() -> int:
+    """Workers that each make their own loader have to agree on its seed."""
     info = worker_info()
-    # Any reader of JSON keeps 53 bits.
-    return int(info.seed - info.id) % 2**53 if info else secrets.randbits(53)
+    return int(info.seed - info.id) % 2**64 if info else secrets.randbits(64)

@@ -133,14 +133,3 @@ def named_outputs(columns: Sequence[str] | Mapping[str, Output | str] | None) ->
                 "`Output.matrix` for several columns"
             )
     return {name: Output.column(it) if isinstance(it, str) else it for name, it in columns.items()}
-
-
-def columns_read(outputs: Mapping[str, Output]) -> list[str]:
-    """The names of the columns that the outputs read."""
-    names: list[str] = []
-    for name, output in outputs.items():
-        if isinstance(output._source, tuple):
-            names += output._source
-        elif output._form != "row_index":
-            names.append(name if output._source is None else output._source)
-    return names

@@ -85,7 +85,7 @@ def recognise(source: Any, wanted: list[str]) -> Source:
         # Forked workers would share its position in a Python file.
         return Source("fragments", _parquet_file(source), is_shared=False)
     if _is_a(source, "polars", "LazyFrame"):
-        query = source.select(_outermost(source.collect_schema().names(), wanted))
+        query = source.select(_native.outermost(source.collect_schema().names(), wanted))
         return _stream(lambda: iter(query.collect_batches()), hangs_after_fork="Polars")
     # Record batches, and the tables of pyarrow, Polars and pandas.
     marks = ("__arrow_c_array__", "__arrow_c_device_array__", "num_rows", "height", "iloc")
@@ -111,14 +111,6 @@ def recognise(source: Any, wanted: list[str]) -> Source:
 
 def _stream(open_stream: Callable[[], object], **traits: Any) -> Source:
     return Source("stream", open_stream, is_shared=False, **traits)
-
-
-def _outermost(known: list[str], wanted: list[str]) -> Any:
-    """The columns that are wanted, or hold what is as `a.b`."""
-    kept = set(wanted)
-    for name in kept.difference(known):
-        kept.update(name[:end] for end, letter in enumerate(name) if letter == ".")
-    return [name for name in known if name in kept] or known
 
 
 def _rows(batches: Iterable[Any], start: int, end: int, count: int) -> Iterator[object]:
@@ -160,7 +152,7 @@ def _dataset(dataset: Any, wanted: list[str]) -> Source:
         if type(error) is not ValueError:
             raise
         # It has a filter, so nothing tells how many rows a fragment has.
-        columns = _outermost(dataset.schema.names, wanted)
+        columns = _native.outermost(dataset.schema.names, wanted)
         return _stream(lambda: dataset.scanner(columns=columns).to_reader())
 
     def count(file: Any) -> list[tuple[Any, int | None, int]]:

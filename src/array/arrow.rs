@@ -109,7 +109,7 @@ impl Node {
         // SAFETY: a node has one of three origins: a valid array of this type, each of whose children
         // `check_child` has compared with the type that it gets here; a tensor whose column was built
         // for this type; or an import whose caller vouched for its data and that nothing writes it.
-        // Slicing, trimming, moving and joining keep what each offset and key refers to.
+        // Slicing, trimming and moving keep what each offset and key refers to.
         Ok(unsafe { builder.skip_validation(true) }.build()?)
     }
 }

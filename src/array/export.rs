@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow_array::ffi::FFI_ArrowSchema;
+use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
 use arrow_buffer::{Buffer, bit_mask};
 use arrow_data::{BufferSpec, layout};
 use arrow_schema::DataType;
@@ -18,6 +19,7 @@ use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::memory::cuda::{Purpose, own_pool};
 use crate::memory::{DeviceBuffer, Lease, vec_with_capacity};
+use crate::tensor::{Options, move_bytes};
 
 impl DeviceArray {
     /// Exports the array and its field without a copy. Pending transfers are behind the array's
@@ -72,6 +74,17 @@ fn pending_writes(buffers: &[DeviceBuffer], device: Device) -> Result<Option<Arc
     }
     let stream = cuda::stream_for(device)?;
     cuda::enqueue(&stream, || pending.iter().try_for_each(|event| event.precede(&stream))).map(Some)
+}
+
+/// The number of set bits among `len` of a bitmap's on any device, from the bit `offset` on.
+fn count_bits(bitmap: DeviceBuffer, offset: usize, len: usize) -> Result<usize> {
+    let bitmap = bitmap.slice(offset / 8..(offset + len).div_ceil(8))?;
+    #[cfg(feature = "cuda")]
+    if let Some(count) = crate::tensor::gpu::count_bits(&bitmap, offset % 8, len)? {
+        return Ok(count);
+    }
+    let bitmap = move_bytes(bitmap, Device::Cpu, &Options::new())?;
+    Ok(UnalignedBitChunk::new(bitmap.as_slice()?, offset % 8, len).count_ones())
 }
 
 impl Node {
@@ -136,7 +149,7 @@ impl Node {
     /// `None` for memory that only passes through a machine without its device.
     fn count_own_nulls(&self) -> Result<Option<usize>> {
         let Some((bits, offset)) = &self.validity else { return Ok(Some(0)) };
-        match crate::tensor::gpu::count_bits(bits.to_buffer(), *offset..offset + self.len) {
+        match count_bits(bits.to_buffer(), *offset, self.len) {
             Err(Error::CudaUnavailable { .. } | Error::NoSuchDevice { .. }) => Ok(None),
             valid => Ok(Some(self.len - valid?)),
         }

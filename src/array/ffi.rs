@@ -352,40 +352,23 @@ impl fmt::Debug for ArrowDeviceArrayStream {
     }
 }
 
-#[cfg(all(test, target_pointer_width = "64"))]
-#[test]
-fn sizes_and_offsets_match_the_specification() {
+// The sizes and offsets that the specification's structures have.
+#[cfg(target_pointer_width = "64")]
+const _: () = {
     use std::mem::offset_of as at;
     type Array = ArrowDeviceArray;
-    type Stream = RawStream<i32, Array>;
-    assert_eq!(
-        [size_of::<RawArray>(), at!(RawArray, buffers), at!(RawArray, release)],
-        [80, 40, 64]
+    type Raw = RawStream<i32, Array>;
+    assert!(
+        size_of::<RawArray>() == 80 && at!(RawArray, buffers) == 40 && at!(RawArray, release) == 64
     );
-    assert_eq!(
-        [
-            at!(Array, array),
-            at!(Array, device_id),
-            at!(Array, device_type),
-            at!(Array, sync_event),
-            at!(Array, reserved),
-            size_of::<Array>()
-        ],
-        [0, 80, 88, 96, 104, 128]
+    assert!(at!(Array, array) == 0 && at!(Array, device_id) == 80 && at!(Array, device_type) == 88);
+    assert!(
+        at!(Array, sync_event) == 96 && at!(Array, reserved) == 104 && size_of::<Array>() == 128
     );
-    assert_eq!(
-        [
-            at!(Stream, head),
-            at!(Stream, get_schema),
-            at!(Stream, get_next),
-            at!(Stream, get_last_error),
-            at!(Stream, release),
-            at!(Stream, private_data)
-        ],
-        [0, 8, 16, 24, 32, 40]
+    assert!(at!(Raw, head) == 0 && at!(Raw, get_schema) == 8 && at!(Raw, get_next) == 16);
+    assert!(
+        at!(Raw, get_last_error) == 24 && at!(Raw, release) == 32 && at!(Raw, private_data) == 40
     );
-    assert_eq!(
-        [size_of::<ArrowDeviceArrayStream>(), size_of::<RawStream<(), FFI_ArrowArray>>()],
-        [48, 40]
-    );
-}
+    assert!(size_of::<ArrowDeviceArrayStream>() == 48);
+    assert!(size_of::<RawStream<(), FFI_ArrowArray>>() == 40);
+};

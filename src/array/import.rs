@@ -68,7 +68,9 @@ impl DeviceArray {
         let root = Arc::default();
         // SAFETY: passed on from the caller.
         let node = unsafe {
-            importer.node(&array.array, field.data_type(), &root, holding == Holding::EachColumn)
+            let (raw, splits) = (&array.array, holding == Holding::EachColumn);
+            let plain = importer.plain(raw, field.data_type(), &root);
+            plain.map_or_else(|| importer.node(raw, field.data_type(), &root, splits), Ok)
         };
         let node = or_reject!(node, array);
         for (column, holder) in importer.columns {
@@ -134,26 +136,7 @@ impl Importer {
     ///
     /// # Safety
     /// `raw` follows the specification for `data_type`, and is a part of the array that `holder` gets.
-    #[inline(always)]
     unsafe fn node(
-        &mut self,
-        raw: &RawArray,
-        data_type: &DataType,
-        holder: &Holder,
-        may_split: bool,
-    ) -> Result<Node> {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            match self.plain(raw, data_type, holder) {
-                Some(node) => Ok(node),
-                None => self.any_node(raw, data_type, holder, may_split),
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`node`](Self::node).
-    unsafe fn any_node(
         &mut self,
         raw: &RawArray,
         data_type: &DataType,
@@ -262,8 +245,11 @@ impl Importer {
                 continue;
             }
             // SAFETY: passed on from the caller.
-            let imported =
-                unsafe { self.node(raw, child_type, own.as_ref().unwrap_or(holder), splits) }?;
+            let imported = unsafe {
+                let holder = own.as_ref().unwrap_or(holder);
+                let plain = self.plain(raw, child_type, holder);
+                plain.map_or_else(|| self.node(raw, child_type, holder, splits), Ok)
+            }?;
             // A column that no buffer holds, such as a struct that was split too, goes with the root.
             self.columns.extend(
                 own.filter(|own| Arc::strong_count(own) > 1).map(|own| (child(index), own)),

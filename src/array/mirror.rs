@@ -11,7 +11,7 @@ use super::region::Region;
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{Block, Request, VecAllocator};
-use crate::tensor::{Options, gpu};
+use crate::tensor::{Options, move_bytes};
 
 impl Node {
     /// Makes the validity of these slots readable.
@@ -52,7 +52,7 @@ fn mirror(
     let mut copy = Block::allocate(&request, Arc::new(VecAllocator))?.into_zeroed()?;
     let (source, bytes) = (region.to_buffer(), copy.as_mut_slice::<u8>()?);
     for part in parts.map(|it| it.start..it.end.min(region.len())).filter(|it| !it.is_empty()) {
-        let fetched = gpu::fetch(source.slice(part.clone())?, options)?;
+        let fetched = move_bytes(source.slice(part.clone())?, Device::Cpu, &options.for_step())?;
         bytes[part].copy_from_slice(fetched.as_slice()?);
     }
     *region = copy.into();

@@ -5,8 +5,10 @@ mod export;
 pub mod ffi;
 pub(crate) mod gather;
 mod import;
-#[cfg(feature = "extension-module")]
+mod integers;
+#[cfg(feature = "python")]
 mod join;
+#[cfg(feature = "cuda")]
 mod mirror;
 pub(crate) mod names;
 mod node;
@@ -15,6 +17,7 @@ pub(crate) mod schema;
 pub(crate) mod stream;
 mod transfer;
 mod trim;
+mod typed;
 pub(crate) mod types;
 
 use std::fmt;
@@ -26,12 +29,12 @@ use arrow_array::{
 use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
 
 pub(crate) use self::import::Holding;
+pub(crate) use self::integers::{Integers, run_of};
 use self::names::NameIndex;
-pub(crate) use self::node::{Integers, Node, Nulls, SharedNode};
+pub(crate) use self::node::{Node, Nulls, SharedNode};
 pub(crate) use self::region::Region;
 pub use self::stream::DeviceStream;
-pub(crate) use self::trim::run_of;
-use self::types::{check_depth, check_type, contradict};
+use self::types::{check_depth, check_type, contradict, stands_for};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::layout::checked_range;
@@ -58,21 +61,21 @@ use crate::layout::checked_range;
 pub struct DeviceArray {
     field: FieldRef,
     device: Device,
-    node: Node,
+    node: SharedNode,
     names: NameIndex,
 }
 
 impl DeviceArray {
     /// `node` has the field's type, and its buffers serve `device`.
     #[inline]
-    pub(crate) fn new(field: FieldRef, device: Device, node: Node) -> Self {
-        Self { field, device, node, names: NameIndex::default() }
+    pub(crate) fn new(field: FieldRef, device: Device, node: impl Into<SharedNode>) -> Self {
+        Self { field, device, node: node.into(), names: NameIndex::default() }
     }
 
     /// A record batch of `rows`, whose columns are on `device`.
     pub(crate) fn batch(columns: Vec<Self>, rows: usize, device: Device) -> Self {
         let (fields, nodes): (Vec<_>, _) =
-            columns.into_iter().map(|it| (it.field, it.node)).unzip();
+            columns.into_iter().map(|it| (it.field, it.node.into_inner())).unzip();
         Self::new(Field::new_struct("", fields, false).into(), device, Node::new(rows, [], nodes))
     }
 
@@ -82,12 +85,30 @@ impl DeviceArray {
     }
 
     #[inline]
-    pub(crate) fn into_parts(self) -> (FieldRef, Device, Node) {
+    pub(crate) fn into_parts(self) -> (FieldRef, Device, SharedNode) {
         (self.field, self.device, self.node)
     }
 
+    /// This array without a hold on the other columns of its batch.
+    pub(crate) fn detached(mut self) -> Self {
+        self.node.make_mut();
+        self
+    }
+
+    /// A chunk of the column `field`. It keeps its own type if that is stored differently.
+    #[inline]
+    pub(crate) fn from_chunk(field: &FieldRef, array: &dyn Array) -> Result<Self> {
+        check_depth(array.data_type())?;
+        let field = match stands_for(field.data_type(), array.data_type()) {
+            true => Arc::clone(field),
+            false => field.as_ref().clone().with_data_type(array.data_type().clone()).into(),
+        };
+        let node = Node::from_array(field.name(), array)?;
+        Ok(Self::new(field, Device::Cpu, node))
+    }
+
     /// Checks that the array means the same under another field.
-    fn check_field(&self, field: &Field) -> Result<()> {
+    pub(crate) fn check_field(&self, field: &Field) -> Result<()> {
         if std::ptr::eq(field, &*self.field) {
             return Ok(());
         }
@@ -180,8 +201,7 @@ impl DeviceArray {
     /// If the range is reversed, or ends past the last row.
     pub fn slice(&self, rows: impl std::ops::RangeBounds<usize>) -> Result<Self> {
         let rows = checked_range(rows, self.len())?;
-        let array = self.clone();
-        Ok(Self { node: array.node.into_slice(rows), ..array })
+        Ok(Self { node: self.node.slice(rows).into(), ..self.clone() })
     }
 
     /// The column called `name` of a record batch, or of a struct array without nulls of its own.
@@ -233,21 +253,14 @@ impl DeviceArray {
     /// # Errors
     /// [`Error::NotOnHost`] for a GPU's memory.
     pub fn to_arrow(&self) -> Result<ArrayRef> {
-        self.to_data().map(make_array)
-    }
-
-    /// For Arrow's own kernels, which trust offsets and keys that Python code may have changed.
-    #[cfg(feature = "python")]
-    pub(crate) fn to_checked_arrow(&self) -> Result<ArrayRef> {
-        let data = self.to_data()?;
-        data.validate_full()?;
-        Ok(make_array(data))
+        self.check_host()?;
+        self.node.to_data(self.field.data_type()).map(make_array)
     }
 
     /// Gives up the buffers, for an array that is about to be dropped.
     #[cfg(feature = "python")]
     pub(crate) fn take_memory(&mut self) -> impl Send + use<> {
-        std::mem::replace(&mut self.node, Node::new(0, [], Vec::new()))
+        std::mem::replace(&mut self.node, Node::new(0, [], Vec::new()).into())
     }
 
     /// The same struct array under the field of a record batch.
@@ -261,11 +274,6 @@ impl DeviceArray {
             return Err(Error::NotOnHost { device: self.device });
         }
         Ok(())
-    }
-
-    fn to_data(&self) -> Result<arrow_data::ArrayData> {
-        self.check_host()?;
-        self.node.to_data(self.field.data_type())
     }
 
     /// A struct array without nulls of its own as a record batch. See [`to_arrow`](Self::to_arrow).

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
 use arrow_buffer::bit_iterator::BitSliceIterator;
 use arrow_buffer::bit_util::get_bit;
-use bytemuck::pod_read_unaligned as read;
 use smallvec::SmallVec;
 
+use super::integers::Integers;
 use super::region::Region;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -88,6 +88,7 @@ impl Node {
     }
 
     /// Whether it is known without reading the bitmap that there are some.
+    #[cfg(feature = "cuda")]
     pub(crate) fn has_counted_nulls(&self) -> bool {
         self.null_count.is_some_and(|count| count > 0)
     }
@@ -108,25 +109,33 @@ impl Node {
     /// One of the buffers, which has to be readable, from this node's first slot.
     #[inline]
     pub(crate) fn integers(&self, buffer: usize, dtype: DType) -> Integers<'_> {
-        let bytes = self.buffers[buffer].bytes();
-        Integers { bytes: bytes.get(self.offset * dtype.size()..).unwrap_or_default(), dtype }
+        Integers::new(&self.buffers[buffer], dtype).skip(self.offset)
     }
 
-    pub(crate) fn slice(&self, slots: Range<usize>) -> Self {
-        self.clone().into_slice(slots)
+    /// The buffer that holds one row of a string or binary view type, and the row's bytes there. Neither
+    /// has been checked.
+    pub(crate) fn view(&self, row: usize) -> Option<(usize, Range<usize>)> {
+        let (words, slot) = (Integers::new(&self.buffers[0], DType::U32), self.offset + row);
+        let (buffer, start, len) = match words.get(4 * slot)? {
+            // Up to 12 bytes lie in the view itself.
+            len @ ..=12 => (0, 16 * slot + 4, len),
+            len => (words.get(4 * slot + 2)?.checked_add(1)?, words.get(4 * slot + 3)?, len),
+        };
+        Some((buffer, start..start.checked_add(len)?))
     }
 
     #[inline]
-    pub(crate) fn into_slice(mut self, slots: Range<usize>) -> Self {
+    pub(crate) fn slice(&self, slots: Range<usize>) -> Self {
         assert!(slots.start <= slots.end && slots.end <= self.len);
-        self.null_count = match self.null_count {
+        let mut part = self.clone();
+        part.null_count = match self.null_count {
             _ if slots.is_empty() => Some(0),
             count if slots.len() == self.len => count,
             count => count.filter(|&count| count == 0),
         };
-        (self.len, self.offset) = (slots.len(), self.offset + slots.start);
-        self.validity.iter_mut().for_each(|(_, offset)| *offset += slots.start);
-        self
+        (part.len, part.offset) = (slots.len(), self.offset + slots.start);
+        part.validity.iter_mut().for_each(|(_, offset)| *offset += slots.start);
+        part
     }
 
     /// One field of a struct, without the struct's own nulls.
@@ -208,7 +217,7 @@ impl Node {
 }
 
 /// A validity bitmap that the host can read.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Nulls<'a> {
     pub(crate) bits: &'a [u8],
     /// The bit of slot 0.
@@ -235,80 +244,6 @@ impl<'a> Nulls<'a> {
     }
 }
 
-/// A buffer of any integer type that the host can read.
-#[derive(Clone, Copy)]
-pub(crate) struct Integers<'a> {
-    bytes: &'a [u8],
-    dtype: DType,
-}
-
-impl Integers<'_> {
-    /// `None` if there is no such entry, or it is negative.
-    #[inline(always)]
-    pub(crate) fn get(self, index: usize) -> Option<usize> {
-        #[inline(always)]
-        fn get<const N: usize, T: bytemuck::Pod + TryInto<usize>>(
-            bytes: &[u8],
-            index: usize,
-        ) -> Option<usize> {
-            read::<T>(bytes.as_chunks::<N>().0.get(index)?).try_into().ok()
-        }
-        match self.dtype {
-            DType::I32 => get::<4, i32>(self.bytes, index),
-            DType::I64 => get::<8, i64>(self.bytes, index),
-            DType::I8 => get::<1, i8>(self.bytes, index),
-            DType::I16 => get::<2, i16>(self.bytes, index),
-            DType::U8 => get::<1, u8>(self.bytes, index),
-            DType::U16 => get::<2, u16>(self.bytes, index),
-            DType::U32 => get::<4, u32>(self.bytes, index),
-            _ => get::<8, u64>(self.bytes, index),
-        }
-    }
-
-    /// The entries after the first `count`.
-    #[inline(always)]
-    pub(crate) fn skip(self, count: usize) -> Self {
-        match count {
-            0 => self,
-            _ => Self {
-                bytes: self.bytes.get(count * self.dtype.size()..).unwrap_or_default(),
-                ..self
-            },
-        }
-    }
-
-    /// Whether each of these entries is `step` less than the one after it.
-    #[inline]
-    pub(crate) fn rise_evenly(self, entries: Range<usize>, step: usize) -> bool {
-        // No branch, so that it vectorises.
-        fn rise<const N: usize>(
-            bytes: &[u8],
-            entries: Range<usize>,
-            is_step: impl Fn([u8; N], [u8; N]) -> bool,
-        ) -> bool {
-            let Some(all) = bytes.as_chunks::<N>().0.get(entries.start..=entries.end) else {
-                return false;
-            };
-            all.iter().zip(&all[1..]).fold(true, |is_even, (&a, &b)| is_even & is_step(a, b))
-        }
-        match (self.dtype, i32::try_from(step)) {
-            (DType::I32, Ok(step)) => rise(self.bytes, entries, |a, b| {
-                i32::from_ne_bytes(b).wrapping_sub(i32::from_ne_bytes(a)) == step
-            }),
-            (DType::I64, _) => rise(self.bytes, entries, |a, b| {
-                u64::from_ne_bytes(b).wrapping_sub(u64::from_ne_bytes(a)) == step as u64
-            }),
-            _ => false,
-        }
-    }
-
-    /// Where an entry would lie, for prefetching.
-    #[inline]
-    pub(crate) fn address(self, index: usize) -> *const u8 {
-        self.bytes.as_ptr().wrapping_add(index * self.dtype.size())
-    }
-}
-
 /// A node among others that were allocated together, such as the columns of one batch. Sharing it
 /// costs no allocation and touches none of its buffers.
 #[derive(Clone)]
@@ -329,6 +264,10 @@ impl SharedNode {
             *self = Node::clone(self).into();
         }
         &mut Arc::make_mut(&mut self.nodes)[0]
+    }
+
+    pub(crate) fn into_inner(mut self) -> Node {
+        std::mem::replace(self.make_mut(), Node::new(0, [], Vec::new()))
     }
 }
 

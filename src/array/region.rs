@@ -81,6 +81,15 @@ impl Region {
         self.is_readable || self.is_empty()
     }
 
+    /// Whether another library can write the bytes. Arrow's own buffers never change.
+    pub(crate) fn may_change(&self) -> bool {
+        match &self.holder {
+            Holder::Arrow(_) => false,
+            Holder::Import(_) => true,
+            Holder::Owner(buffer) => !buffer.is_private(),
+        }
+    }
+
     /// Waits for transfers into pinned or managed memory. Device memory is an error.
     pub(crate) fn make_readable(&mut self) -> Result<()> {
         if let (Holder::Owner(buffer), false) = (&self.holder, self.is_readable()) {
@@ -91,6 +100,9 @@ impl Region {
     }
 
     /// The bytes, which have to be [readable](Self::is_readable).
+    ///
+    /// Python cannot be kept from writing them, so no check of them may be trusted later. Offsets and
+    /// keys are read through `Integers`, and Arrow's kernels get the copies that `gather.rs` makes.
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         if self.is_empty() {

@@ -136,6 +136,14 @@ impl DeviceStream {
     }
 }
 
+#[cfg(feature = "python")]
+impl DeviceArray {
+    /// A stream of this one array. Pinned memory is labelled as the CPU's, since pyarrow refuses its own name.
+    pub(crate) fn into_stream(self) -> DeviceStream {
+        DeviceStream::new(self.field.clone(), self.device.or_cpu(), [Ok(self)])
+    }
+}
+
 impl Iterator for DeviceStream {
     type Item = Result<DeviceArray>;
 

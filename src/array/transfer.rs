@@ -58,7 +58,7 @@ impl DeviceArray {
         if !options.copy.decide((!self.device.serves(device)).then_some(CopyReason::Device))? {
             return Ok(self.clone());
         }
-        let mut node = self.node.clone();
+        let mut node = Node::clone(&self.node);
         if self.device.is_host_accessible() {
             node.make_readable()?;
             node = node.trimmed(self.field.data_type())?;
@@ -82,7 +82,7 @@ impl DeviceArray {
                 children.for_each(|(child, data_type)| list_own(child, data_type, own));
             }
         }
-        let (mut node, mut own) = (self.node, Vec::new());
+        let (mut node, mut own) = (self.node.into_inner(), Vec::new());
         list_own(&node, self.field.data_type(), &mut own);
         own.sort_unstable();
         let is_own = |region: &Region| own.binary_search(&std::ptr::from_ref(region)).is_ok();
@@ -114,6 +114,7 @@ impl Node {
     }
 
     /// Brings all buffers to a GPU, from whichever one device they are on.
+    #[cfg(feature = "cuda")]
     pub(crate) fn move_to(&mut self, to: Device, options: &Options) -> Result<()> {
         let mut from = to;
         let mut is_stray = |region: &Region| {

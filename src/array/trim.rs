@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use arrow_buffer::Buffer;
 use arrow_buffer::bit_chunk_iterator::BitChunks;
-use arrow_data::{ArrayData, BufferSpec, layout};
+use arrow_data::{BufferSpec, layout};
 use arrow_schema::DataType;
 
 use super::arrow::zero_offset;
-use super::node::{Integers, Node};
+use super::integers::run_of;
+use super::node::Node;
 use super::region::Region;
 use super::types::{child_types, native_dtype, offset_type, slots_per_row};
 use crate::dtype::DType;
@@ -16,16 +17,9 @@ use crate::error::{Error, Result};
 use crate::memory::vec_with_capacity;
 
 impl Node {
-    /// The rows for Arrow's kernels, which trust offsets and keys that Python code may have changed.
-    pub(crate) fn validated(&self, data_type: &DataType) -> Result<ArrayData> {
-        let data = self.trimmed(data_type)?.to_data(data_type)?;
-        data.validate_full()?;
-        Ok(data)
-    }
-
     /// The same rows of a readable array, with known null counts and buffers that start at the first
     /// row. A dictionary's values, a view type's data and a dense union's children stay whole.
-    pub(super) fn trimmed(&self, data_type: &DataType) -> Result<Self> {
+    pub(crate) fn trimmed(&self, data_type: &DataType) -> Result<Self> {
         let (len, rows) = (self.len, self.offset..self.offset + self.len);
         let mut node = self.with_fields(Vec::new());
         node.count_nulls();
@@ -116,19 +110,6 @@ impl Node {
     }
 }
 
-/// The index of the run that has `row`, among `runs` with these ends.
-pub(crate) fn run_of(ends: Integers<'_>, runs: usize, row: usize) -> usize {
-    let (mut run, mut past) = (0, runs);
-    while run < past {
-        let middle = run.midpoint(past);
-        match ends.get(middle) {
-            Some(end) if end <= row => run = middle + 1,
-            _ => past = middle,
-        }
-    }
-    run
-}
-
 /// These bits from the start of a byte, which takes a copy unless they start one.
 pub(super) fn slice_bits(bitmap: &Region, bits: Range<usize>) -> Result<Region> {
     if bits.start.is_multiple_of(8) {
@@ -141,10 +122,12 @@ pub(super) fn slice_bits(bitmap: &Region, bits: Range<usize>) -> Result<Region> 
     Ok(Buffer::from_vec(words).slice_with_length(0, bits.len().div_ceil(8)).into())
 }
 
-fn within(range: &Range<usize>, len: usize) -> Result<Range<usize>> {
+pub(super) fn within(range: &Range<usize>, len: usize) -> Result<Range<usize>> {
     if range.start <= range.end && range.end <= len { Ok(range.clone()) } else { Err(outside()) }
 }
 
-fn outside() -> Error {
-    Error::invalid("an array's offsets point outside its values; validate it where it is made")
+pub(super) fn outside() -> Error {
+    Error::invalid(
+        "an offset or key points outside its values; validate the array where it is made, and do not write its buffers while it is in use",
+    )
 }

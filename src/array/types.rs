@@ -61,6 +61,33 @@ pub(crate) fn offset_type(data_type: &DataType) -> Option<DType> {
     }
 }
 
+/// The type of the offsets and sizes, for a list view.
+pub(super) fn view_type(data_type: &DataType) -> Option<DType> {
+    match data_type {
+        DataType::ListView(_) => Some(DType::I32),
+        DataType::LargeListView(_) => Some(DType::I64),
+        _ => None,
+    }
+}
+
+/// How many of an array's first buffers say where its values are.
+pub(super) fn structure_buffers(data_type: &DataType) -> usize {
+    use DataType::*;
+    match data_type {
+        ListView(_) | LargeListView(_) | Union(_, UnionMode::Dense) => 2,
+        Utf8View | BinaryView | Dictionary(..) | Union(..) => 1,
+        _ => offset_type(data_type).is_some().into(),
+    }
+}
+
+/// The bytes of each value, for numbers and fixed-size binary values.
+pub(super) fn fixed_width(data_type: &DataType) -> Option<usize> {
+    match data_type {
+        DataType::FixedSizeBinary(width) => Some(*width as usize),
+        _ => data_type.primitive_width(),
+    }
+}
+
 /// How many child slots each row takes, for a type whose offset applies to its children.
 pub(crate) fn slots_per_row(data_type: &DataType) -> Option<usize> {
     match data_type {

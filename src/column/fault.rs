@@ -6,13 +6,13 @@ use crate::error::Error;
 /// Something wrong at one slot of a level. Each level above turns that into a slot of its own,
 /// until it is a row.
 #[derive(Debug)]
-pub(super) struct Fault {
+pub(crate) struct Fault {
     slot: usize,
-    pub(super) problem: Problem,
+    pub(crate) problem: Problem,
 }
 
 #[derive(Debug)]
-pub(super) enum Problem {
+pub(crate) enum Problem {
     Null,
     Misfit {
         value: String,
@@ -34,23 +34,23 @@ pub(super) enum Problem {
     Stop,
 }
 
-pub(super) type Outcome<T = ()> = Result<T, Box<Fault>>;
+pub(crate) type Outcome<T = ()> = Result<T, Box<Fault>>;
 
 impl Problem {
     #[cold]
-    pub(super) fn at<T>(self, slot: usize) -> Outcome<T> {
+    pub(crate) fn at<T>(self, slot: usize) -> Outcome<T> {
         Err(Box::new(Fault { slot, problem: self }))
     }
 }
 
 #[cold]
-pub(super) fn malformed<T>(reason: impl Into<String>, slot: usize) -> Outcome<T> {
+pub(crate) fn malformed<T>(reason: impl Into<String>, slot: usize) -> Outcome<T> {
     Problem::Malformed(reason.into()).at(slot)
 }
 
 /// Changes the slot that a failure names.
 #[inline]
-pub(super) fn relocate<T>(outcome: Outcome<T>, slot: impl FnOnce(usize) -> usize) -> Outcome<T> {
+pub(crate) fn relocate<T>(outcome: Outcome<T>, slot: impl FnOnce(usize) -> usize) -> Outcome<T> {
     outcome.map_err(|mut fault| {
         fault.slot = slot(fault.slot);
         fault
@@ -58,7 +58,7 @@ pub(super) fn relocate<T>(outcome: Outcome<T>, slot: impl FnOnce(usize) -> usize
 }
 
 /// Ends a visit that may have been stopped.
-pub(super) fn allow_stop(outcome: Outcome) -> Outcome {
+pub(crate) fn allow_stop(outcome: Outcome) -> Outcome {
     outcome
         .or_else(|fault| if matches!(fault.problem, Problem::Stop) { Ok(()) } else { Err(fault) })
 }
@@ -72,7 +72,7 @@ impl From<Error> for Box<Fault> {
 impl Fault {
     /// The error for a fault in a chunk of `column` that starts at `first_row`.
     #[cold]
-    pub(super) fn into_error(self, column: &str, first_row: usize) -> Error {
+    pub(crate) fn into_error(self, column: &str, first_row: usize) -> Error {
         let (row, column) = (first_row + self.slot, column.into());
         match self.problem {
             Problem::Null => Error::Null { column, row },

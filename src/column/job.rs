@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::input::{ResolvedColumn, Selection};
 use super::padding::PadOptions;
-use super::reader::{Reader, Selection};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Result};
@@ -15,17 +15,17 @@ use crate::tensor::Options;
 #[derive(Clone)]
 pub(crate) struct Job<'a> {
     /// One, but for a matrix.
-    pub(super) columns: &'a [Reader],
-    pub(super) rows: Selection<'a>,
-    pub(super) form: Form<'a>,
-    pub(super) content: Content,
-    pub(super) shape: Axes<usize>,
-    pub(super) dtype: DType,
+    pub(crate) columns: &'a [ResolvedColumn],
+    pub(crate) rows: Selection<'a>,
+    pub(crate) arrangement: Arrangement<'a>,
+    pub(crate) content: Content,
+    pub(crate) shape: Axes<usize>,
+    pub(crate) dtype: DType,
 }
 
 /// How the rows are arranged.
 #[derive(Clone, Copy)]
-pub(super) enum Form<'a> {
+pub(crate) enum Arrangement<'a> {
     /// One after the other, each in its stored order.
     Stacked,
     /// The items of ragged rows, end to end.
@@ -38,48 +38,48 @@ pub(super) enum Form<'a> {
 
 /// What each element of the result says.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Content {
+pub(crate) enum Content {
     Values,
     /// True for a value, and false for a null or for padding.
     Validity,
 }
 
 /// Where ragged rows go when they are laid end to end.
-pub(super) struct Items {
+pub(crate) struct Items {
     /// The first item of each row, and then the number of items.
-    pub(super) offsets: Vec<i64>,
+    pub(crate) offsets: Vec<i64>,
     /// The slots of all items under the first chunk's lists, or why they are not one run.
-    pub(super) run: Result<Range<usize>, CopyReason>,
+    pub(crate) run: Result<Range<usize>, CopyReason>,
 }
 
 impl Items {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.offsets[self.offsets.len() - 1] as usize
     }
 
-    pub(super) fn row_of(&self, item: usize) -> usize {
+    pub(crate) fn row_of(&self, item: usize) -> usize {
         self.offsets.partition_point(|&offset| offset as usize <= item) - 1
     }
 }
 
 impl<'a> Job<'a> {
     /// A job whose tensor has the `outer` axes, and then the column's stored ones from `first` on.
-    pub(super) fn new(
-        column: &'a Reader,
+    pub(crate) fn new(
+        column: &'a ResolvedColumn,
         rows: Selection<'a>,
-        form: Form<'a>,
+        arrangement: Arrangement<'a>,
         outer: &[usize],
         first: usize,
     ) -> Self {
         let mut shape = Axes::from_slice(outer);
         shape.extend_from_slice(&column.dims()[first..]);
         let (columns, dtype) = (std::slice::from_ref(column), column.dtype());
-        Self { columns, rows, form, content: Content::Values, shape, dtype }
+        Self { columns, rows, arrangement, content: Content::Values, shape, dtype }
     }
 
     /// Columns of `dtype` side by side, which makes `width` elements in each row.
     pub(crate) fn matrix(
-        columns: &'a [Reader],
+        columns: &'a [ResolvedColumn],
         rows: Selection<'a>,
         width: usize,
         dtype: DType,
@@ -90,7 +90,7 @@ impl<'a> Job<'a> {
         Self {
             columns,
             rows,
-            form: Form::Matrix { by_columns },
+            arrangement: Arrangement::Matrix { by_columns },
             content: Content::Values,
             shape,
             dtype,
@@ -98,16 +98,16 @@ impl<'a> Job<'a> {
     }
 
     /// The same places, saying where the values are.
-    pub(super) fn validity(self) -> Self {
+    pub(crate) fn validity(self) -> Self {
         Self { content: Content::Validity, dtype: DType::Bool, ..self }
     }
 
     /// Room for the job's tensor. A copy of one column's values comes from the allocator that made those.
-    pub(super) fn allocate(&self, device: Device, options: &Options) -> Result<Block> {
+    pub(crate) fn allocate(&self, device: Device, options: &Options) -> Result<Block> {
         let inherited = || {
-            let is_copy =
-                self.content == Content::Values && !matches!(self.form, Form::Matrix { .. });
-            let chunk = self.columns.first().filter(|_| is_copy)?.chunks().list().first()?;
+            let is_copy = self.content == Content::Values
+                && !matches!(self.arrangement, Arrangement::Matrix { .. });
+            let chunk = self.columns.first().filter(|_| is_copy)?.input().chunks().first()?;
             chunk.rows().leaf().buffers().last()?.to_buffer().allocator().cloned()
         };
         let request = Request::new(&self.shape, self.dtype, device)?;
@@ -115,8 +115,8 @@ impl<'a> Job<'a> {
     }
 
     /// Where the data is, and so where the result belongs.
-    pub(super) fn device(&self) -> Device {
-        let mut devices = self.columns.iter().map(|column| column.chunks().device());
+    pub(crate) fn device(&self) -> Device {
+        let mut devices = self.columns.iter().map(|column| column.input().device());
         devices.find(|&device| device != Device::Cpu).unwrap_or_default()
     }
 }

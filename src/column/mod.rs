@@ -1,45 +1,33 @@
 //! Tensors to and from Arrow columns.
 //!
+//! A module imports only from those before it:
+//!
 //! ```text
-//! Field ──► Storage, RowType ──┐
-//!                              ├──► Chunks ──► Reader ──► Job ──► a view, or an executor's copy
-//! a tree of buffers, anywhere ─┘
+//! schema/   a field becomes a `ColumnLayout`
+//! walk/     follows an array's offsets and keys, as the layout directs
+//! input/    arrays ──► `ColumnBuilder` ──► `ResolvedColumn`
+//! job.rs    describes a result
+//! host/     copies on the host, and `cuda/` on a GPU
+//! ops/      one file for each operation: makes a `Job`, and serves it with a view or a copy
+//! export/   the reverse: a tensor as a column
 //! ```
 #![deny(unsafe_code)]
 
-mod bytes;
-mod chunk;
-mod chunks;
-mod dense;
+#[cfg(feature = "cuda")]
 #[allow(unsafe_code, reason = "it launches kernels")]
-mod device;
-mod excerpt;
-mod execute;
+mod cuda;
 mod export;
 mod fault;
-mod field;
-mod find;
 mod host;
+mod input;
 mod job;
-mod leaf;
-mod level;
-mod masked;
-mod metadata;
-mod nest;
-mod pad;
+pub(crate) mod ops;
 mod padding;
-mod piece;
-mod plan;
 mod ragged;
-mod ragged_row;
-mod read;
-mod reader;
 mod recover;
 mod row_type;
-mod storage;
-mod survey;
-mod unpad;
-mod writers;
+mod schema;
+mod walk;
 
 use std::sync::Arc;
 
@@ -47,18 +35,16 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_buffer::NullBuffer;
 use arrow_schema::{Field, FieldRef};
 
-pub(crate) use self::chunks::{Chunks, Rows, check_fields};
-pub use self::field::{ArrowOptions, ColumnKind};
-pub(crate) use self::host::flat::Flat;
+pub(crate) use self::input::{
+    ColumnBuilder, Pick, ResolvedColumn, RowShapes, Selection, check_fields,
+};
 pub(crate) use self::job::Job;
-pub(crate) use self::pad::Padder;
 pub use self::padding::{PadOptions, Side};
-pub(crate) use self::piece::Piece;
 pub use self::ragged::Ragged;
-pub(crate) use self::reader::{Pick, Reader, Selection};
 pub use self::recover::IntoVec;
 pub use self::row_type::RowType;
-pub(crate) use self::storage::{is_bare_tensor, record_fields};
+pub use self::schema::{ArrowOptions, ColumnKind};
+pub(crate) use self::schema::{is_bare_tensor, record_fields};
 use crate::array::DeviceArray;
 use crate::error::{Error, Origin, Rejected, Result, or_reject};
 use crate::tensor::{Options, Tensor};
@@ -138,7 +124,7 @@ impl Column {
     pub fn from_batches(batches: &[RecordBatch], name: &str) -> Result<Self> {
         let (mut fields, mut chunks) = (Vec::<FieldRef>::new(), Vec::new());
         for (number, batch) in batches.iter().enumerate() {
-            let (field, chunk) = find::find(batch, name)?;
+            let (field, chunk) = input::find(batch, name)?;
             fields.push(field);
             chunks.push(chunk);
             check_fields(&fields[0], &fields[number], Origin::Batch(number))?;
@@ -227,7 +213,7 @@ impl Column {
     /// - [`Error::CopyRequired`] if the options forbid a copy that is needed, or
     ///   [`Error::OutOfMemory`].
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
-        self.collect(Rows::Uniform, options)?.into_tensor(options)
+        ops::to_tensor(&self.field, self.arrays(), options)
     }
 
     /// Like [`to_tensor`](Self::to_tensor), with the null rows kept aside. `None` means that there are
@@ -255,7 +241,9 @@ impl Column {
     /// # Errors
     /// Those of `to_tensor`. A null inside a valid row still needs [`Options::fill`].
     pub fn to_masked(&self, options: &Options) -> Result<(Tensor, Option<NullBuffer>)> {
-        self.collect(Rows::Uniform, options)?.into_masked(options)
+        let column =
+            ResolvedColumn::new(self.collect(RowShapes::Uniform, options)?, options)?.masked();
+        Ok((column.to_tensor(column.all(), options)?, column.row_nulls(options)?))
     }
 
     /// A `bool` tensor of the shape that [`to_tensor`](Self::to_tensor) gives, false wherever that
@@ -276,7 +264,7 @@ impl Column {
     /// # Errors
     /// Those of `to_tensor` that concern the column's type and shape.
     pub fn validity(&self, options: &Options) -> Result<Tensor> {
-        self.collect(Rows::Uniform, &options.for_validity())?.into_validity(options)
+        self.collect(RowShapes::Uniform, &options.for_validity())?.validity(options)
     }
 
     /// A new tensor of the rows at `indices`, which may repeat and come in any order. Other rows
@@ -299,8 +287,8 @@ impl Column {
         indices: &[I],
         options: &Options,
     ) -> Result<Tensor> {
-        let reader = Reader::new(self.collect(Rows::Uniform, options)?, options)?;
-        reader.take(&reader.picks(indices)?, &[indices.len()], options)
+        let column = ResolvedColumn::new(self.collect(RowShapes::Uniform, options)?, options)?;
+        column.take(&column.picks(indices)?, &[indices.len()], options)
     }
 
     /// Like [`take`](Self::take), for a tensor of indices of any rank, whose axes come before a row's.
@@ -317,7 +305,7 @@ impl Column {
     /// # Errors
     /// Those of `take`, and indices that are not integers.
     pub fn take_at(&self, indices: &Tensor, options: &Options) -> Result<Tensor> {
-        self.collect(Rows::Uniform, options)?.take_at(indices, options)
+        self.collect(RowShapes::Uniform, options)?.take_at(indices, options)
     }
 
     /// A column of lists or variable-shape tensors as padded values and a `bool` mask.
@@ -341,7 +329,7 @@ impl Column {
     /// [`Error::TooLong`] for a row past the length unless it may be truncated, padding options
     /// that contradict each other, and those of [`to_tensor`](Self::to_tensor).
     pub fn pad(&self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
-        self.collect(Rows::Ragged, options)?.pad(padding, options)
+        self.collect(RowShapes::Ragged, options)?.pad(padding, options)
     }
 
     /// A column of lists or variable-shape tensors as values plus offsets.
@@ -366,48 +354,21 @@ impl Column {
     /// # Errors
     /// Those of [`to_tensor`](Self::to_tensor). Only the outermost lists may differ in length.
     pub fn to_ragged(&self, options: &Options) -> Result<Ragged> {
-        Reader::new(self.collect(Rows::Ragged, options)?, options)?.to_ragged(options)
+        Ragged::from_input(self.collect(RowShapes::Ragged, options)?, options)
     }
 
-    fn collect(&self, rows: Rows, options: &Options) -> Result<Chunks> {
+    pub(crate) fn arrays(&self) -> impl Iterator<Item = Result<DeviceArray>> {
         let fields = self.fields.iter().chain(std::iter::repeat(&self.field));
-        let pieces =
-            self.chunks.iter().zip(fields).map(|(array, field)| Piece::from_array(field, array));
-        let on_device = self.on_device.iter().map(|array| Ok(array.clone().into()));
-        Chunks::collect(&self.field, pieces.chain(on_device), rows, options)
-    }
-}
-
-/// Each operation on all rows, for chunks that come from anywhere.
-impl Chunks {
-    pub(crate) fn into_tensor(self, options: &Options) -> Result<Tensor> {
-        let reader = Reader::new(self, options)?;
-        reader.to_tensor(reader.all(), options)
+        let on_host = self
+            .chunks
+            .iter()
+            .zip(fields)
+            .map(|(array, field)| DeviceArray::from_chunk(field, array));
+        on_host.chain(self.on_device.iter().cloned().map(Ok))
     }
 
-    pub(crate) fn into_masked(self, options: &Options) -> Result<(Tensor, Option<NullBuffer>)> {
-        let reader = Reader::new(self, options)?.masked();
-        Ok((reader.to_tensor(reader.all(), options)?, reader.row_nulls(options)?))
-    }
-
-    pub(crate) fn into_validity(self, options: &Options) -> Result<Tensor> {
-        Reader::for_validity(self)?.validity(options)
-    }
-
-    pub(crate) fn take_at(self, indices: &Tensor, options: &Options) -> Result<Tensor> {
-        if !indices.dtype().is_integer() {
-            return Err(Error::invalid(format!(
-                "indices have to be integers, not {}",
-                indices.dtype()
-            )));
-        }
-        Reader::new(self, options)?.take_at(indices, options)
-    }
-
-    pub(crate) fn pad(self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
-        let rows = Selection::Range(0..self.len());
-        let (values, mask) = Padder::new(self, *padding, options)?.pad(rows, true, options)?;
-        Ok((values, mask.expect("it was asked for")))
+    fn collect(&self, shapes: RowShapes, options: &Options) -> Result<ColumnBuilder> {
+        ColumnBuilder::collect(&self.field, self.arrays(), shapes, options)
     }
 }
 
@@ -431,11 +392,7 @@ impl DeviceArray {
     /// # Errors
     /// Those of [`Column::to_tensor`].
     pub fn to_tensor(&self, options: &Options) -> Result<Tensor> {
-        if let Some(view) = self.dense_view(options) {
-            return Ok(view);
-        }
-        Chunks::collect(self.field(), [Ok(self.clone().into())], Rows::Uniform, options)?
-            .into_tensor(options)
+        ops::to_tensor(self.field(), [Ok(self.clone())].into_iter(), options)
     }
 }
 

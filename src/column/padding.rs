@@ -50,8 +50,8 @@ pub struct PadOptions {
     axes: Option<usize>,
     max_length: Option<usize>,
     multiple_of: Option<usize>,
-    pub(super) side: Side,
-    pub(super) truncate: Option<Side>,
+    pub(crate) side: Side,
+    pub(crate) truncate: Option<Side>,
 }
 
 impl PadOptions {
@@ -119,7 +119,7 @@ impl PadOptions {
     }
 
     /// Checks the options for rows that have this many ragged axes.
-    pub(super) fn check(&self, column: &str, axes: usize) -> Result<()> {
+    pub(crate) fn check(&self, column: &str, axes: usize) -> Result<()> {
         let reason = match self.axes {
             Some(found) if found > MAX_LENGTHS => {
                 return Err(Error::Limit {
@@ -144,18 +144,18 @@ impl PadOptions {
     }
 
     /// The length of one axis before any rounding, if that does not depend on the rows.
-    pub(super) fn stated_length(&self, axis: usize) -> Option<usize> {
+    pub(crate) fn stated_length(&self, axis: usize) -> Option<usize> {
         self.lengths.get(axis).copied().flatten()
     }
 
     /// The most that is kept of one axis.
     #[inline]
-    pub(super) fn limit(&self, axis: usize) -> Option<usize> {
+    pub(crate) fn limit(&self, axis: usize) -> Option<usize> {
         self.stated_length(axis).or(self.max_length.filter(|_| axis == 0))
     }
 
     /// The length that one axis is padded to, if the longest row has `longest`.
-    pub(super) fn room(&self, axis: usize, longest: usize) -> Result<usize> {
+    pub(crate) fn room(&self, axis: usize, longest: usize) -> Result<usize> {
         let length = self.stated_length(axis).unwrap_or(longest);
         if axis > 0 {
             return Ok(length);
@@ -166,7 +166,7 @@ impl PadOptions {
 
     /// The part of an axis of `len` that is kept in `room`, and where it goes.
     #[inline]
-    pub(super) fn fit(
+    pub(crate) fn fit(
         &self,
         axis: usize,
         len: usize,

@@ -5,15 +5,17 @@ use std::ops::Range;
 use arrow_array::{ArrayRef, make_array};
 use arrow_schema::{DataType, Field};
 
-use super::field::{ArrowOptions, ColumnKind};
-use super::metadata::{TensorMetadata, VARIABLE_SHAPE_TENSOR};
+use super::input::{ColumnBuilder, ResolvedColumn};
+use super::ops;
+use super::schema::metadata::{TensorMetadata, VARIABLE_SHAPE_TENSOR};
+use super::schema::{ArrowOptions, ColumnKind};
 use crate::array::types::extension_field;
 use crate::array::{DeviceArray, Node};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Rejected, Result, or_reject};
 use crate::layout::{Axes, element_count};
-use crate::tensor::{CopyPolicy, Tensor};
+use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// Lists of different lengths, or tensors of different shapes.
 ///
@@ -33,7 +35,8 @@ use crate::tensor::{CopyPolicy, Tensor};
 pub struct Ragged {
     values: Tensor,
     offsets: Tensor,
-    shapes: Option<(Tensor, TensorMetadata)>,
+    /// With the names and the permutation of a row's axes, which each row checks as it is read.
+    pub(crate) shapes: Option<(Tensor, TensorMetadata)>,
     /// Whether the offsets are those of an Arrow array, which Arrow trusted already.
     from_column: bool,
 }
@@ -79,13 +82,44 @@ impl Ragged {
         Ok(shaped)
     }
 
-    /// The parts of a column, which have been checked as they were read.
-    pub(super) fn of_column(
-        values: Tensor,
-        offsets: Tensor,
-        shapes: Option<(Tensor, TensorMetadata)>,
-    ) -> Self {
-        Self { values, offsets, shapes, from_column: true }
+    /// The reverse of [`Column::pad`](crate::Column::pad) for lists: row `i` has the items
+    /// `values[i, j]` for which `mask[i, j]` is true, or 1. Of the options, it uses the allocator and
+    /// the stream, and refuses to do without a copy. The values and the offsets are on the device of `values`.
+    ///
+    /// ```
+    /// use arrow_device::{Options, Ragged, Tensor};
+    ///
+    /// let padded = Tensor::from_vec(vec![1, 0, 2, 3], &[2, 2])?;
+    /// let mask = Tensor::from_vec(vec![true, false, true, true], &[2, 2])?;
+    /// let lists = Ragged::from_padded(&padded, &mask, &Options::new())?;
+    /// assert_eq!((lists.row(0)?.to_vec::<i32>()?, lists.row(1)?.to_vec::<i32>()?), (vec![1], vec![2, 3]));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongRank`] or [`Error::WrongShape`] unless the mask has the values' first two
+    /// axes, [`Error::Cast`] if it holds more than 0 and 1, and [`Error::CopyRequired`] under
+    /// [`CopyPolicy::Never`].
+    pub fn from_padded(values: &Tensor, mask: &Tensor, options: &Options) -> Result<Self> {
+        let [values, offsets] = ops::unpad(values, mask, options)?;
+        Ok(Self {
+            from_column: !values.device().is_host_accessible(),
+            values,
+            offsets,
+            shapes: None,
+        })
+    }
+
+    /// All rows of a ragged column, which are checked as they are read.
+    pub(crate) fn from_input(input: ColumnBuilder, options: &Options) -> Result<Self> {
+        let column = ResolvedColumn::new(input, options)?;
+        let ((values, offsets, shapes), row) =
+            (column.to_ragged_parts(options)?, column.input().row_type());
+        let (names, permutation) =
+            (row.stored_names().map(<[_]>::to_vec), row.permutation().map(<[_]>::to_vec));
+        let shapes =
+            shapes.map(|it| (it, TensorMetadata { shape: Vec::new(), names, permutation }));
+        Ok(Self { values, offsets, shapes, from_column: true })
     }
 
     fn check(&self) -> Result<()> {
@@ -150,28 +184,6 @@ impl Ragged {
     /// The values, offsets and shapes.
     pub fn into_parts(self) -> (Tensor, Tensor, Option<Tensor>) {
         (self.values, self.offsets, self.shapes.map(|(shapes, _)| shapes))
-    }
-
-    /// The names and the permutation of a row's axes, if the rows are tensors that have those.
-    #[cfg(feature = "extension-module")]
-    pub(crate) fn axes(&self) -> (Option<Vec<String>>, Option<Vec<usize>>) {
-        self.shapes
-            .as_ref()
-            .map(|(_, it)| (it.names.clone(), it.permutation.clone()))
-            .unwrap_or_default()
-    }
-
-    /// The same rows with those. Each row checks them as it is read.
-    #[cfg(feature = "extension-module")]
-    pub(crate) fn with_axes(
-        mut self,
-        names: Option<Vec<String>>,
-        permutation: Option<Vec<usize>>,
-    ) -> Self {
-        if let Some((_, metadata)) = &mut self.shapes {
-            (metadata.names, metadata.permutation) = (names, permutation);
-        }
-        self
     }
 
     /// A view of one row, with the column's axis names and permutation.
@@ -326,7 +338,7 @@ impl Ragged {
             check_offsets(&offsets.to_device(Device::Cpu)?, values.len())?;
         }
         let offsets = offsets.to_device_with(device, &moving)?.into_span();
-        let lists = Node::new(self.len(), [offsets.into()], vec![values]);
+        let lists = Node::new(self.len(), [offsets.into()], vec![values.into_inner()]);
 
         let Some((shapes, metadata)) = &self.shapes else {
             return Ok(DeviceArray::new(Field::new(name, data_type, true).into(), device, lists));
@@ -339,7 +351,11 @@ impl Ragged {
             DataType::Struct(vec![Field::new("data", data_type, true).into(), shape].into());
         let field =
             extension_field(name, storage, VARIABLE_SHAPE_TENSOR, &metadata.to_json(false)?);
-        Ok(DeviceArray::new(field.into(), device, Node::new(self.len(), [], vec![lists, shapes])))
+        Ok(DeviceArray::new(
+            field.into(),
+            device,
+            Node::new(self.len(), [], vec![lists, shapes.into_inner()]),
+        ))
     }
 }
 

@@ -10,13 +10,10 @@ use arrow_buffer::{Buffer, ScalarBuffer};
 use arrow_schema::{DataType, Field, FieldRef};
 use bytemuck::CheckedBitPattern;
 
-use super::chunk::Chunk;
-use super::chunks::{Chunks, Rows};
-use super::metadata::element_field;
-use super::piece::Piece;
-use super::reader::Reader;
-use super::storage::LevelType;
-use crate::array::Node;
+use super::input::{Chunk, ColumnBuilder, ResolvedColumn, RowShapes};
+use super::schema::LevelType;
+use super::schema::metadata::element_field;
+use crate::array::{DeviceArray, Node};
 use crate::dtype::{DType, Element, dtype_of};
 use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
 use crate::memory::DeviceBuffer;
@@ -95,7 +92,7 @@ impl<T: Element> IntoVec<Vec<T>> for ArrayRef {
 
 impl<T: Element> IntoVec<Vec<Vec<T>>> for RecordBatch {
     fn into_vec(self) -> Result<Vec<Vec<T>>, Rejected<Self>> {
-        let wanted = vec![Wanted::of::<T>(); self.num_columns()];
+        let wanted = vec![WantedVec::of::<T>(); self.num_columns()];
         Ok(detach(self, &wanted)?.map(Detached::take).collect())
     }
 }
@@ -105,7 +102,7 @@ macro_rules! tuples {
     ($first:ident $($rest:ident)*) => {
         impl<$first: Element, $($rest: Element),*> IntoVec<(Vec<$first>, $(Vec<$rest>),*)> for RecordBatch {
             fn into_vec(self) -> Result<(Vec<$first>, $(Vec<$rest>),*), Rejected<Self>> {
-                let mut columns = detach(self, &[Wanted::of::<$first>(), $(Wanted::of::<$rest>()),*])?;
+                let mut columns = detach(self, &[WantedVec::of::<$first>(), $(WantedVec::of::<$rest>()),*])?;
                 let mut next = || columns.next().expect("the columns were counted");
                 Ok((next().take::<$first>(), $(next().take::<$rest>()),*))
             }
@@ -116,12 +113,12 @@ macro_rules! tuples {
 tuples!(A B C D E F G H I J K L);
 
 #[derive(Clone, Copy)]
-struct Wanted {
+struct WantedVec {
     dtype: DType,
     check: fn(&mut Detached) -> Result<()>,
 }
 
-impl Wanted {
+impl WantedVec {
     fn of<T: Element>() -> Self {
         Self { dtype: dtype_of::<T>(), check: Detached::check::<T> }
     }
@@ -130,7 +127,7 @@ impl Wanted {
 /// Takes a batch apart, if every column can be handed back as what is `wanted` of it.
 fn detach(
     batch: RecordBatch,
-    wanted: &[Wanted],
+    wanted: &[WantedVec],
 ) -> Result<std::vec::IntoIter<Detached>, Rejected<RecordBatch>> {
     if wanted.len() != batch.num_columns() {
         let reason = format!(
@@ -176,21 +173,21 @@ struct Located {
 }
 
 fn locate(field: &FieldRef, array: &ArrayRef, dtype: DType) -> Result<Located> {
-    let (options, piece) = (Options::new(), Piece::from_array(field, array));
-    let chunks = Chunks::collect(field, [piece], Rows::Uniform, &options)?;
-    let (row, storage) =
-        (chunks.row_type(), chunks.list().first().map_or(chunks.model(), Chunk::storage));
+    let (options, arrays) = (Options::new(), [DeviceArray::from_chunk(field, array)]);
+    let input = ColumnBuilder::collect(field, arrays.into_iter(), RowShapes::Uniform, &options)?;
+    let (row, layout) =
+        (input.row_type(), input.chunks().first().map_or(input.model(), Chunk::layout));
     let permuted = row.permutation().map(|_| CopyReason::NotContiguous);
-    storage.obstacle(row.dtype()).or(permuted).map_or(Ok(()), Err)?;
+    layout.obstacle(row.dtype()).or(permuted).map_or(Ok(()), Err)?;
     if row.dtype() != dtype {
         return Err(Error::WrongDType { expected: dtype, found: row.dtype() });
     }
-    let reader = Reader::new(chunks, &options)?;
-    let (path, bytes) = match reader.chunks().list().first() {
+    let column = ResolvedColumn::new(input, &options)?;
+    let (path, bytes) = match column.input().chunks().first() {
         Some(chunk) => {
-            let slots = reader.locate(chunk, chunk.rows(), 0..chunk.len());
-            let path = chunk.storage().levels.iter().flat_map(LevelType::path).collect();
-            (path, chunk.rows().leaf().locate(reader.chunks().explain(0, slots)??).1)
+            let slots = column.locate(chunk, chunk.rows(), 0..chunk.len());
+            let path = chunk.layout().levels.iter().flat_map(LevelType::path).collect();
+            (path, chunk.rows().leaf().locate(column.input().explain(0, slots)??).1)
         }
         None => (Vec::new(), 0..0),
     };

@@ -39,7 +39,7 @@ pub struct RowType {
 
 /// What the elements are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Values {
+pub(crate) enum Values {
     Numbers(DType),
     Times(DType, Clock),
     Decimals,
@@ -49,7 +49,7 @@ pub(super) enum Values {
 
 /// What a temporal type counts. Integers on two clocks are never one column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Clock {
+pub(crate) enum Clock {
     Days,
     Timestamp(TimeUnit),
     TimeOfDay(TimeUnit),
@@ -67,7 +67,7 @@ struct Labels {
 
 /// Why two row types cannot be those of one column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Conflict {
+pub(crate) enum Conflict {
     /// A stated `dtype` resolves this one.
     Element,
     Clock,
@@ -78,7 +78,7 @@ pub(super) enum Conflict {
 }
 
 impl Values {
-    pub(super) fn of(dtype: DType, data_type: &DataType) -> Self {
+    pub(crate) fn of(dtype: DType, data_type: &DataType) -> Self {
         let clock = match *data_type {
             DataType::Date32 => Clock::Days,
             DataType::Date64 => Clock::Timestamp(TimeUnit::Millisecond),
@@ -104,7 +104,7 @@ impl RowType {
     }
 
     /// `dims` and `names` are in the stored order. The last two arguments may be empty.
-    pub(super) fn from_stored(
+    pub(crate) fn from_stored(
         values: Values,
         dims: &[Option<usize>],
         is_open: bool,
@@ -152,43 +152,43 @@ impl RowType {
         matches!(self.values, Values::Numbers(_))
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.is_open
     }
 
     /// The axes' names in the stored order, if any has one.
-    pub(super) fn stored_names(&self) -> Option<&[String]> {
+    pub(crate) fn stored_names(&self) -> Option<&[String]> {
         Some(&self.labels.as_ref()?.names[..]).filter(|names| !names.is_empty())
     }
 
     /// The stored axis that each axis of a row is, unless they are stored in order.
     #[inline]
-    pub(super) fn permutation(&self) -> Option<&[usize]> {
+    pub(crate) fn permutation(&self) -> Option<&[usize]> {
         Some(&self.labels.as_ref()?.permutation[..]).filter(|axes| !axes.is_empty())
     }
 
     /// The stored axis that this axis of a row is.
-    pub(super) fn stored_axis(&self, axis: usize) -> usize {
+    pub(crate) fn stored_axis(&self, axis: usize) -> usize {
         self.permutation().map_or(axis, |axes| axes[axis])
     }
 
     /// The shape in the stored order.
     #[inline]
-    pub(super) fn stored_dims(&self) -> Axes<Option<usize>> {
+    pub(crate) fn stored_dims(&self) -> Axes<Option<usize>> {
         match self.permutation() {
             None => Axes::from_slice(&self.shape),
             Some(axes) => inverse(axes).iter().map(|&axis| self.shape[axis]).collect(),
         }
     }
 
-    pub(super) fn set_stored_dims(&mut self, dims: &[Option<usize>]) {
+    pub(crate) fn set_stored_dims(&mut self, dims: &[Option<usize>]) {
         for axis in 0..dims.len() {
             self.shape[axis] = dims[self.stored_axis(axis)];
         }
     }
 
     /// Checks that rows of the `other` type can follow these. With `casts`, their elements may differ.
-    pub(super) fn check(&self, other: &Self, casts: bool) -> Result<(), Conflict> {
+    pub(crate) fn check(&self, other: &Self, casts: bool) -> Result<(), Conflict> {
         let (short, long) =
             if self.shape.len() < other.shape.len() { (self, other) } else { (other, self) };
         let agree =
@@ -217,7 +217,7 @@ impl RowType {
     }
 
     /// Adds what `other`, which has passed the [`check`](Self::check), says and this does not.
-    pub(super) fn complete_from(&mut self, other: &Self) {
+    pub(crate) fn complete_from(&mut self, other: &Self) {
         if self.is_open && other.shape.len() >= self.shape.len() {
             self.shape.resize(other.shape.len(), None);
             (self.is_open, self.labels) = (other.is_open, other.labels.clone());
@@ -230,7 +230,7 @@ impl RowType {
 
     /// Fixes what nothing has told, from the stored axis `first` on: a list is empty, and a null is
     /// one number.
-    pub(super) fn close(&mut self, first: usize) {
+    pub(crate) fn close(&mut self, first: usize) {
         let mut dims = self.stored_dims();
         dims.iter_mut().skip(first).for_each(|dim| *dim = dim.or(Some(0)));
         self.set_stored_dims(&dims);
@@ -239,7 +239,7 @@ impl RowType {
 
     /// Names and orders the axes of a tensor that has `outer` axes of its own, and then a row's
     /// stored axes from `first` on.
-    pub(super) fn arrange(&self, mut tensor: Tensor, outer: usize, first: usize) -> Result<Tensor> {
+    pub(crate) fn arrange(&self, mut tensor: Tensor, outer: usize, first: usize) -> Result<Tensor> {
         if let Some(names) = self.stored_names() {
             let inner = names[first..].iter().map(String::as_str);
             tensor = tensor.with_dim_names(std::iter::repeat_n("", outer).chain(inner))?;
@@ -268,7 +268,7 @@ impl fmt::Debug for RowType {
 }
 
 /// A shape for a message, with `?` for an unknown length.
-pub(super) fn describe_shape(shape: &[Option<usize>]) -> String {
+pub(crate) fn describe_shape(shape: &[Option<usize>]) -> String {
     let lengths = shape.iter().map(|length| length.map_or("?".into(), |length| length.to_string()));
     format!("[{}]", lengths.collect::<Vec<_>>().join(", "))
 }

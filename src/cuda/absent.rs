@@ -5,7 +5,7 @@
 #![allow(dead_code, reason = "some of it serves only other features")]
 
 use std::any::Any;
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use crate::device::Device;
@@ -16,9 +16,7 @@ pub(crate) const IS_BUILT: bool = false;
 #[derive(Debug)]
 pub(crate) enum Absent {}
 
-pub(crate) use {
-    Absent as Event, Absent as Fence, Absent as Module, Absent as Slice, Absent as Stream,
-};
+pub(crate) use {Absent as Event, Absent as Fence, Absent as Slice, Absent as Stream};
 
 fn unavailable<T>() -> Result<T> {
     Err(Error::CudaUnavailable {
@@ -41,10 +39,6 @@ impl Absent {
         None
     }
 
-    pub(crate) fn get(_: u32, _: &CStr, _: &[&CStr]) -> Result<Option<&'static Self>> {
-        unavailable()
-    }
-
     unreachable_methods! {
         fn add_read(&Arc<Event>);
         fn add_write(&Arc<Event>);
@@ -53,7 +47,6 @@ impl Absent {
         fn is_exported() -> bool;
         fn is_done() -> bool;
         fn last_uses() -> Option<Vec<Arc<Event>>>;
-        fn launch(&Stream, usize, [u32; 2], &[u8]) -> Result<()>;
         fn mark_exported();
         fn order_after(&Stream) -> Result<()>;
         fn order_after_all_streams() -> Result<()>;
@@ -108,10 +101,6 @@ pub(crate) fn current_ordinal() -> Option<u32> {
 }
 
 pub(crate) fn on_device_of<R>(stream: &Stream, _: impl FnOnce() -> R) -> Result<R> {
-    match *stream {}
-}
-
-pub(crate) fn is_primary(stream: &Stream) -> bool {
     match *stream {}
 }
 

@@ -4,6 +4,7 @@
 
 pub(crate) mod bits;
 pub(crate) mod cast;
+#[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod decimal;
 pub(crate) mod fill;

@@ -9,9 +9,10 @@ use arrow_schema::Fields;
 use super::carry::Carried;
 use super::opened::{Opened, OutputBuilder, Places};
 use super::options::LoaderOptions;
-use super::output::{Form, Output};
+use super::output::{Output, OutputKind};
 use crate::array::names::NameIndex;
-use crate::column::{Chunks, Piece, Rows};
+use crate::array::{DeviceArray, Node};
+use crate::column::{ColumnBuilder, RowShapes};
 use crate::error::{Error, Origin, Result};
 use crate::layout::checked_size;
 use crate::memory::Allocator;
@@ -35,7 +36,7 @@ pub(super) struct Assembler {
 /// The columns of an output, each with its place among the source's fields.
 #[derive(Clone)]
 enum Inputs {
-    Tensors(Vec<(Path, Chunks)>),
+    Tensors(Vec<(Path, ColumnBuilder)>),
     Arrow(Path, Carried),
 }
 
@@ -86,31 +87,37 @@ impl Assembler {
             batch.check_names(&fields, origin)?;
         }
         self.push(rows.len(), source_row, origin, |position| {
-            Ok(batch.column(fields[position].name(), position, origin)?.slice(rows.clone()))
+            let (array, parents) = batch.column(fields[position].name(), position, origin)?;
+            Ok((
+                array.slice(rows.clone())?,
+                parents.iter().map(|it| it.slice(rows.clone())).collect(),
+            ))
         })
     }
 
     /// Appends `len` rows that start at `source_row` of the source, and whose column at each position
-    /// `piece` gives. Their lists are checked now, and never again. After an error, only the rows before
+    /// `column` gives, with the structs around it. Their lists are checked now, and never again. After an error, only the rows before
     /// them may be opened.
     pub(super) fn push(
         &mut self,
         len: usize,
         source_row: usize,
         origin: Origin,
-        piece: impl Fn(usize) -> Result<Piece>,
+        column: impl Fn(usize) -> Result<(DeviceArray, Vec<Node>)>,
     ) -> Result<()> {
         let end = checked_size(self.len().checked_add(len))?;
-        let follow =
-            |path: &Path| Ok::<_, Error>(path.follow(piece(path.column)?, origin)?.detached());
+        let follow = |path: &Path| path.follow(column(path.column)?, origin);
         for (output, inputs) in &mut self.outputs {
             match inputs {
-                Inputs::Arrow(path, carried) => carried.push(&follow(path)?, origin)?,
+                Inputs::Arrow(path, carried) => {
+                    let (array, parents) = follow(path)?;
+                    carried.push(&array, &parents, origin)?;
+                }
                 Inputs::Tensors(columns) => {
-                    for (path, chunks) in columns {
-                        let before = chunks.len();
-                        chunks.push(follow(path)?, origin, &output.options)?;
-                        chunks.check_lengths_from(before)?;
+                    for (path, input) in columns {
+                        let ((array, parents), before) = (follow(path)?, input.len());
+                        input.push(array.detached(), &parents, origin, &output.options)?;
+                        input.check_lengths_from(before)?;
                     }
                 }
             }
@@ -122,7 +129,7 @@ impl Assembler {
     /// Whether later rows could tell nothing more about the outputs' types.
     pub(super) fn knows_row_types(&self) -> bool {
         self.outputs.iter().all(|(_, inputs)| match inputs {
-            Inputs::Tensors(columns) => columns.iter().all(|(_, chunks)| chunks.knows_row_type()),
+            Inputs::Tensors(columns) => columns.iter().all(|(_, input)| input.knows_row_type()),
             Inputs::Arrow(_, carried) => carried.knows_type(),
         })
     }
@@ -131,10 +138,10 @@ impl Assembler {
     pub(super) fn check_shapes(&self) -> Result<()> {
         for (output, inputs) in &self.outputs {
             if let Inputs::Tensors(columns) = inputs
-                && (output.options.fill.is_some() || matches!(output.form, Form::Padded(..)))
-                && let Some((_, chunks)) = columns.iter().find(|(_, chunks)| !chunks.knows_shape())
+                && (output.options.fill.is_some() || matches!(output.kind, OutputKind::Padded(..)))
+                && let Some((_, input)) = columns.iter().find(|(_, input)| !input.knows_shape())
             {
-                return Err(chunks.unknown_shape());
+                return Err(input.unknown_shape());
             }
         }
         Ok(())
@@ -147,7 +154,7 @@ impl Assembler {
         for (_, inputs) in &mut self.outputs {
             match inputs {
                 Inputs::Tensors(columns) => {
-                    columns.iter_mut().for_each(|(_, chunks)| chunks.drop_before(row - first))
+                    columns.iter_mut().for_each(|(_, input)| input.drop_before(row - first))
                 }
                 Inputs::Arrow(_, carried) => carried.drop_chunks(count),
             }
@@ -164,10 +171,10 @@ impl Assembler {
         let parts: Vec<_> = self.places.parts(rows.clone()).collect();
         let held = rows.start - self.places.start()..rows.end - self.places.start();
         let builder = |(output, inputs): &mut (Output, Inputs)| match inputs {
-            Inputs::Arrow(_, carried) => Ok(OutputBuilder::Arrow(carried.open(&parts))),
+            Inputs::Arrow(_, carried) => Ok(OutputBuilder::Arrow(carried.open(&parts)?)),
             Inputs::Tensors(columns) => {
-                let slice = |(_, chunks): &mut (Path, Chunks)| {
-                    chunks.fix_row_type().map(|()| chunks.slice(held.clone()))
+                let slice = |(_, input): &mut (Path, ColumnBuilder)| {
+                    input.fix_row_type().map(|()| input.slice(held.clone()))
                 };
                 OutputBuilder::new(output, columns.iter_mut().map(slice).collect::<Result<_>>()?)
             }
@@ -182,21 +189,25 @@ impl Inputs {
         output.check()?;
         let mut paths = Vec::with_capacity(output.columns().len());
         for column in output.columns() {
-            match (find(column)?, &output.form) {
-                (path, Form::Arrow(_)) => {
+            match (find(column)?, &output.kind) {
+                (path, OutputKind::Arrow(_)) => {
                     let carried = Carried::new(&output.name, &path.field)?;
                     return Ok(Self::Arrow(path, carried));
                 }
-                (path, Form::Matrix(_)) => path.spread(&mut paths)?,
+                (path, OutputKind::Matrix(_)) => path.spread(&mut paths)?,
                 (path, _) => paths.push(path),
             }
         }
-        let rows =
-            if matches!(output.form, Form::Padded(..)) { Rows::Ragged } else { Rows::Uniform };
-        let columns = paths.iter().map(|path| Chunks::new(&path.field, rows, &output.options));
+        let shapes = if matches!(output.kind, OutputKind::Padded(..)) {
+            RowShapes::Ragged
+        } else {
+            RowShapes::Uniform
+        };
+        let columns =
+            paths.iter().map(|path| ColumnBuilder::new(&path.field, shapes, &output.options));
         let columns = columns.collect::<Result<Vec<_>>>()?;
         // A column of Arrow's null type gets its real type from a later chunk.
-        if columns.iter().all(|chunks| chunks.row_type().has_dtype() && !chunks.lacks_lists()) {
+        if columns.iter().all(|input| input.row_type().has_dtype() && !input.lacks_lists()) {
             OutputBuilder::new(output, columns.clone())?;
         }
         Ok(Self::Tensors(paths.into_iter().zip(columns).collect()))

@@ -1,14 +1,14 @@
 //! Columns that stay Arrow arrays.
 
-use std::ops::Range;
-
-use arrow_array::ArrayRef;
+use arrow_array::{ArrayRef, make_array};
+use arrow_buffer::NullBuffer;
 use arrow_schema::{DataType, Field, FieldRef};
 
-use crate::array::gather::{Span, converts, gather};
+use crate::array::gather::{Keep, Span, converts, gather};
 use crate::array::types::check_readable;
-use crate::column::Piece;
-use crate::error::{Error, Origin, Result, brief};
+use crate::array::{DeviceArray, Node, Region};
+use crate::device::Device;
+use crate::error::{Error, Origin, Result};
 
 /// The chunks of one such column. Empty ones are left out.
 #[derive(Clone)]
@@ -18,7 +18,7 @@ pub(super) struct Carried {
     field: FieldRef,
     /// Whether a batch has been made, so that the type can no longer change.
     is_fixed: bool,
-    chunks: Vec<ArrayRef>,
+    chunks: Vec<DeviceArray>,
 }
 
 impl Carried {
@@ -28,23 +28,50 @@ impl Carried {
         Ok(Self { column: column.name().clone(), field, is_fixed: false, chunks: Vec::new() })
     }
 
-    pub(super) fn push(&mut self, piece: &Piece, origin: Origin) -> Result<()> {
-        let found = piece.field();
+    /// Appends an array, which is null wherever one of the structs around it is.
+    pub(super) fn push(
+        &mut self,
+        array: &DeviceArray,
+        parents: &[Node],
+        origin: Origin,
+    ) -> Result<()> {
+        let found = array.field();
         // A chunk of nulls or of empty lists has Arrow's null type where a later one has the real one.
         let says_more = !converts(&self.field, found) || has_wider_keys(found, &self.field);
         if !self.is_fixed && says_more && converts(found, &self.field) {
             self.field = Self::new(self.field.name(), found)?.field;
         }
         if !converts(&self.field, found) {
-            let reason = format!(
-                "{origin} has it as {}, where it has been {}; convert them to one type first",
-                brief(found.data_type()),
-                brief(self.field.data_type()),
-            );
-            return Err(Error::MalformedColumn { column: self.column.clone(), reason });
+            let first = self.field.data_type();
+            return Err(Error::changed_type(&self.column, origin, found.data_type(), first));
         }
-        self.chunks.extend(Some(piece.to_arrow()?).filter(|array| !array.is_empty()));
+        if !array.is_empty() {
+            self.chunks.push(DeviceArray::new(
+                found.clone(),
+                Device::Cpu,
+                self.admit(array, parents)?,
+            ));
+        }
         Ok(())
+    }
+
+    /// The array's rows, validated, and with the nulls of its `parents` as its own.
+    fn admit(&self, array: &DeviceArray, parents: &[Node]) -> Result<Node> {
+        let (mut node, data_type) = (array.node().clone(), array.field().data_type());
+        node.make_readable()?;
+        let mut node = node.trimmed(data_type)?;
+        let data = node.to_data(data_type)?;
+        data.validate_full()?;
+        if !parents.is_empty() && !data_type.is_null() {
+            let mut nulls = data.nulls().cloned();
+            for parent in parents {
+                nulls = NullBuffer::union(nulls.as_ref(), parent.to_nulls()?.as_ref());
+            }
+            // This refuses a type that has no bitmap.
+            node = node.with_nulls(data.into_builder().nulls(nulls).build()?.nulls());
+        }
+        let earlier = self.chunks.last().filter(|it| it.field().data_type() == data_type);
+        node.own_dictionaries(data_type, earlier.map(DeviceArray::node)).map(|()| node)
     }
 
     pub(super) fn knows_type(&self) -> bool {
@@ -56,36 +83,41 @@ impl Carried {
     }
 
     /// These rows of these chunks alone, which fixes the type.
-    pub(super) fn open(&mut self, parts: &[Span]) -> Self {
+    pub(super) fn open(&mut self, parts: &[Span]) -> Result<Self> {
         self.is_fixed = true;
-        let slice = |(chunk, rows): &Span| self.chunks[*chunk].slice(rows.start, rows.len());
+        let chunks = parts.iter().map(|(chunk, rows)| self.chunks[*chunk].slice(rows.clone()));
         let (column, field) = (self.column.clone(), self.field.clone());
-        Self { column, field, is_fixed: true, chunks: parts.iter().map(slice).collect() }
+        Ok(Self { column, field, is_fixed: true, chunks: chunks.collect::<Result<_>>()? })
     }
 
     /// The `spans` as one array, which shares memory with a chunk only if it may be `shared`.
     pub(super) fn take(&self, spans: &[Span], shared: bool) -> Result<(FieldRef, ArrayRef)> {
         let wanted = self.field.data_type();
         if let ([(chunk, rows)], true) = (spans, shared)
-            && self.chunks[*chunk].data_type() == wanted
+            && let chunk = &self.chunks[*chunk]
+            && chunk.field().data_type() == wanted
+            && !chunk.node().any_buffer(&mut Region::may_change)
         {
-            return Ok((self.field.clone(), self.chunks[*chunk].slice(rows.start, rows.len())));
+            return Ok((
+                self.field.clone(),
+                make_array(chunk.node().slice(rows.clone()).to_data(wanted)?),
+            ));
         }
         // A table may have far more chunks than a batch has rows.
         let mut used: Vec<usize> = spans.iter().map(|(chunk, _)| *chunk).collect();
         used.sort_unstable();
         used.dedup();
-        let arrays: Vec<_> = used.iter().map(|&chunk| self.chunks[chunk].clone()).collect();
-        let renumber = |(chunk, rows): &(usize, Range<usize>)| {
-            (used.partition_point(|other| other < chunk), rows.clone())
-        };
-        let array =
-            gather(&self.field, &arrays, &spans.iter().map(renumber).collect::<Vec<_>>(), shared);
+        let arrays: Vec<_> = used.iter().map(|&chunk| (&self.chunks[chunk]).into()).collect();
+        let renumber = |(chunk, rows): &Span| (used.partition_point(|it| it < chunk), rows.clone());
+        let (spans, keep) = (
+            Vec::from_iter(spans.iter().map(renumber)),
+            if shared { Keep::Memory } else { Keep::Nothing },
+        );
         let named = |error: Error| Error::MalformedColumn {
             column: self.column.clone(),
             reason: error.to_string(),
         };
-        Ok((self.field.clone(), array.map_err(named)?))
+        Ok((self.field.clone(), gather(&self.field, &arrays, &spans, keep).map_err(named)?))
     }
 }
 

@@ -76,10 +76,7 @@ impl Progress {
 
     /// The next step, or once the epoch has ended the start of the next epoch.
     pub(crate) fn position(&self) -> Position {
-        match self.has_ended.load(Ordering::Relaxed) {
-            true => Position { epoch: self.start.epoch.wrapping_add(1), step: 0, ..self.start },
-            false => self.in_epoch(),
-        }
+        self.in_epoch().resumed(self.has_ended.load(Ordering::Relaxed), None)
     }
 }
 

@@ -40,15 +40,14 @@ use self::assemble::Assembler;
 use self::destination::{Destination, Pools};
 pub use self::epoch::Epoch;
 use self::epoch::Progress;
-use self::opened::Opened;
 pub use self::options::LoaderOptions;
 use self::order::{Deal, Steps};
 pub use self::output::Output;
-use self::prepared::{Prepared, Rows};
+use self::prepared::Prepared;
 use self::source::fragments::Catalog;
 pub use self::source::fragments::Fragments;
-use self::source::{Counted, Stream};
-use self::state::{Identity, Kind, Position};
+use self::source::{Counted, Source, Stream};
+use self::state::{Identity, Position, default_seed};
 use crate::device::Device;
 use crate::error::{Error, Origin, Rejected, Result, or_reject};
 use crate::memory::{Allocator, VecAllocator, scope};
@@ -77,6 +76,8 @@ use crate::table::Table;
 /// ```
 pub struct Loader {
     source: Source,
+    /// Opens the stream of each epoch, if the source is one.
+    open: Option<Box<dyn FnMut() -> Result<Stream> + Send>>,
     options: LoaderOptions,
     identity: Identity,
     /// For batches, and for windows on the host.
@@ -84,12 +85,6 @@ pub struct Loader {
     scratch: Arc<dyn Allocator>,
     /// Of the latest epoch, or of the state that has been loaded since.
     progress: Arc<Progress>,
-}
-
-enum Source {
-    Table(Arc<Opened>, Vec<String>, Steps),
-    Fragments(Arc<Counted>, Steps),
-    Stream(Box<dyn FnMut() -> Result<Stream> + Send>, Deal),
 }
 
 impl Loader {
@@ -112,8 +107,8 @@ impl Loader {
         options.check().and_then(|()| table.check_host())?;
         let mut assembler = Assembler::new(table.fields(), &options)?;
         for (batch, len) in table.batch_lengths().enumerate() {
-            let piece = |index| table.piece(batch, index);
-            assembler.push(len, assembler.len(), Origin::Batch(batch), piece)?;
+            let column = |index| table.column(batch, index);
+            assembler.push(len, assembler.len(), Origin::Batch(batch), column)?;
         }
         Self::from_assembled(assembler, options)
     }
@@ -218,12 +213,9 @@ impl Loader {
                 "the stream has been read; give a function that opens one for each epoch",
             ))
         };
-        let mut loader = or_reject!(Self::from_streams(spent, options), reader);
-        if let Source::Stream(open, _) = &mut loader.source {
-            let mut reader = Some(reader);
-            *open = Box::new(move || reader.take().map(Stream::new).map_or_else(spent, Ok));
-        }
-        Ok(loader)
+        let (loader, mut reader) = (or_reject!(Self::from_streams(options), reader), Some(reader));
+        let open = move || reader.take().map(Stream::new).map_or_else(spent, Ok);
+        Ok(Self { open: Some(Box::new(open)), ..loader })
     }
 
     /// Over the stream that `open` gives at the start of each epoch.
@@ -252,36 +244,25 @@ impl Loader {
         R: RecordBatchReader + Send + 'static,
         E: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
-        Self::from_streams(
-            move || open().map(Stream::new).map_err(|error| Error::External(error.into())),
-            options,
-        )
+        let open = move || open().map(Stream::new).map_err(|error| Error::External(error.into()));
+        Ok(Self { open: Some(Box::new(open)), ..Self::from_streams(options)? })
     }
 
-    pub(crate) fn from_streams(
-        open: impl FnMut() -> Result<Stream> + Send + 'static,
-        options: LoaderOptions,
-    ) -> Result<Self> {
+    /// Over the stream that each epoch is [prepared](Self::prepare) with.
+    pub(crate) fn from_streams(options: LoaderOptions) -> Result<Self> {
         options.check()?;
-        Self::new(Source::Stream(Box::new(open), Deal::new(&options)?), options)
+        Self::new(Source::Stream(Deal::new(&options)?), options)
     }
 
     fn new(source: Source, options: LoaderOptions) -> Result<Self> {
-        let (kind, rows) = match &source {
-            Source::Table(opened, ..) => (Kind::Table, Some(opened.places().end())),
-            Source::Fragments(counted, _) => {
-                (Kind::Fragments(&counted.catalog().fragments), Some(counted.rows()))
-            }
-            Source::Stream(..) => (Kind::Stream, options.rows),
-        };
-        // A random seed has 53 bits, which any reader of JSON keeps.
-        let unchosen = || if options.world_size > 1 { 0 } else { fastrand::u64(..1 << 53) };
-        let start = Position { seed: options.seed.unwrap_or_else(unchosen), ..Position::default() };
+        let seed = options.seed.unwrap_or_else(|| default_seed(&options, fastrand::u64(..)));
+        let start = Position { seed, ..Position::default() };
         Ok(Self {
-            identity: Identity::new(kind, rows, &options),
+            identity: Identity::new(&source, &options),
             pools: Pools::new(Arc::new(scope::result_pool(options.device)?), options.device),
             scratch: Arc::new(scope::result_pool(Device::Cpu)?),
             progress: Progress::new(start),
+            open: None,
             source,
             options,
         })
@@ -293,7 +274,7 @@ impl Loader {
         let LoaderOptions { rank, rows, .. } = self.options;
         match &self.source {
             Source::Table(.., steps) | Source::Fragments(_, steps) => Some(steps.of_rank(rank)),
-            Source::Stream(_, deal) => rows.map(|rows| deal.of_rank(rank, rows)),
+            Source::Stream(deal) => rows.map(|rows| deal.of_rank(rank, rows)),
         }
     }
 
@@ -301,7 +282,7 @@ impl Loader {
     pub(crate) fn extremes(&self) -> Option<[usize; 2]> {
         match &self.source {
             Source::Table(.., steps) | Source::Fragments(_, steps) => Some(steps.extremes()),
-            Source::Stream(_, deal) => self.options.rows.map(|rows| deal.extremes(rows)),
+            Source::Stream(deal) => self.options.rows.map(|rows| deal.extremes(rows)),
         }
     }
 
@@ -323,13 +304,9 @@ impl Loader {
     /// # Errors
     /// If a stream cannot be opened or has been read, or a column's type does not suit its output.
     pub fn epoch(&mut self, number: u64) -> Result<Epoch> {
-        let stream = match &mut self.source {
-            Source::Stream(open, _) => Some(open()?),
-            _ => None,
-        };
-        let loaded = self.progress.unused_start().filter(|start| start.epoch == number);
-        let start =
-            loaded.unwrap_or(Position { epoch: number, step: 0, ..self.progress.position() });
+        let stream = self.open.as_mut().map(|open| open()).transpose()?;
+        let afresh = Position { step: 0, ..self.progress.position() };
+        let start = self.progress.unused_start().unwrap_or(afresh).resumed(false, Some(number));
         let epoch = self.prepare(stream)?.start(start, 1)?;
         self.progress = Arc::clone(&epoch.progress);
         Ok(epoch)
@@ -381,7 +358,7 @@ impl Loader {
     pub fn load_state(&mut self, state: &str) -> Result<u64> {
         let (position, is_finished) = self.read_state(state)?;
         self.progress = Progress::new(position);
-        Ok(position.epoch.wrapping_add(is_finished.into()))
+        Ok(position.resumed(is_finished, None).epoch)
     }
 
     pub(crate) fn write_state(&self, position: Position) -> String {
@@ -408,26 +385,21 @@ impl Loader {
     /// An epoch whose start is still open. A stream's loader has no rows without a `stream`.
     pub(crate) fn prepare(&self, stream: Option<Stream>) -> Result<Prepared> {
         let options = self.options.clone();
-        let rows = match (stream, &self.source) {
-            (Some(stream), _) => {
-                let assembler = Assembler::new(&stream.fields, &options)?;
-                Rows::Stream(Box::new((stream, assembler)))
-            }
-            (None, Source::Table(opened, names, steps)) => {
-                Rows::Table(Arc::clone(opened), names.clone(), *steps)
-            }
-            (None, Source::Fragments(counted, steps)) => {
-                Rows::Fragments(Arc::clone(counted), *steps)
-            }
-            (None, Source::Stream(..)) => Rows::None,
-        };
+        let assembler = stream.as_ref().map(|stream| Assembler::new(&stream.fields, &options));
+        let stream = stream.zip(assembler.transpose()?);
         // The scope is the caller's thread's, so it is looked up here.
         let allocator = options
             .allocator
             .clone()
             .or_else(|| scope::allocator().filter(|_| options.device.is_host_accessible()));
         let destination = Destination::new(&options, allocator, Arc::clone(&self.pools))?;
-        Ok(Prepared { rows, options, destination, scratch: self.scratch.clone() })
+        Ok(Prepared {
+            source: self.source.clone(),
+            stream,
+            options,
+            destination,
+            scratch: self.scratch.clone(),
+        })
     }
 }
 

@@ -7,9 +7,9 @@ use arrow_array::ArrayRef;
 use arrow_schema::FieldRef;
 
 use super::carry::Carried;
-use super::output::{Form, Output};
+use super::output::{Output, OutputKind};
 use crate::array::gather::Span;
-use crate::column::{ArrowOptions, Chunks, ColumnKind, Padder, Pick, Reader, Rows, Selection};
+use crate::column::{ColumnBuilder, PadOptions, Pick, ResolvedColumn, Selection};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -106,12 +106,7 @@ impl Opened {
         scratch: Option<&Arc<dyn Allocator>>,
     ) -> Self {
         if let Some(scratch) = scratch {
-            for builder in &mut builders {
-                builder.join_columns(&places.starts, scratch);
-                if let OutputBuilder::Column(column) = builder {
-                    column.index_rows();
-                }
-            }
+            builders.iter_mut().for_each(|builder| builder.join_columns(&places.starts, scratch));
         }
         Self { builders, places }
     }
@@ -128,8 +123,8 @@ impl Opened {
                 OutputBuilder::Column(column) => {
                     values.push(Value::Tensor(column.to_tensor(rows.clone(), options)?))
                 }
-                OutputBuilder::Padded(padder, masked) => {
-                    let (padded, mask) = padder.pad(rows.clone(), *masked, options)?;
+                OutputBuilder::Padded(column, padding, masked) => {
+                    let (padded, mask) = column.pad(rows.clone(), padding, *masked, options)?;
                     values.extend([padded].into_iter().chain(mask).map(Value::Tensor));
                 }
                 OutputBuilder::Matrix(matrix) => {
@@ -174,9 +169,9 @@ impl Opened {
 
 /// One output, ready to be read.
 pub(super) enum OutputBuilder {
-    Column(Box<Reader>),
-    /// And whether it has a mask.
-    Padded(Box<Padder>, bool),
+    Column(Box<ResolvedColumn>),
+    /// The flag says whether the batch has its mask too.
+    Padded(Box<ResolvedColumn>, Box<PadOptions>, bool),
     Matrix(Matrix),
     Arrow(Carried),
     RowIndex(DType),
@@ -187,16 +182,17 @@ const MOST_JOINED: usize = 1 << 30;
 
 impl OutputBuilder {
     /// For an output that is a tensor.
-    pub(super) fn new(output: &Output, mut columns: Vec<Chunks>) -> Result<Self> {
+    pub(super) fn new(output: &Output, mut columns: Vec<ColumnBuilder>) -> Result<Self> {
         let options = &output.options;
-        Ok(match output.form {
-            Form::Padded(_, padding) => Self::Padded(
-                Padder::new(columns.remove(0), padding, options)?.into(),
+        Ok(match output.kind {
+            OutputKind::Padded(_, padding) => Self::Padded(
+                ResolvedColumn::for_padding(columns.remove(0), &padding, options)?.into(),
+                padding.into(),
                 output.mask_name().is_some(),
             ),
-            Form::Matrix(_) => Self::Matrix(Matrix::new(columns, options)?),
-            Form::RowIndex => Self::RowIndex(options.dtype.unwrap_or(DType::I64)),
-            _ => Self::Column(Reader::new(columns.remove(0), options)?.into()),
+            OutputKind::Matrix(_) => Self::Matrix(Matrix::new(columns, options)?),
+            OutputKind::RowIndex => Self::RowIndex(options.dtype.unwrap_or(DType::I64)),
+            _ => Self::Column(ResolvedColumn::new(columns.remove(0), options)?.into()),
         })
     }
 
@@ -210,11 +206,8 @@ impl OutputBuilder {
         let join = || {
             let options = &Options::new().allocator(Arc::clone(scratch));
             let whole = matrix.to_tensor(Selection::Range(0..rows), Order::RowMajor, options)?;
-            let lists = ArrowOptions::new().kind(ColumnKind::FixedSizeList).bool8(true);
-            let array = whole.to_device_array("", &lists)?;
             // The same chunks as the other outputs', so that the same picks serve.
-            let pieces = starts.windows(2).map(|chunk| Ok(array.slice(chunk[0]..chunk[1])?.into()));
-            Reader::new(Chunks::collect(array.field(), pieces, Rows::Uniform, options)?, options)
+            ResolvedColumn::of_matrix(&whole, starts, options)
         };
         if let Ok(column) = scope::with_allocator(None, join) {
             *self = Self::Column(column.into());

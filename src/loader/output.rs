@@ -23,14 +23,14 @@ use crate::tensor::Options;
 #[must_use]
 pub struct Output {
     pub(super) name: String,
-    pub(super) form: Form,
+    pub(super) kind: OutputKind,
     pub(crate) options: Options,
     /// A padded output's mask: its own name, or none at all. By default it follows the output's.
     mask: Option<Option<String>>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Form {
+pub(super) enum OutputKind {
     Column(String),
     Padded(String, PadOptions),
     Matrix(Vec<String>),
@@ -39,14 +39,14 @@ pub(super) enum Form {
 }
 
 impl Output {
-    fn new(name: String, form: Form) -> Self {
-        Self { name, form, options: Options::new(), mask: None }
+    fn new(name: String, kind: OutputKind) -> Self {
+        Self { name, kind, options: Options::new(), mask: None }
     }
 
     /// A column under its own name, as [`Column::to_tensor`](crate::Column::to_tensor) gives it.
     pub fn column(name: impl Into<String>) -> Self {
         let name = name.into();
-        Self::new(name.clone(), Form::Column(name))
+        Self::new(name.clone(), OutputKind::Column(name))
     }
 
     /// A ragged column, as [`Column::pad`](crate::Column::pad) gives it. The mask comes under the
@@ -67,7 +67,7 @@ impl Output {
     /// ```
     pub fn padded(name: impl Into<String>, padding: PadOptions) -> Self {
         let name = name.into();
-        Self::new(name.clone(), Form::Padded(name, padding))
+        Self::new(name.clone(), OutputKind::Padded(name, padding))
     }
 
     /// Several columns as one row-major matrix, as [`Table::to_matrix`](crate::Table::to_matrix)
@@ -88,7 +88,7 @@ impl Output {
         name: impl Into<String>,
         columns: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
-        Self::new(name.into(), Form::Matrix(columns.into_iter().map(Into::into).collect()))
+        Self::new(name.into(), OutputKind::Matrix(columns.into_iter().map(Into::into).collect()))
     }
 
     /// A column of any type as an Arrow array on the host, for
@@ -108,7 +108,7 @@ impl Output {
     /// ```
     pub fn arrow(name: impl Into<String>) -> Self {
         let name = name.into();
-        Self::new(name.clone(), Form::Arrow(name))
+        Self::new(name.clone(), OutputKind::Arrow(name))
     }
 
     /// Each row's place in the source as an `i64`, counted through all its files or batches.
@@ -125,7 +125,7 @@ impl Output {
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn row_index(name: impl Into<String>) -> Self {
-        Self::new(name.into(), Form::RowIndex)
+        Self::new(name.into(), OutputKind::RowIndex)
     }
 
     /// Yields it under another name.
@@ -154,17 +154,17 @@ impl Output {
 
     pub(super) fn mask_name(&self) -> Option<String> {
         let name = self.mask.clone().unwrap_or_else(|| Some(format!("{}_mask", self.name)));
-        name.filter(|_| matches!(self.form, Form::Padded(..)))
+        name.filter(|_| matches!(self.kind, OutputKind::Padded(..)))
     }
 
-    /// Refuses the options that its form has no use for.
+    /// Refuses the options that its kind has no use for.
     pub(super) fn check(&self) -> Result<()> {
         let Options { dtype, fill, row_shape, stored, .. } = &self.options;
         let reads_values = fill.is_some() || row_shape.is_some() || stored.is_some();
-        let refused = match self.form {
-            Form::Matrix(_) => return self.options.check_for_matrix(),
-            Form::Arrow(_) if reads_values || dtype.is_some() => "stays as it is stored",
-            Form::RowIndex if reads_values => "reads no column",
+        let refused = match self.kind {
+            OutputKind::Matrix(_) => return self.options.check_for_matrix(),
+            OutputKind::Arrow(_) if reads_values || dtype.is_some() => "stays as it is stored",
+            OutputKind::RowIndex if reads_values => "reads no column",
             _ => return Ok(()),
         };
         Err(Error::invalid(format!(
@@ -175,12 +175,12 @@ impl Output {
 
     /// The names of the columns that it reads.
     pub(crate) fn columns(&self) -> &[String] {
-        match &self.form {
-            Form::Column(column) | Form::Padded(column, _) | Form::Arrow(column) => {
-                std::slice::from_ref(column)
-            }
-            Form::Matrix(columns) => columns,
-            Form::RowIndex => &[],
+        match &self.kind {
+            OutputKind::Column(column)
+            | OutputKind::Padded(column, _)
+            | OutputKind::Arrow(column) => std::slice::from_ref(column),
+            OutputKind::Matrix(columns) => columns,
+            OutputKind::RowIndex => &[],
         }
     }
 

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::options::LoaderOptions;
+use super::source::Source;
 use super::source::fragments::Fragment;
 use crate::error::{Error, Result};
 
@@ -16,11 +17,19 @@ pub(crate) struct Position {
     pub(crate) step: usize,
 }
 
-/// The kinds of source, which order their rows differently.
-pub(super) enum Kind<'a> {
-    Table,
-    Fragments(&'a [Fragment]),
-    Stream,
+impl Position {
+    /// Where an iteration starts that is asked for `epoch`. By default that is this position's own epoch, or
+    /// the next if this one `is_finished`. Any other epoch than its own starts at the first step.
+    pub(crate) fn resumed(self, is_finished: bool, epoch: Option<u64>) -> Self {
+        let epoch = epoch.unwrap_or(self.epoch.wrapping_add(is_finished.into()));
+        if epoch == self.epoch { self } else { Self { epoch, step: 0, ..self } }
+    }
+}
+
+/// The seed of a loader that was given none. Several ranks have to agree, so they get 0. Any other has 53
+/// `random` bits, which every reader of JSON keeps.
+pub(crate) fn default_seed(options: &LoaderOptions, random: u64) -> u64 {
+    if options.world_size > 1 { 0 } else { random % (1 << 53) }
 }
 
 /// Whatever else the order depends on, in the order in which a difference is reported. A null stands
@@ -28,19 +37,21 @@ pub(super) enum Kind<'a> {
 pub(super) struct Identity(Vec<(&'static str, Value)>);
 
 impl Identity {
-    pub(super) fn new(kind: Kind<'_>, rows: Option<usize>, options: &LoaderOptions) -> Self {
-        let (source, fragments) = match kind {
-            Kind::Table => ("table", None),
-            Kind::Fragments(all) => ("fragments", Some(all)),
-            Kind::Stream => ("stream", None),
+    pub(super) fn new(source: &Source, options: &LoaderOptions) -> Self {
+        let (kind, rows, fragments) = match source {
+            Source::Table(opened, ..) => ("table", Some(opened.places().end()), None),
+            Source::Fragments(all, _) => {
+                ("fragments", Some(all.rows()), Some(&all.catalog().fragments))
+            }
+            Source::Stream(_) => ("stream", options.rows, None),
         };
         let fragments =
             fragments.map(|all| all.iter().filter(|it| it.rows > 0).collect::<Vec<_>>());
         let counts =
             |all: &Vec<&Fragment>| hash(all.iter().flat_map(|it| (it.rows as u64).to_le_bytes()));
-        let is_windowed = options.shuffle && !matches!(kind, Kind::Table);
+        let is_windowed = options.shuffle && !matches!(source, Source::Table(..));
         Self(vec![
-            ("source", source.into()),
+            ("source", kind.into()),
             ("rows", rows.into()),
             ("fragments", fragments.as_ref().map(Vec::len).into()),
             ("row_counts", fragments.as_ref().map(counts).into()),

@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyIterator, PyTuple};
 
 use super::{capsules, copy_policy, cuda_array, drop_detached, run};
+use crate::array::DeviceArray;
 use crate::array::schema::export_field;
-use crate::array::{DeviceArray, DeviceStream};
 use crate::device::Device;
 use crate::error::Error;
 use crate::table::batch::columns;
@@ -50,11 +50,6 @@ fn capsule<'py>(
     PyCapsule::new_with_value(py, value, name)
 }
 
-/// What the device protocols call the memory. pyarrow refuses pinned memory under its own name.
-fn label(array: &DeviceArray) -> Device {
-    array.device().or_cpu()
-}
-
 fn check_keywords(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
     match keywords.into_iter().flatten().find(|(_, value)| !value.is_none()) {
         Some((name, _)) => {
@@ -71,10 +66,6 @@ fn describe(field: &Field) -> String {
         (Some(name), Ok(row)) => format!("{name}<{row:?}>"),
         (Some(name), Err(_)) => format!("{name}<{}>", field.data_type()),
     }
-}
-
-fn stream(array: &DeviceArray) -> DeviceStream {
-    DeviceStream::new(array.field().clone(), label(array), [Ok(array.clone())])
 }
 
 /// The protocol lets a producer pass over a requested schema, which the consumer then casts to. One with
@@ -134,7 +125,7 @@ macro_rules! arrow_methods {
             fn __arrow_c_device_array__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
                 check_request(&self.0, requested_schema)?;
                 check_keywords(kwargs)?;
-                let array = run(py, || self.0.export(label(&self.0)))?;
+                let array = run(py, || self.0.export(self.0.device().or_cpu()))?;
                 Ok((self.__arrow_c_schema__(py)?, capsule(py, array, c"arrow_device_array")?))
             }
 
@@ -142,14 +133,14 @@ macro_rules! arrow_methods {
             fn __arrow_c_stream__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>) -> PyResult<Capsule<'py>> {
                 check_request(&self.0, requested_schema)?;
                 self.0.check_host()?;
-                capsule(py, stream(&self.0).export::<(), FFI_ArrowArray>(()), c"arrow_array_stream")
+                capsule(py, self.0.clone().into_stream().export::<(), FFI_ArrowArray>(()), c"arrow_array_stream")
             }
 
             #[pyo3(signature = (requested_schema=None, **kwargs))]
             fn __arrow_c_device_stream__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<Capsule<'py>> {
                 check_request(&self.0, requested_schema)?;
                 check_keywords(kwargs)?;
-                capsule(py, stream(&self.0).into_ffi(), c"arrow_device_array_stream")
+                capsule(py, self.0.clone().into_stream().into_ffi(), c"arrow_device_array_stream")
             }
 
             fn __reduce_ex__<'py>(&self, py: Python<'py>, protocol: u8) -> PyResult<Bound<'py, PyTuple>> {

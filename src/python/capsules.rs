@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 use std::ptr::NonNull;
 
-use arrow_array::ffi::{FFI_ArrowArray, FFI_ArrowSchema};
-use arrow_schema::FieldRef;
+use arrow_array::ffi::FFI_ArrowArray;
+use arrow_schema::{DataType, Field, FieldRef};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
@@ -13,27 +13,9 @@ use pyo3::types::{PyCapsule, PyString};
 use crate::array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
 use crate::array::schema::import_field;
 use crate::array::stream::Item;
+use crate::array::types::child_types;
 use crate::array::{DeviceArray, DeviceStream, Holding};
 use crate::device::Device;
-
-/// What an object offers through the protocols.
-pub(super) enum Offer {
-    Array(DeviceArray),
-    Stream(DeviceStream),
-}
-
-impl Offer {
-    /// `None` if the object has none of them.
-    pub(super) fn find(
-        object: &Bound<'_, PyAny>,
-        wanted: Option<&[String]>,
-    ) -> PyResult<Option<Self>> {
-        match find_array(object, Holding::EachColumn)? {
-            Some(array) => Ok(Some(Self::Array(array))),
-            None => Ok(find_stream(object, wanted)?.map(Self::Stream)),
-        }
-    }
-}
 
 /// The device protocol comes first, because the plain one may copy or fail for data on a device.
 #[inline]
@@ -43,10 +25,27 @@ pub(super) fn find_array(
 ) -> PyResult<Option<DeviceArray>> {
     let py = object.py();
     if let Some(pair) = call(object, intern!(py, "__arrow_c_device_array__"))? {
-        return array::<ArrowDeviceArray>(&pair, c"arrow_device_array", holding).map(Some);
+        return array::<ArrowDeviceArray>(object, &pair, c"arrow_device_array", holding).map(Some);
     }
     let pair = call(object, intern!(py, "__arrow_c_array__"))?;
-    pair.map(|pair| array::<FFI_ArrowArray>(&pair, c"arrow_array", holding)).transpose()
+    pair.map(|pair| array::<FFI_ArrowArray>(object, &pair, c"arrow_array", holding)).transpose()
+}
+
+/// Has pyarrow check that the strings and binary values of its `object` end within their buffers. The C
+/// interface tells a buffer's size only by the last offset, which NumPy may have written since.
+fn check_last_offsets(object: &Bound<'_, PyAny>, field: &Field) -> PyResult<()> {
+    fn has_bytes(data_type: &DataType) -> bool {
+        use DataType::*;
+        matches!(data_type, Utf8 | LargeUtf8 | Binary | LargeBinary)
+            || (!data_type.is_primitive() && child_types(data_type).into_iter().any(has_bytes))
+    }
+    if has_bytes(field.data_type())
+        && object.get_type().module()?.to_cow()?.starts_with("pyarrow")
+        && object.getattr_opt("is_cpu")?.map_or(Ok(true), |it| it.is_truthy())?
+    {
+        call(object, intern!(object.py(), "validate"))?;
+    }
+    Ok(())
 }
 
 /// A data frame is asked only for the `wanted` columns.
@@ -71,6 +70,7 @@ pub(super) fn find_stream(
     let mut stream = unsafe { take(&capsule, c"arrow_array_stream", released) }?;
     // SAFETY: its producer keeps the specification.
     let field = py.detach(|| unsafe { stream.field() })?;
+    check_last_offsets(object, &field)?;
     // SAFETY: as for an array's import.
     Ok(Some(unsafe { DeviceStream::import(stream, field, Device::Cpu) }))
 }
@@ -88,16 +88,21 @@ pub(super) fn read_field(capsule: &Bound<'_, PyAny>) -> PyResult<FieldRef> {
 
 /// `name` is that of the capsule which holds an `I`.
 #[inline]
-fn array<I: Item>(pair: &Bound<'_, PyAny>, name: &CStr, holding: Holding) -> PyResult<DeviceArray> {
+fn array<I: Item>(
+    object: &Bound<'_, PyAny>,
+    pair: &Bound<'_, PyAny>,
+    name: &CStr,
+    holding: Holding,
+) -> PyResult<DeviceArray> {
     let (schema, array): (Bound<'_, PyAny>, Bound<'_, PyAny>) = pair.extract()?;
-    let schema = pointer::<FFI_ArrowSchema>(&schema, c"arrow_schema")?;
+    let field = read_field(&schema)?;
+    check_last_offsets(object, &field)?;
     // SAFETY: a capsule of this name holds an `I`.
     let array = unsafe { take(&array, name, I::released()) }?;
-    // SAFETY: the schema's capsule is alive, and the producer keeps the specification. That
-    // forbids writing its buffers, which Python cannot be kept from. Our own code checks offsets as
-    // it reads them, and validates an array before it calls Arrow's kernels. An extension module
-    // that takes an array out relies on the producer, as with Arrow's own import.
-    Ok(unsafe { DeviceArray::import(array.into(), import_field(schema.as_ref())?, holding) }?)
+    // SAFETY: the producer keeps the specification. That forbids writing its buffers, which Python cannot
+    // be kept from. Our own code checks offsets as it reads them, and gives Arrow's kernels checked copies.
+    // An extension module that takes an array out relies on the producer, as with Arrow's own import.
+    Ok(unsafe { DeviceArray::import(array.into(), field, holding) }?)
 }
 
 /// Moves a capsule's structure out, and leaves `released` there.

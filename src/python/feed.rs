@@ -9,15 +9,15 @@ use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 
-use super::capsules::Offer;
+use super::capsules::{find_array, find_stream};
 use super::{lock, type_name};
-use crate::array::{DeviceArray, DeviceStream};
+use crate::array::{DeviceArray, DeviceStream, Holding};
 use crate::error::{Error, Result};
 
 /// The arrays of a Python iterator's items. Any thread can read it, and ends it by dropping it.
 pub(super) struct Feed {
     state: Arc<FeedState>,
-    /// The item that is being read, if it has several chunks.
+    /// The item that is being read.
     current: Option<DeviceStream>,
     /// The columns that are read, unless all are.
     wanted: Option<Vec<String>>,
@@ -40,14 +40,20 @@ impl Feed {
     }
 
     /// The Arrow data of one item.
-    pub(super) fn import(item: &Bound<'_, PyAny>, wanted: Option<&[String]>) -> PyResult<Offer> {
-        Offer::find(item, wanted)?.ok_or_else(|| {
+    pub(super) fn import(
+        item: &Bound<'_, PyAny>,
+        wanted: Option<&[String]>,
+    ) -> PyResult<DeviceStream> {
+        if let Some(array) = find_array(item, Holding::EachColumn)? {
+            return Ok(array.into_stream());
+        }
+        find_stream(item, wanted)?.ok_or_else(|| {
             let found = type_name(item);
             PyTypeError::new_err(format!("`source` yields {found}; yield record batches, tables or frames, or for files give a list of paths"))
         })
     }
 
-    fn next_item(&self, py: Python<'_>) -> PyResult<Option<Offer>> {
+    fn next_item(&self, py: Python<'_>) -> PyResult<Option<DeviceStream>> {
         let mut iterator = lock(&self.state.iterator).as_ref().map(|it| it.bind(py).clone());
         let Some(item) = park_if_ended(|| iterator.as_mut()?.next()).transpose()? else {
             return Ok(None);
@@ -104,8 +110,7 @@ impl Iterator for Feed {
                 })
             });
             match item.transpose()? {
-                Ok(Offer::Array(array)) => return Some(Ok(array)),
-                Ok(Offer::Stream(stream)) => self.current = Some(stream),
+                Ok(stream) => self.current = Some(stream),
                 Err(error) => return Some(Err(error)),
             }
         }

@@ -1,5 +1,7 @@
 //! Preparing a data frame for its export.
 
+use std::collections::HashSet;
+
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PySlice};
@@ -34,27 +36,29 @@ pub(super) fn prepare<'py>(
     Ok(frame)
 }
 
-/// The columns that have one of the `wanted` names, or may hold it as `a.b`.
 fn positions(frame: &Bound<'_, PyAny>, wanted: &[String]) -> PyResult<Vec<usize>> {
     let labels = frame.getattr(intern!(frame.py(), "columns"))?.try_iter()?;
     let known: Vec<String> = labels.map(|label| Ok(label?.to_string())).collect::<PyResult<_>>()?;
-    let all: std::collections::HashSet<&str> = known.iter().map(String::as_str).collect();
-    let mut kept = std::collections::HashSet::new();
+    match outermost(&known, wanted) {
+        (positions, None) => Ok(positions),
+        (_, Some(name)) => Err(Error::UnknownColumn { column: name.clone(), known }.into()),
+    }
+}
+
+/// The positions of the `known` columns that have one of the `wanted` names or may hold it as `a.b`, and
+/// the first name that has no such column.
+pub(super) fn outermost<'a>(
+    known: &[String],
+    wanted: &'a [String],
+) -> (Vec<usize>, Option<&'a String>) {
+    let (all, mut kept, mut unknown) =
+        (HashSet::<&str>::from_iter(known.iter().map(|it| &**it)), HashSet::new(), None);
     for name in wanted {
-        if all.contains(&**name) {
-            kept.insert(&**name);
-            continue;
-        }
         let outer =
             name.match_indices('.').map(|(end, _)| &name[..end]).filter(|it| all.contains(it));
-        match outer.collect::<Vec<_>>() {
-            outer if outer.is_empty() => {
-                return Err(
-                    Error::UnknownColumn { column: name.clone(), known: known.clone() }.into()
-                );
-            }
-            outer => kept.extend(outer),
-        }
+        let found: Vec<&str> = if all.contains(&**name) { vec![name] } else { outer.collect() };
+        unknown = unknown.or(found.is_empty().then_some(name));
+        kept.extend(found);
     }
-    Ok((0..known.len()).filter(|&index| kept.contains(&*known[index])).collect())
+    ((0..known.len()).filter(|&index| kept.contains(&*known[index])).collect(), unknown)
 }

@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::array::{PyArray, PyBatch};
-use super::capsules::{self, Offer};
+use super::capsules;
 use super::feed::Feed;
 use super::{run, type_name};
 use crate::array::types::check_readable;
@@ -17,8 +17,8 @@ use crate::table::Table;
 use crate::table::batch::columns;
 #[cfg(feature = "extension-module")]
 use crate::{
-    Options,
-    column::{Chunks, Rows},
+    Options, Tensor,
+    column::{ColumnBuilder, RowShapes, ops},
 };
 
 /// Arrow data that has not been read yet.
@@ -27,15 +27,6 @@ pub(super) enum Source {
     Stream(DeviceStream),
     /// A reader's field, and its batches, whose own fields may differ from that.
     Reader(FieldRef, Feed),
-}
-
-impl From<Offer> for Source {
-    fn from(offer: Offer) -> Self {
-        match offer {
-            Offer::Array(array) => Self::Array(array),
-            Offer::Stream(stream) => Self::Stream(stream),
-        }
-    }
 }
 
 impl Source {
@@ -143,9 +134,15 @@ impl Chunked {
 #[cfg(feature = "extension-module")]
 impl Chunked {
     /// The chunks of a column, or of a table's only one, on whichever device they are.
-    pub(super) fn collect(self, rows: Rows, options: &Options) -> Result<Chunks> {
+    pub(super) fn collect(self, shapes: RowShapes, options: &Options) -> Result<ColumnBuilder> {
         let Self { field, chunks } = self.into_single_column()?;
-        Chunks::collect(&field, chunks.into_iter().map(|chunk| Ok(chunk.into())), rows, options)
+        ColumnBuilder::collect(&field, chunks.into_iter().map(Ok), shapes, options)
+    }
+
+    /// The tensor of a column, or of a table's only one.
+    pub(super) fn into_tensor(self, options: &Options) -> Result<Tensor> {
+        let Self { field, chunks } = self.into_single_column()?;
+        ops::to_tensor(&field, chunks.into_iter().map(Ok), options)
     }
 }
 

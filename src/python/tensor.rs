@@ -132,12 +132,13 @@ pub(super) fn write_matrix<'py>(
         if is_on_gpu {
             // The caller goes on with `out`, on streams that we cannot see.
             return matrix
-                .write_to_gpu(table.num_rows(), &tensor, options)
+                .job(table.num_rows())
+                .run_into_gpu(&tensor, options)
                 .and_then(|()| tensor.synchronize());
         }
         // SAFETY: its producer lets us write it, `out=` is the caller's word that nothing else uses
         // it, and `matrix_for` found that the table does not.
-        matrix.write(table.num_rows(), &mut unsafe { tensor.grid_unchecked() }?, options)
+        matrix.job(table.num_rows()).run_into(&mut unsafe { tensor.grid_unchecked() }?, options)
     })?;
     PyTensor::create(out.py(), tensor, true)
 }

@@ -8,7 +8,6 @@ use arrow_schema::{DataType, FieldRef, Fields};
 
 use crate::array::names::NameIndex;
 use crate::array::{DeviceArray, Node, SharedNode};
-use crate::column::Piece;
 use crate::device::Device;
 use crate::error::{Error, Origin, Result};
 
@@ -48,7 +47,7 @@ impl Batch {
     pub(crate) fn from_device_array(array: DeviceArray) -> Result<Self> {
         let (field, device, node) = array.into_parts();
         let (fields, names) = (columns(&field)?.clone(), NameIndex::default());
-        let (columns, rows) = node.into_fields();
+        let (columns, rows) = node.into_inner().into_fields();
         Ok(Self { fields, names, device, rows, columns, arrays: Vec::new() })
     }
 
@@ -61,7 +60,7 @@ impl Batch {
             names,
             device,
             rows,
-            columns: Arc::new([node]),
+            columns: Arc::new([node.into_inner()]),
             arrays: Vec::new(),
         }
     }
@@ -78,12 +77,14 @@ impl Batch {
         self.device
     }
 
-    /// The columns, if they are on the CPU under exactly these `fields`, and no row is null as a whole. One
-    /// that has not been described yet has no buffers.
+    /// The columns, if they are on the CPU under exactly these `fields`, those at `positions` have been
+    /// described, and no row is null as a whole.
     #[inline]
-    pub(super) fn plain_columns(&self, fields: &Fields) -> Option<&[Node]> {
-        let is_plain =
-            self.device == Device::Cpu && !self.rows.may_have_nulls() && self.fields == *fields;
+    pub(super) fn plain_columns(&self, fields: &Fields, positions: &[usize]) -> Option<&[Node]> {
+        let is_plain = self.device == Device::Cpu
+            && !self.rows.may_have_nulls()
+            && self.fields == *fields
+            && positions.iter().all(|&it| !self.columns[it].buffers().is_empty());
         is_plain.then_some(&self.columns)
     }
 
@@ -99,20 +100,28 @@ impl Batch {
         }
     }
 
-    /// The column called `name` of `origin`, which other batches have at `usual`.
+    /// The column called `name` of `origin`, which other batches have at `usual`. Beside it is the batch's
+    /// own struct, if that may have nulls.
     #[inline]
-    pub(crate) fn column(&self, name: &str, usual: usize, origin: Origin) -> Result<Piece> {
+    pub(crate) fn column(
+        &self,
+        name: &str,
+        usual: usize,
+        origin: Origin,
+    ) -> Result<(DeviceArray, Vec<Node>)> {
         let index = self.position(name, usual).map_err(|error| {
             Error::invalid(format!("in {origin}, {error}, or give them all one schema"))
         })?;
         let field = &self.fields[index];
-        let piece = match self.arrays.get(index) {
+        let array = match self.arrays.get(index) {
             Some(array) if self.columns[index].buffers().is_empty() => {
-                Piece::from_array(field, array)?
+                DeviceArray::from_chunk(field, array)?
             }
-            _ => Piece::new(SharedNode::new(&self.columns, index), field.clone(), self.device),
+            _ => {
+                DeviceArray::new(field.clone(), self.device, SharedNode::new(&self.columns, index))
+            }
         };
-        Ok(if self.rows.may_have_nulls() { piece.under(&self.rows) } else { piece })
+        Ok((array, if self.rows.may_have_nulls() { vec![self.rows.clone()] } else { Vec::new() }))
     }
 
     /// Checks that `origin` has the columns of `first`, in any order, and no others.

@@ -2,10 +2,9 @@
 
 use super::promote::common_dtype;
 use crate::array::Region;
-use crate::column::{Chunks, Job, Reader, Selection};
+use crate::column::{ColumnBuilder, Job, ResolvedColumn, Selection};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::kernel::Grid;
 use crate::layout::checked_size;
 use crate::tensor::{Options, Tensor};
 
@@ -30,19 +29,19 @@ pub enum Order {
 
 /// Columns that are ready to be read into a matrix.
 pub(crate) struct Matrix {
-    columns: Vec<Reader>,
+    columns: Vec<ResolvedColumn>,
     dtype: DType,
     width: usize,
 }
 
 impl Matrix {
-    pub(crate) fn new(chunks: Vec<Chunks>, options: &Options) -> Result<Self> {
-        let typed = chunks.iter().filter(|it| it.row_type().has_dtype());
+    pub(crate) fn new(inputs: Vec<ColumnBuilder>, options: &Options) -> Result<Self> {
+        let typed = inputs.iter().filter(|it| it.row_type().has_dtype());
         let typed = typed.map(|it| (it.field().name().as_str(), it.row_type().dtype()));
         let dtype = options.dtype.map_or_else(|| common_dtype(typed), Ok)?;
-        let (mut columns, mut width) = (Vec::with_capacity(chunks.len()), 0_usize);
-        for chunks in chunks {
-            let column = Reader::with_dtype(chunks, dtype, options)?;
+        let (mut columns, mut width) = (Vec::with_capacity(inputs.len()), 0_usize);
+        for input in inputs {
+            let column = ResolvedColumn::with_dtype(input, dtype, options)?;
             width = checked_size(width.checked_add(column.width(0)))?;
             columns.push(column);
         }
@@ -86,26 +85,19 @@ impl Matrix {
         match self
             .columns
             .iter()
-            .map(Reader::chunks)
-            .find(|chunks| chunks.any_buffer(&mut overlaps))
+            .map(ResolvedColumn::input)
+            .find(|input| input.any_buffer(&mut overlaps))
         {
-            Some(chunks) => Err(Error::invalid(format!(
+            Some(input) => Err(Error::invalid(format!(
                 "the output shares memory with column {:?}; give it its own",
-                chunks.field().name()
+                input.field().name()
             ))),
             None => Ok(()),
         }
     }
 
-    /// Like [`write`](Self::write), to a tensor on a GPU that the caller may write.
-    pub(crate) fn write_to_gpu(&self, rows: usize, out: &Tensor, options: &Options) -> Result<()> {
-        let rows = Selection::Range(0..rows);
-        Job::matrix(&self.columns, rows, self.width, self.dtype, false).run_into_gpu(out, options)
-    }
-
-    /// Writes the first `rows` to a grid that has passed [`check_output`](Self::check_output).
-    pub(crate) fn write(&self, rows: usize, grid: &mut Grid<'_>, options: &Options) -> Result<()> {
-        let rows = Selection::Range(0..rows);
-        Job::matrix(&self.columns, rows, self.width, self.dtype, false).run_into(grid, options)
+    /// The job that writes the first `rows` to an output that has passed [`check_output`](Self::check_output).
+    pub(crate) fn job(&self, rows: usize) -> Job<'_> {
+        Job::matrix(&self.columns, Selection::Range(0..rows), self.width, self.dtype, false)
     }
 }

@@ -7,23 +7,26 @@ pub(crate) mod matrix;
 mod pandas;
 pub(crate) mod path;
 mod promote;
-mod small;
 
 use std::fmt;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{ArrayRef, RecordBatch, StructArray};
+use arrow_array::{RecordBatch, StructArray};
 use arrow_schema::{DataType, FieldRef, Fields};
+use smallvec::SmallVec;
 
 use self::batch::Batch;
 use self::matrix::Matrix;
 pub use self::matrix::Order;
 use self::path::Path;
-use crate::array::DeviceArray;
+use self::promote::common_dtype;
 use crate::array::names::NameIndex;
 use crate::array::types::stands_for;
-use crate::column::{Chunks, Column, Piece, Rows, Selection, check_fields, record_fields};
+use crate::array::{DeviceArray, Node};
+use crate::column::{
+    Column, ColumnBuilder, RowShapes, Selection, check_fields, ops, record_fields,
+};
 use crate::device::Device;
 use crate::error::{Error, Origin, Result};
 use crate::tensor::{Options, Tensor};
@@ -156,15 +159,10 @@ impl Table {
             return Self::from_device_arrays(column.device_arrays());
         }
         if record_fields(field).is_none() {
-            let alone = |chunk: &ArrayRef| {
-                let own = field
-                    .as_ref()
-                    .clone()
-                    .with_data_type(chunk.data_type().clone())
-                    .with_nullable(true);
-                Ok(StructArray::try_new(vec![own].into(), vec![Arc::clone(chunk)], None)?.into())
-            };
-            return Self::new(vec![field.clone()].into(), column.chunks().iter().map(alone));
+            return Self::new(
+                vec![field.clone()].into(),
+                column.arrays().map(|it| Ok(Batch::of_column(it?))),
+            );
         }
         let batches = column.chunks().iter().map(|chunk| match chunk.as_struct_opt() {
             Some(array) if stands_for(field.data_type(), chunk.data_type()) => {
@@ -277,21 +275,25 @@ impl Table {
     /// column that has one. A `row_shape`, `stored` and `CopyPolicy::Never` are refused.
     pub fn to_matrix(&self, order: Order, options: &Options) -> Result<Tensor> {
         options.check_for_matrix()?;
-        let outermost = |column: usize| {
-            self.paths.as_ref().map_or(Some(column), |paths| paths[column].outermost())
-        };
-        let mut positions = Vec::with_capacity(self.fields.len());
-        if self.features().all(|column| outermost(column).map(|it| positions.push(it)).is_some())
-            && let Some(matrix) = small::to_matrix(
-                (&self.batches, self.rows),
-                (&self.schema, &positions),
-                order,
-                options,
-            )
-        {
-            return matrix;
+        let by_columns = order == Order::ColumnMajor;
+        match self.small_matrix(by_columns, options) {
+            Some(transposed) if by_columns => transposed?.permute(&[1, 0]),
+            Some(matrix) => matrix,
+            None => self.matrix(options)?.to_tensor(Selection::Range(0..self.rows), order, options),
         }
-        self.matrix(options)?.to_tensor(Selection::Range(0..self.rows), order, options)
+    }
+
+    /// The short route for a small matrix, if every column is an outermost one and on the CPU.
+    fn small_matrix(&self, by_columns: bool, options: &Options) -> Option<Result<Tensor>> {
+        let mut positions = Vec::with_capacity(self.fields.len());
+        for column in self.features() {
+            positions.push(self.paths.as_ref().map_or(Some(column), |it| it[column].outermost())?);
+        }
+        let batches = self.batches.iter().map(|it| it.plain_columns(&self.schema, &positions));
+        let batches = batches.collect::<Option<SmallVec<[_; 1]>>>()?;
+        let common =
+            |dtypes: &mut dyn Iterator<Item = _>| common_dtype(dtypes.map(|it| ("", it))).ok();
+        ops::small_matrix(&batches, (&self.schema, &positions), common, by_columns, options)
     }
 
     /// Like [`to_matrix`](Self::to_matrix), into a tensor of the right shape, in its type, with its
@@ -315,11 +317,11 @@ impl Table {
     pub fn write_matrix(&self, out: &mut Tensor, options: &Options) -> Result<()> {
         if let Device::Cuda(_) = out.device() {
             out.buffer.check_writable_on_gpu()?;
-            return self.matrix_for(out, options)?.write_to_gpu(self.rows, out, options);
+            return self.matrix_for(out, options)?.job(self.rows).run_into_gpu(out, options);
         }
         out.buffer.check_host()?;
         out.buffer.check_writable()?;
-        self.matrix_for(out, options)?.write(self.rows, &mut out.grid_mut()?, options)
+        self.matrix_for(out, options)?.job(self.rows).run_into(&mut out.grid_mut()?, options)
     }
 
     /// The columns in the type of `out`, if that has their shape and shares no memory with them.
@@ -337,8 +339,14 @@ impl Table {
         }
         let mut columns = Vec::with_capacity(paths.len());
         for path in &paths {
-            let pieces = (0..self.batches.len()).map(|number| self.follow(number, path));
-            columns.push(Chunks::collect(&path.field, pieces, Rows::Uniform, options)?);
+            let mut column =
+                ColumnBuilder::on_any_device(&path.field, RowShapes::Uniform, options)?;
+            column.reserve(self.batches.len());
+            for batch in 0..self.batches.len() {
+                let (array, parents) = self.follow(batch, path)?;
+                column.push(array, &parents, Origin::Batch(batch), options)?;
+            }
+            columns.push(column);
         }
         Matrix::new(columns, options)
     }
@@ -360,14 +368,14 @@ impl Table {
     }
 
     #[inline]
-    fn follow(&self, batch: usize, path: &Path) -> Result<Piece> {
+    fn follow(&self, batch: usize, path: &Path) -> Result<(DeviceArray, Vec<Node>)> {
         let name = self.schema[path.column].name();
         let origin = Origin::Batch(batch);
         path.follow(self.batches[batch].column(name, path.column, origin)?, origin)
     }
 
-    /// One batch's part of the column at `index`.
-    pub(crate) fn piece(&self, batch: usize, index: usize) -> Result<Piece> {
+    /// One batch's part of the column at `index`, and the structs around it that may have nulls.
+    pub(crate) fn column(&self, batch: usize, index: usize) -> Result<(DeviceArray, Vec<Node>)> {
         self.follow(batch, &self.path(index))
     }
 

@@ -1,11 +1,12 @@
 //! Columns inside structs.
 
-use arrow_schema::{FieldRef, Fields};
+use arrow_schema::{DataType, FieldRef, Fields};
 
 use crate::array::names::NameIndex;
 use crate::array::types::check_nesting;
-use crate::column::{Piece, is_bare_tensor, record_fields};
-use crate::error::{Origin, Result};
+use crate::array::{DeviceArray, Node};
+use crate::column::{is_bare_tensor, record_fields};
+use crate::error::{Error, Origin, Result};
 
 /// A column of a table, or a field at any depth inside one.
 #[derive(Clone)]
@@ -47,7 +48,7 @@ impl Path {
     /// One field of this struct.
     fn step(mut self, position: usize, reads_all: bool) -> Self {
         let fields = self.field.data_type().clone();
-        let arrow_schema::DataType::Struct(fields) = fields else { unreachable!("it is a struct") };
+        let DataType::Struct(fields) = fields else { unreachable!("it is a struct") };
         let name = format!("{}.{}", self.field.name(), fields[position].name());
         self.field = fields[position].as_ref().clone().with_name(name).into();
         self.inner.push(Step { fields, position, reads_all });
@@ -72,11 +73,40 @@ impl Path {
         (0..count).try_for_each(|position| self.clone().step(position, true).spread(all))
     }
 
-    /// This field's part of `column`, which is the outermost one in `origin`.
+    /// This field's array, from the outermost column's in `origin`. `parents` are the structs around the array
+    /// that may have nulls, and get those on the way to the field.
     #[inline]
-    pub(crate) fn follow(&self, column: Piece, origin: Origin) -> Result<Piece> {
-        self.inner.iter().try_fold(column, |piece, Step { fields, position, reads_all }| {
-            piece.into_field(fields, *position, *reads_all, origin)
+    pub(crate) fn follow(
+        &self,
+        (mut array, mut parents): (DeviceArray, Vec<Node>),
+        origin: Origin,
+    ) -> Result<(DeviceArray, Vec<Node>)> {
+        for step in &self.inner {
+            if array.field().data_type().is_null() {
+                break;
+            }
+            let ((index, field), node) = (step.find(array.field(), origin)?, array.node());
+            parents.extend(node.may_have_nulls().then(|| node.with_fields(Vec::new())));
+            array = DeviceArray::new(field.clone(), array.device(), node.field(index));
+        }
+        Ok((array, parents))
+    }
+}
+
+impl Step {
+    /// The field in `origin`, whose `parent` struct may list its fields in another order.
+    fn find<'a>(&self, parent: &'a FieldRef, origin: Origin) -> Result<(usize, &'a FieldRef)> {
+        let name = self.fields[self.position].name();
+        let found = match parent.data_type() {
+            DataType::Struct(own) if !self.reads_all || own.len() == self.fields.len() => {
+                let usual = own.get(self.position).filter(|field| field.name() == name);
+                usual.map(|field| (self.position, field)).or_else(|| own.find(name))
+            }
+            _ => None,
+        };
+        found.ok_or_else(|| {
+            let first = DataType::Struct(self.fields.clone());
+            Error::changed_type(parent.name(), origin, parent.data_type(), &first)
         })
     }
 }

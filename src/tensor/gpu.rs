@@ -2,10 +2,6 @@
 //!
 //! A function returns `None` if that device cannot run our kernels, and the host has to do the work.
 
-use std::ops::Range;
-
-use arrow_buffer::bit_chunk_iterator::UnalignedBitChunk;
-
 use super::{Options, Tensor};
 use crate::device::Device;
 use crate::dtype::DType;
@@ -45,16 +41,10 @@ impl Tensor {
     }
 
     /// Whether a tensor of bytes holds only 0 and 1.
-    pub(crate) fn is_boolean(&self, options: &Options) -> Result<bool> {
-        if let Some(launch) = Launch::over(&[&self.buffer], options.stream.as_ref())? {
-            return Ok(self
-                .copy(launch, Cast::new(DType::U8, DType::Bool), 0)?
-                .read()?
-                .0
-                .is_none());
-        }
-        let bytes = self.to_device_with(Device::Cpu, &options.for_step())?;
-        Ok(bytes.bytes()?.iter().fold(0, |all, byte| all | byte) <= 1)
+    pub(crate) fn is_boolean_on_gpu(&self, options: &Options) -> Result<Option<bool>> {
+        let launch = Launch::over(&[&self.buffer], options.stream.as_ref())?;
+        let check = |launch| self.copy(launch, Cast::new(DType::U8, DType::Bool), 0)?.read();
+        Ok(launch.map(check).transpose()?.map(|(fault, _)| fault.is_none()))
     }
 
     /// The element at this position in row-major order, on the host.
@@ -73,7 +63,7 @@ impl Tensor {
         let part = if cast.is_some() { size } else { 1 << size.trailing_zeros().min(4) };
         let cast = cast.or(Cast::raw(part)).expect("the part is a power of two");
         if cast.can_fail() {
-            launch = launch.with_report(0);
+            launch = launch.with_report();
         }
         let mut axes = self.axes(part);
         let (last, result_size) = (axes[axes.len() - 1], (cast.to.size as u64) << cast.is_pair);
@@ -107,7 +97,7 @@ impl Tensor {
     }
 
     /// One bit for each element of a `bool` tensor, in row-major order.
-    pub(crate) fn pack_on_gpu(&self, options: &Options) -> Result<Option<DeviceBuffer>> {
+    pub(super) fn pack_on_gpu(&self, options: &Options) -> Result<Option<DeviceBuffer>> {
         let Some(mut launch) = Launch::over(&[&self.buffer], options.stream.as_ref())? else {
             return Ok(None);
         };
@@ -170,7 +160,7 @@ impl Tensor {
         else {
             return Ok(None);
         };
-        let (mut counting, spans) = (counting.with_report(0), mask.len().div_ceil(SPAN));
+        let (mut counting, spans) = (counting.with_report(), mask.len().div_ceil(SPAN));
         let (flags, source) = (mask.clone().into_span(), self.clone().into_span());
         let (sums, address) = counting.fill(staging::on_device(ordinal, 8 * spans)?);
         let job = Mask {
@@ -225,17 +215,16 @@ impl Tensor {
     }
 }
 
-/// The number of set bits among some of a bitmap's, on any device.
-pub(crate) fn count_bits(bitmap: DeviceBuffer, bits: Range<usize>) -> Result<usize> {
-    let bitmap = bitmap.slice(bits.start / 8..bits.end.div_ceil(8))?;
-    let (offset, count) = (bits.start % 8, bits.len());
-    let Some(launch) = Launch::over(&[&bitmap], None)? else {
-        let bitmap = fetch(bitmap, &Options::new())?;
-        return Ok(UnalignedBitChunk::new(bitmap.as_slice()?, offset, count).count_ones());
-    };
-    let mut launch = launch.with_report(1);
+/// The number of set bits among `count` of a bitmap's, from the bit `offset` on.
+pub(crate) fn count_bits(
+    bitmap: &DeviceBuffer,
+    offset: usize,
+    count: usize,
+) -> Result<Option<usize>> {
+    let Some(launch) = Launch::over(&[bitmap], None)? else { return Ok(None) };
+    let mut launch = launch.with_report().with_counts(1);
     let (address, blocks) =
-        (launch.read(&bitmap), (offset + count).div_ceil(THREADS * BITS_PER_THREAD));
+        (launch.read(bitmap), (offset + count).div_ceil(THREADS * BITS_PER_THREAD));
     let (bitmap, count) = (Bitmap { address, offset: offset as u64 }, count as u64);
     // SAFETY: the buffer has these bits, and the report has a count after its fault.
     let report = launch.run(|queue| unsafe {
@@ -245,12 +234,5 @@ pub(crate) fn count_bits(bitmap: DeviceBuffer, bits: Range<usize>) -> Result<usi
             &Bits { report: queue.table + 8, count, bitmap },
         )
     })?;
-    Ok(report.read()?.1[0])
-}
-
-/// A buffer where the host can read it.
-pub(crate) fn fetch(buffer: DeviceBuffer, options: &Options) -> Result<DeviceBuffer> {
-    let len = buffer.len();
-    let bytes = Tensor::row_major(buffer, DType::U8, &[len])?;
-    Ok(bytes.to_device_with(Device::Cpu, &options.for_step())?.into_span())
+    Ok(Some(report.read()?.1[0]))
 }

@@ -1,9 +1,11 @@
 //! [`Tensor`]: a buffer, an element type and a layout.
 
+mod bits;
 mod copy;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod debug;
+#[cfg(feature = "cuda")]
 pub(crate) mod gpu;
 pub mod group;
 #[cfg(feature = "ndarray")]
@@ -18,6 +20,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 pub use self::options::{CopyPolicy, Options};
+pub(crate) use self::transfer::move_bytes;
 pub use self::view::{View, ViewMut};
 use crate::device::Device;
 use crate::dtype::{DType, Element, dtype_of};

@@ -4,6 +4,7 @@ use super::copy::pieces;
 use super::{CopyPolicy, Options, Tensor};
 use crate::cuda;
 use crate::device::Device;
+use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
 use crate::memory::DeviceBuffer;
 use crate::memory::cuda::{CHUNK, Transfer};
@@ -118,10 +119,12 @@ impl Tensor {
         let first =
             Options { stream: here.clone(), ..if is_last { options.clone() } else { step } };
         let dtype = options.dtype.unwrap_or(self.dtype);
-        let ordered = match self.copy_on_gpu(dtype, &first)? {
-            None if !casts => self.copy_pitched(&first)?,
-            ordered => ordered,
-        };
+        #[cfg(feature = "cuda")]
+        let ordered = self.copy_on_gpu(dtype, &first)?;
+        #[cfg(not(feature = "cuda"))]
+        let ordered = None;
+        let ordered =
+            if ordered.is_none() && !casts { self.copy_pitched(&first)? } else { ordered };
         match ordered {
             Some(ordered) if is_last => return Ok(ordered),
             Some(ordered) => {
@@ -168,4 +171,15 @@ impl Tensor {
             (usize::try_from(pitch).ok()? * self.dtype.size(), width * self.dtype.size());
         (width < pitch && i32::try_from(pitch).is_ok()).then_some([rows, width, pitch])
     }
+}
+
+/// A buffer's bytes on `device`, which takes a copy unless they are there.
+pub(crate) fn move_bytes(
+    bytes: DeviceBuffer,
+    device: Device,
+    options: &Options,
+) -> Result<DeviceBuffer> {
+    let (len, options) = (bytes.len(), options.clone().copy(CopyPolicy::IfNeeded));
+    let bytes = Tensor::row_major(bytes, DType::U8, &[len])?;
+    Ok(bytes.to_device_with(device, &Options { dtype: None, ..options })?.into_span())
 }

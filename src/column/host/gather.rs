@@ -2,10 +2,10 @@
 
 use super::rows::Pass;
 use super::values::SCRATCH;
-use crate::column::chunk::Chunk;
+use crate::column::input::Chunk;
+use crate::column::input::{Pick, Selection};
 use crate::column::job::Content;
-use crate::column::reader::{Pick, Selection};
-use crate::column::storage::Encoding;
+use crate::column::schema::Encoding;
 use crate::error::Result;
 use crate::kernel::{Out, Scratch, gather};
 
@@ -52,28 +52,14 @@ impl Pass<'_> {
 
     /// Takes rows of fixed-size lists a block at a time, and leaves any other to the general way.
     fn gather(self, picks: &[Pick], encoding: Encoding, out: &mut Out<'_>) -> Result<()> {
-        let (chunks, width) = (self.column.chunks().list(), self.column.width(0));
+        let (chunks, width) = (self.column.input().chunks(), self.column.width(0));
         let (converter, len) = (self.converter(encoding, 0), width * encoding.dtype().size());
         let has_nulls = self.column.has_null_values();
-        let whole = |chunk| stored(chunk, 0..Chunk::len(chunk), width);
         // So little is done for each of these rows that many cache misses are in flight at once.
         if let Some(chunks) = self.column.dense().filter(|_| len <= 16 << 10) {
             let row = |index: usize, len: usize| {
                 let Pick { chunk, row } = picks[index];
                 &chunks[chunk].bytes()[row * len..][..len]
-            };
-            gather::rows(self.isa, row, picks.len(), len, out);
-            return Ok(());
-        }
-        if self.column.is_stored_as_read()
-            && !has_nulls
-            && len <= 16 << 10
-            && chunks.len() <= picks.len()
-            && let Some(chunks) = chunks.iter().map(whole).collect::<Option<Vec<_>>>()
-        {
-            let row = |index: usize, len: usize| {
-                let Pick { chunk, row } = picks[index];
-                &chunks[chunk][row * len..][..len]
             };
             gather::rows(self.isa, row, picks.len(), len, out);
             return Ok(());

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::gather::PICK_WEIGHT;
 use super::rows::Pass;
-use crate::column::chunk::Chunk;
 use crate::column::fault::{Outcome, malformed, relocate};
+use crate::column::input::Chunk;
+use crate::column::input::{ResolvedColumn, Selection};
 use crate::column::job::{Content, Items};
-use crate::column::level::{Level, Slots};
 use crate::column::padding::PadOptions;
-use crate::column::ragged_row::RaggedRow;
-use crate::column::reader::{Reader, Selection};
+use crate::column::walk::RaggedRow;
+use crate::column::walk::{Level, Slots};
 use crate::error::Result;
 use crate::kernel::{Out, Scratch, gather, strided};
 use crate::layout::{Axes, Layout};
@@ -20,7 +20,7 @@ impl<'a> Pass<'a> {
     pub(super) fn join(self, items: &Items, out: &mut Out<'_>) -> Result<()> {
         if out.remaining() == 0 {
             return self
-                .check_items(&Selection::Range(0..self.column.chunks().len()), |len| Ok(0..len));
+                .check_items(&Selection::Range(0..self.column.input().len()), |len| Ok(0..len));
         }
         out.share_rows(items.len(), 1, |wanted, out| {
             let rows = items.row_of(wanted.start)..items.row_of(wanted.end - 1) + 1;
@@ -30,7 +30,7 @@ impl<'a> Pass<'a> {
                     unreachable!("each row has offsets")
                 };
                 let (start, end) = (start as usize, end as usize);
-                match RaggedRow::find(chunk, row)? {
+                match RaggedRow::find(chunk.rows(), row)? {
                     _ if start == end => Ok(()),
                     Some(row) if row.len() == end - start => {
                         let part = wanted.start.saturating_sub(start)..wanted.end.min(end) - start;
@@ -43,13 +43,14 @@ impl<'a> Pass<'a> {
     }
 
     /// Reads the items of `rows` only for their first error.
+    #[cfg(feature = "cuda")]
     pub(super) fn check_joined(self, rows: &Selection<'_>, scratch: &mut Scratch) -> Result<()> {
-        let item_bytes = self.column.width(self.column.chunks().ragged_axes()) * self.size();
+        let item_bytes = self.column.width(self.column.input().ragged_axes()) * self.size();
         if item_bytes == 0 {
             return self.check_items(rows, |len| Ok(0..len));
         }
         self.for_each_row(rows, |chunk, row| {
-            let Some(row) = RaggedRow::find(chunk, row)?.filter(|row| row.len() > 0) else {
+            let Some(row) = RaggedRow::find(chunk.rows(), row)?.filter(|row| row.len() > 0) else {
                 return Ok(());
             };
             let bytes = row.len().saturating_mul(item_bytes);
@@ -82,7 +83,7 @@ impl<'a> Pass<'a> {
         out.share_rows(rows.len(), weight, |part, out| {
             let mut scratch = Scratch::default();
             self.for_each_row(&rows.part(part), |chunk, row| {
-                match (RaggedRow::find(chunk, row)?, room) {
+                match (RaggedRow::find(chunk.rows(), row)?, room) {
                     (row, &[room]) => self.pad_list(row, padding, room, &mut scratch, out),
                     (row, _) => self.pad_tensor(row, padding, room, &mut scratch, out),
                 }
@@ -110,7 +111,7 @@ impl<'a> Pass<'a> {
         kept: impl Fn(usize) -> Outcome<Range<usize>>,
     ) -> Result<()> {
         let mut survey = self.column.survey(false);
-        self.for_each_row(rows, |chunk, row| match RaggedRow::find(chunk, row)? {
+        self.for_each_row(rows, |chunk, row| match RaggedRow::find(chunk.rows(), row)? {
             Some(RaggedRow { sparse: Some(sparse), .. }) => sparse.for_each(|_, _| Ok(())),
             Some(row) => survey.visit_new(row.place(), row.slots(kept(row.len())?)),
             None => Ok(()),
@@ -128,7 +129,7 @@ impl<'a> Pass<'a> {
     /// Each chunk's lists and their values, if all are lists of numbers without nulls, as tokens are,
     /// and there are enough rows to make finding that out worth while.
     fn plain_lists(self, rows: &Selection<'_>) -> Option<Vec<(Level<'a>, &'a [u8])>> {
-        let chunks = self.column.chunks().list();
+        let chunks = self.column.input().chunks();
         let suits = self.column.plain_dtype().is_some() && !self.column.has_null_values();
         let lists = |chunk: &'a Chunk| {
             let level = chunk.rows().level().filter(|level| {
@@ -151,7 +152,7 @@ impl<'a> Pass<'a> {
         room: usize,
         out: &mut Out<'_>,
     ) -> Result<()> {
-        let (chunks, fill) = (self.column.chunks(), self.fill(0).expect("padding has a fill"));
+        let (input, fill) = (self.column.input(), self.fill(0).expect("padding has a fill"));
         let cast = self.column.cast(lists[0].0.child.leaf().encoding);
         let (size, is_values) = (cast.from.size(), self.content == Content::Values);
         let mut pad = |chunk: usize, row: usize| {
@@ -172,10 +173,10 @@ impl<'a> Pass<'a> {
             Ok(())
         };
         let mut pad = |chunk, row| {
-            chunks.explain(chunks.starts()[chunk] + row, relocate(pad(chunk, row), |_| 0))
+            input.explain(input.starts()[chunk] + row, relocate(pad(chunk, row), |_| 0))
         };
         match rows {
-            Selection::Range(rows) => chunks
+            Selection::Range(rows) => input
                 .parts(rows.clone())
                 .try_for_each(|(chunk, mut rows)| rows.try_for_each(|row| pad(chunk, row))),
             Selection::Picks(picks) => picks.iter().enumerate().try_for_each(|(index, pick)| {
@@ -239,7 +240,7 @@ impl<'a> Pass<'a> {
         out.repeat(self.fill(0).expect("padding has a fill"), to.len());
         let Some(row) = row.filter(|row| row.len() > 0) else { return Ok(()) };
         let mut from = Layout::row_major(&row.shape()?)?;
-        if let Some(axes) = self.column.chunks().row_type().permutation() {
+        if let Some(axes) = self.column.input().row_type().permutation() {
             from = from.permute(axes)?;
         }
         for (axis, &room) in room.iter().enumerate() {
@@ -254,19 +255,19 @@ impl<'a> Pass<'a> {
 }
 
 /// The greatest length that each ragged axis has in `rows`.
-pub(in crate::column) fn longest(
-    column: &Reader,
+pub(crate) fn longest(
+    column: &ResolvedColumn,
     rows: &Selection<'_>,
     padding: &PadOptions,
 ) -> Result<Axes<usize>> {
-    let row = column.chunks().row_type();
-    let mut longest = Axes::from_elem(0, column.chunks().ragged_axes());
+    let row = column.input().row_type();
+    let mut longest = Axes::from_elem(0, column.input().ragged_axes());
     column.for_each_part(rows, |chunk, rows| {
         chunk.rows().for_each_list(rows, &mut |level, slots| {
             // There may be billions of rows of a fixed size, so look only at the first.
             let count = if level.is_implicit() { 1 } else { slots.len() };
             for slot in slots.take(count).filter(|&slot| !level.is_null(slot)) {
-                let shape = RaggedRow::new(chunk, level, slot)?.shape()?;
+                let shape = RaggedRow::new(level, slot)?.shape()?;
                 for (axis, longest) in longest.iter_mut().enumerate() {
                     let len = shape[row.stored_axis(axis)];
                     *longest = len.max(*longest);

@@ -4,24 +4,24 @@ use std::ops::Range;
 
 use super::values::Converter;
 use crate::column::fault::{Outcome, Problem};
+use crate::column::input::{ResolvedColumn, Selection};
 use crate::column::job::Content;
-use crate::column::level::{Place, Run, Slots, Sparse};
-use crate::column::reader::{Reader, Selection};
-use crate::column::storage::Encoding;
+use crate::column::schema::Encoding;
+use crate::column::walk::{Place, Run, Slots, Sparse};
 use crate::error::Result;
 use crate::kernel::{Isa, Out};
 
 /// One reading of a column: of its values, or of where they are.
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a> {
-    pub(super) column: &'a Reader,
+    pub(super) column: &'a ResolvedColumn,
     pub(super) content: Content,
     pub(super) isa: Isa,
 }
 
 impl<'a> Pass<'a> {
     #[inline]
-    pub(super) fn new(column: &'a Reader, content: Content) -> Self {
+    pub(super) fn new(column: &'a ResolvedColumn, content: Content) -> Self {
         Self { column, content, isa: Isa::best() }
     }
 

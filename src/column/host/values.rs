@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use crate::array::{Integers, Nulls};
 use crate::column::fault::{Outcome, Problem};
-use crate::column::leaf::Leaf;
-use crate::column::storage::Encoding;
+use crate::column::schema::Encoding;
+use crate::column::walk::Leaf;
 use crate::dtype::DType;
 use crate::kernel::cast::Cast;
 use crate::kernel::{Isa, Out, bits, decimal, fill, gather};

@@ -7,6 +7,8 @@ mod stream;
 mod table;
 mod windows;
 
+use std::sync::Arc;
+
 pub(super) use self::counted::Counted;
 #[cfg(feature = "files")]
 pub(super) use self::decode::decoder_panic;
@@ -14,3 +16,15 @@ pub(crate) use self::stream::Stream;
 pub(super) use self::stream::StreamWindows;
 pub(super) use self::table::TableWindows;
 pub(super) use self::windows::FragmentWindows;
+use super::opened::Opened;
+use super::order::{Deal, Steps};
+
+/// A loader's rows, and how they are shared out.
+#[derive(Clone)]
+pub(super) enum Source {
+    /// The names are those of the outputs.
+    Table(Arc<Opened>, Vec<String>, Steps),
+    Fragments(Arc<Counted>, Steps),
+    /// Each epoch brings its own [`Stream`].
+    Stream(Deal),
+}

@@ -52,10 +52,16 @@ impl Launch {
         }
     }
 
-    /// Gives the kernels a report of a fault and then `counts` zeros. It has to come before any `push`.
-    pub(crate) fn with_report(mut self, counts: usize) -> Self {
+    /// Gives the kernels a report, of a fault alone. It has to come before any `push`.
+    pub(crate) fn with_report(self) -> Self {
         assert!(self.table.is_empty());
-        self.table.extend(std::iter::once(NONE).chain(std::iter::repeat_n(0, counts)));
+        Self { table: vec![NONE], report_len: 1, ..self }
+    }
+
+    /// Adds this many counts to the report, which start at 0. It has to come before any `push`.
+    pub(crate) fn with_counts(mut self, counts: usize) -> Self {
+        assert!(self.table.len() == 1 && self.report_len == 1);
+        self.table.resize(1 + counts, 0);
         Self { report_len: 1 + counts, ..self }
     }
 

@@ -4,7 +4,6 @@ use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyTypeError, PyValueError
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt, PyString};
 
-use crate::column::Rows;
 use crate::layout::check_rank;
 use crate::python::source::Source;
 use crate::python::{dlpack, run, tensor, type_name};
@@ -15,7 +14,7 @@ pub(super) fn integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Ten
     let tensor = match Source::find(value)? {
         Some(source) => run(value.py(), || {
             let options = Options::new();
-            source.read()?.collect(Rows::Uniform, &options)?.into_tensor(&options)
+            source.read()?.into_tensor(&options)
         })?,
         None if dlpack::is_tensor(value)? => tensor::import(value, true)?.0,
         None => nested_integers(argument, value)?,

@@ -78,7 +78,10 @@ mod _native {
     #[pymodule_export]
     use super::{
         PyAllocator,
-        loader::{PyEpoch, PyLoader, PyProgress, find_files, wait_for_loaders},
+        loader::{
+            PyEpoch, PyLoader, PyProgress, find_files, outermost, read_settings, resumed,
+            wait_for_loaders,
+        },
         ragged::PyRagged,
         release_memory, set_max_threads,
         to_arrow::{from_matrix, from_ragged, to_arrow, to_device, unpad},

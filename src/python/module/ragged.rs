@@ -60,7 +60,8 @@ impl PyRagged {
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let (names, permutation) = self.0.axes();
+        let axes = self.0.shapes.as_ref().map(|(_, it)| (&it.names, &it.permutation));
+        let (names, permutation) = axes.unwrap_or((&None, &None));
         let arguments =
             (VERSION, "ragged", self.values(), self.offsets(), self.shapes(), names, permutation);
         (py.import("arrow_device")?.getattr("_unpickle")?, arguments).into_pyobject(py)
@@ -72,10 +73,13 @@ impl PyRagged {
     pub(super) fn unpickle(values: Tensor, details: &Bound<'_, PyTuple>) -> PyResult<Self> {
         let (offsets, shapes, names, permutation): (Tensor, Option<Tensor>, _, _) =
             details.extract()?;
-        let lists = Ragged::new(values, offsets)?;
-        Ok(Self(match shapes {
-            Some(shapes) => lists.with_shapes(shapes)?.with_axes(names, permutation),
-            None => lists,
-        }))
+        let mut rows = Ragged::new(values, offsets)?;
+        if let Some(shapes) = shapes {
+            rows = rows.with_shapes(shapes)?;
+        }
+        if let Some((_, axes)) = &mut rows.shapes {
+            (axes.names, axes.permutation) = (names, permutation);
+        }
+        Ok(Self(rows))
     }
 }

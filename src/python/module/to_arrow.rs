@@ -5,9 +5,8 @@ use pyo3::prelude::*;
 
 use super::arguments::{self, Argument};
 use super::integers::integers;
-use crate::column::Rows;
-use crate::error::Error;
-use crate::error::Result;
+use crate::array::types::check_readable;
+use crate::error::{Error, Result};
 use crate::python::array::{PyArray, PyBatch};
 use crate::python::capsules::find_field;
 use crate::python::dlpack::is_tensor;
@@ -72,13 +71,11 @@ pub(super) fn to_arrow(
 fn flags(valid: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     let (py, options) = (valid.py(), Options::new());
     let flags = match Source::find(valid)? {
-        Some(source) => run(py, || {
-            match source.read()?.collect(Rows::Uniform, &options)?.into_tensor(&options) {
-                Err(Error::Null { row, .. }) => Err(Error::invalid(format!(
-                    "`valid` is null at row {row}; make that false, as `fill_null(False)` does in pyarrow"
-                ))),
-                flags => flags,
-            }
+        Some(source) => run(py, || match source.read()?.into_tensor(&options) {
+            Err(Error::Null { row, .. }) => Err(Error::invalid(format!(
+                "`valid` is null at row {row}; make that false, as `fill_null(False)` does in pyarrow"
+            ))),
+            flags => flags,
         })?,
         None if is_tensor(valid)? => import(valid, true)?.0,
         None => {
@@ -162,7 +159,12 @@ pub(super) fn to_device<'py>(
     if let Some(source) = Source::find(data)? {
         let array = run(py, || {
             let Chunked { field, chunks } = source.read()?;
-            DeviceArray::join(field, chunks)?.to_device(device)
+            check_readable(&field)?;
+            match &chunks[..] {
+                [only] => only.check_field(&field).and_then(|()| only.to_device(device)),
+                _ => DeviceArray::from_arrow(field.clone(), DeviceArray::join(&field, &chunks)?)?
+                    .to_device(device),
+            }
         })?;
         // Some libraries call their tables nullable.
         let is_table = columns(array.field()).is_ok()

@@ -6,22 +6,22 @@ use super::arguments::{self, Argument};
 use super::integers::integers;
 use super::ragged::PyRagged;
 use crate::array::Holding;
-use crate::column::{Chunks, Reader, Rows};
+use crate::column::{ColumnBuilder, ResolvedColumn, RowShapes};
 use crate::error::Result;
 use crate::python::source::Source;
 use crate::python::tensor::{self, PyTensor};
 use crate::python::{copy_policy, run};
-use crate::{CopyPolicy, CopyReason, Options, Tensor};
+use crate::{CopyPolicy, CopyReason, Options, Ragged, Tensor};
 
 /// Runs `work` on the chunks of a column.
 fn with_column<T: Send>(
     column: &Bound<'_, PyAny>,
-    rows: Rows,
+    shapes: RowShapes,
     options: &Options,
-    work: impl FnOnce(Chunks) -> Result<T> + Send,
+    work: impl FnOnce(ColumnBuilder) -> Result<T> + Send,
 ) -> PyResult<T> {
     let source = Source::new(column)?;
-    run(column.py(), || work(source.read()?.collect(rows, options)?))
+    run(column.py(), || work(source.read()?.collect(shapes, options)?))
 }
 
 /// An Arrow column as a tensor: a view where the layout allows one, else one copy.
@@ -49,7 +49,7 @@ pub(super) fn to_tensor(
     {
         return Ok(view);
     }
-    run(column.py(), || source.read()?.collect(Rows::Uniform, &options)?.into_tensor(&options))
+    run(column.py(), || source.read()?.into_tensor(&options))
 }
 
 /// A view is read-only, so a result that has to be `writable` is a copy.
@@ -73,9 +73,10 @@ pub(super) fn to_masked(
     writable: bool,
 ) -> PyResult<(Tensor, Tensor)> {
     let options = for_writing(arguments::options(dtype, fill, shape, stored, copy)?, writable)?;
-    with_column(column, Rows::Uniform, &options, |chunks| {
-        let reader = Reader::new(chunks, &options)?.masked();
-        Ok((reader.to_tensor(reader.all(), &options)?, reader.valid_rows(&options)?))
+    with_column(column, RowShapes::Uniform, &options, |input| {
+        let column = ResolvedColumn::new(input, &options)?.masked();
+        let values = column.to_tensor(column.all(), &options)?;
+        Ok((values, column.valid_rows(&options)?.to_device(column.input().device())?))
     })
 }
 
@@ -87,8 +88,8 @@ pub(super) fn validity(
     stored: Argument<'_>,
 ) -> PyResult<Tensor> {
     let options = arguments::options(None, None, shape, stored, None)?;
-    with_column(column, Rows::Uniform, &options.for_validity(), |chunks| {
-        chunks.into_validity(&options)
+    with_column(column, RowShapes::Uniform, &options.for_validity(), |input| {
+        input.validity(&options)
     })
 }
 
@@ -169,7 +170,7 @@ pub(super) fn pad(
         arguments::options(dtype, fill, shape, stored, None)?,
         arguments::padding([length, max_length, multiple_of], side, truncate)?,
     );
-    with_column(column, Rows::Ragged, &options, |chunks| chunks.pad(&padding, &options))
+    with_column(column, RowShapes::Ragged, &options, |input| input.pad(&padding, &options))
 }
 
 /// A new tensor of a column's rows at `indices`: a tensor, an Arrow array or a sequence of integers.
@@ -186,7 +187,7 @@ pub(super) fn take(
 ) -> PyResult<Tensor> {
     let (options, indices) =
         (arguments::options(dtype, fill, shape, stored, None)?, integers("indices", indices)?);
-    with_column(column, Rows::Uniform, &options, |chunks| chunks.take_at(&indices, &options))
+    with_column(column, RowShapes::Uniform, &options, |input| input.take_at(&indices, &options))
 }
 
 /// Ragged lists or variable-shape tensors as read-only values plus offsets.
@@ -202,7 +203,7 @@ pub(super) fn to_ragged(
     copy: Option<bool>,
 ) -> PyResult<PyRagged> {
     let options = arguments::options(dtype, fill, shape, stored, copy)?;
-    with_column(column, Rows::Ragged, &options, |chunks| {
-        Reader::new(chunks, &options)?.to_ragged(&options).map(PyRagged)
+    with_column(column, RowShapes::Ragged, &options, |input| {
+        Ragged::from_input(input, &options).map(PyRagged)
     })
 }

@@ -14,12 +14,11 @@ use pyo3::types::PyIterator;
 
 pub(super) use self::epoch::{PyEpoch, PyProgress, wait_for_loaders};
 use self::errors::explain;
-use crate::Error;
 use crate::array::Holding;
-use crate::loader::state::Position;
+use crate::loader::state::{Position, default_seed};
 use crate::loader::{Loader, files};
 use crate::python::source::Source;
-use crate::python::{lock, pools, run};
+use crate::python::{frames, lock, pools, run};
 
 #[pyclass(name = "Loader", module = "arrow_device._native")]
 pub(super) struct PyLoader {
@@ -57,10 +56,7 @@ impl PyLoader {
                 let catalog = sources::catalog(source)?;
                 run(py, || Ok(Loader::from_catalog(catalog, options)))?
             }
-            _ => Loader::from_streams(
-                || Err(Error::invalid("each epoch is given its stream")),
-                options,
-            ),
+            _ => Loader::from_streams(options),
         };
         let loader = loader.and_then(|loader| loader.with_pools(pools::pool));
         Ok(Self { loader: Mutex::new(loader.map_err(|error| explain(py, error))?), wanted })
@@ -95,6 +91,40 @@ impl PyLoader {
         let (stream, feed) = stream.map(open).transpose()?.unzip();
         Ok(PyEpoch::new(lock(&self.loader).prepare(stream)?, feed.flatten()))
     }
+}
+
+/// The columns that a loader's outputs read, or none if that is all of them, and its seed unless it was
+/// given one. That is made from the `random` bits.
+#[pyfunction]
+pub(super) fn read_settings(
+    settings: &Bound<'_, PyAny>,
+    random: u64,
+) -> PyResult<(Vec<String>, u64)> {
+    let options = settings::options(settings)?;
+    Ok((options.columns().unwrap_or_default(), default_seed(&options, random)))
+}
+
+/// The `known` columns that are `wanted` or may hold one that is, or else all of them.
+#[pyfunction]
+pub(super) fn outermost(known: Vec<String>, wanted: Vec<String>) -> Vec<String> {
+    let (positions, _) = frames::outermost(&known, &wanted);
+    if positions.is_empty() {
+        known
+    } else {
+        positions.iter().map(|&it| known[it].clone()).collect()
+    }
+}
+
+/// The epoch and the step at which an iteration starts that is asked for the epoch `wanted`.
+#[pyfunction]
+pub(super) fn resumed(
+    epoch: u64,
+    step: usize,
+    is_finished: bool,
+    wanted: Option<u64>,
+) -> (u64, usize) {
+    let start = Position { seed: 0, epoch, step }.resumed(is_finished, wanted);
+    (start.epoch, start.step)
 }
 
 /// The data files among paths, folders and globs.

@@ -24,23 +24,18 @@ pub(super) fn open(
     rest: Option<Bound<'_, PyIterator>>,
     wanted: Option<&[String]>,
 ) -> PyResult<(Stream, Option<Arc<FeedState>>)> {
-    let source = if rest.is_some() {
-        Feed::import(stream, wanted)?.into()
-    } else {
-        Source::with_columns(stream, wanted, Holding::EachColumn)?
+    let source = match rest {
+        Some(_) => Source::Stream(Feed::import(stream, wanted)?),
+        None => Source::with_columns(stream, wanted, Holding::EachColumn)?,
     };
     let rest = rest.map(|rest| Feed::new(rest, wanted));
-    let (field, array, stream, feed) = match source {
-        Source::Array(array) => (array.field().clone(), Some(array), None, rest),
-        Source::Stream(stream) => (stream.field().clone(), None, Some(stream), rest),
-        Source::Reader(field, feed) => (field, None, None, Some(feed)),
+    let (field, stream, feed) = match source {
+        Source::Array(array) => (array.field().clone(), Some(array.into_stream()), rest),
+        Source::Stream(stream) => (stream.field().clone(), Some(stream), rest),
+        Source::Reader(field, feed) => (field, None, Some(feed)),
     };
     let (fields, state) = (columns(&field)?.clone(), feed.as_ref().map(Feed::state));
-    let batches = array
-        .map(Ok)
-        .into_iter()
-        .chain(stream.into_iter().flatten())
-        .chain(feed.into_iter().flatten());
+    let batches = stream.into_iter().flatten().chain(feed.into_iter().flatten());
     Ok((Stream { fields, batches: on_host(batches) }, state))
 }
 

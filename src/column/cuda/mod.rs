@@ -1,0 +1,18 @@
+//! The executor for data on a GPU.
+//!
+//! A kernel reports only its lowest faulty row. That row is fetched, and the host's executor says what is
+//! wrong with it. A function returns `None` where the kernels cannot serve, or the host finds no fault in
+//! that row. The caller then goes by way of the host.
+
+mod describe;
+mod excerpt;
+mod jobs;
+mod matrix;
+mod probe;
+mod ragged;
+mod rows;
+mod setup;
+
+pub(super) use self::jobs::{locate_rows, row_validity, run, take, write_matrix};
+pub(super) use self::probe::scan;
+pub(super) use self::ragged::longest;

@@ -1,0 +1,322 @@
+//! A column that is ready to be read: its shape is fixed, and so is what its values become.
+
+use std::ops::Range;
+
+use arrow_schema::Field;
+use once_cell::race::OnceBox;
+
+use super::builder::{ColumnBuilder, RowShapes};
+use super::chunk::Chunk;
+use super::survey::{Goal, Survey};
+use crate::array::{DeviceArray, Node, Region};
+use crate::column::fault::Outcome;
+use crate::column::schema::metadata::element_field;
+use crate::column::schema::{Encoding, list_size};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::{Error, Origin, Result};
+use crate::kernel::Isa;
+use crate::kernel::cast::{Cast, Value};
+use crate::layout::{Axes, checked_size, element_count};
+use crate::memory::vec_with_capacity;
+use crate::tensor::{Options, Tensor};
+
+/// A row, by its chunk and its place there. Columns of one table share their chunks' borders, so
+/// they can share these.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pick {
+    pub(crate) chunk: usize,
+    pub(crate) row: usize,
+}
+
+/// The rows that make a result.
+#[derive(Clone, Debug)]
+pub(crate) enum Selection<'a> {
+    Range(Range<usize>),
+    Picks(&'a [Pick]),
+}
+
+impl Selection<'_> {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Range(rows) => rows.len(),
+            Self::Picks(picks) => picks.len(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn part(&self, part: Range<usize>) -> Self {
+        match self {
+            Self::Range(rows) => Self::Range(rows.start + part.start..rows.start + part.end),
+            Self::Picks(picks) => Self::Picks(&picks[part]),
+        }
+    }
+}
+
+/// A column that is ready to be read: its shape is fixed, and so are its cast and its fill.
+#[derive(Clone)]
+pub(crate) struct ResolvedColumn {
+    input: ColumnBuilder,
+    /// A row's stored shape, in which ragged axes count as 1.
+    dims: Axes<usize>,
+    /// The cast from the first chunk's elements. Every other chunk's has one too.
+    cast: Cast,
+    /// One element of the result.
+    fill: Option<Value>,
+    /// The same for a null row, if those are kept aside.
+    row_fill: Option<Value>,
+    /// How all chunks store their values, if they do so alike.
+    encoding: Option<Encoding>,
+    /// Whether any chunk has a null among its innermost values.
+    has_null_values: bool,
+    /// See [`dense`](Self::dense). Not a `OnceLock`, which a fork could leave locked.
+    dense: OnceBox<Option<Vec<Region>>>,
+}
+
+impl ResolvedColumn {
+    /// Reads the values as the options' `dtype`, or else as their own type.
+    pub(crate) fn new(input: ColumnBuilder, options: &Options) -> Result<Self> {
+        let dtype = options.dtype.unwrap_or(input.row_type().dtype());
+        Self::with_dtype(input, dtype, options)
+    }
+
+    /// Reads the values as `dtype`, which is the options' own if they have one.
+    pub(crate) fn with_dtype(
+        input: ColumnBuilder,
+        dtype: DType,
+        options: &Options,
+    ) -> Result<Self> {
+        let column = Self::for_validity(input)?;
+        let (input, dims, field) = (&column.input, &column.dims, column.input.field());
+        let cast_from = |encoding: Encoding| {
+            if matches!(encoding, Encoding::Decimal { .. })
+                && !options.dtype.is_some_and(DType::is_float)
+            {
+                let hint = "decimals can only be rounded to floats; ask for a float `dtype`";
+                return Err(Error::unsupported(field, hint));
+            }
+            let from = if encoding == Encoding::Null { dtype } else { encoding.dtype() };
+            // An empty column can declare any row size, so check it for overflow.
+            let size = from.size().max(dtype.size());
+            dims.iter().try_rfold(size, |size, &dim| checked_size(size.checked_mul(dim)))?;
+            let unsupported =
+                || Error::UnsupportedCast { column: Some(field.name().clone()), from, to: dtype };
+            Cast::new(Isa::best(), from, dtype).ok_or_else(unsupported)
+        };
+        let first = input.chunks().first().map_or(input.model(), |chunk| chunk.layout()).encoding;
+        let (cast, mut encoding, mut has_null_values) = (cast_from(first)?, Some(first), false);
+        for leaf in input.chunks().iter().map(|chunk| chunk.rows().leaf()) {
+            has_null_values |= leaf.may_have_nulls();
+            if leaf.encoding != first {
+                encoding = cast_from(leaf.encoding).map(|_| None)?;
+            }
+        }
+        let fill = options.encoded_fill(field.name(), dtype)?;
+        Ok(Self { cast, fill, encoding, has_null_values, ..column })
+    }
+
+    /// For telling only where the values are, whatever their types.
+    pub(crate) fn for_validity(mut input: ColumnBuilder) -> Result<Self> {
+        input.fix_row_type()?;
+        let dims: Axes<usize> = input.item_dims().iter().map(|dim| dim.unwrap_or(0)).collect();
+        element_count(&dims)?;
+        let cast =
+            Cast::new(Isa::best(), DType::Bool, DType::Bool).expect("a type converts to itself");
+        let (fill, row_fill, encoding, dense) = Default::default();
+        Ok(Self { input, dims, cast, fill, row_fill, encoding, has_null_values: true, dense })
+    }
+
+    /// The rows of a matrix on any device as a column, whose chunks have the rows between `borders`.
+    pub(crate) fn of_matrix(matrix: &Tensor, borders: &[usize], options: &Options) -> Result<Self> {
+        let ([rows, width], values) = (matrix.layout.dims()?, matrix.contiguous_with(options)?);
+        let item = element_field(Field::LIST_FIELD_DEFAULT_NAME, matrix.dtype);
+        let field = Field::new_fixed_size_list("", item, list_size(width)?, true).into();
+        let values = Node::new(rows * width, [values.into_span().into()], Vec::new());
+        let mut input = ColumnBuilder::new(&field, RowShapes::Uniform, options)?;
+        let array = DeviceArray::new(field, matrix.device(), Node::new(rows, [], vec![values]));
+        for (number, rows) in borders.windows(2).enumerate() {
+            input.push(array.slice(rows[0]..rows[1])?, &[], Origin::Batch(number), options)?;
+        }
+        Self::new(input, options)
+    }
+
+    /// Each chunk's values, if all are the result as they lie and the host can read them. They are found
+    /// once, since a loader asks for scattered rows many times.
+    pub(crate) fn dense(&self) -> Option<&[Region]> {
+        let values = |chunk: &Chunk| {
+            let slots = chunk.dense_slots(0..chunk.len(), self.width(0))?;
+            let (region, bytes) = chunk.rows().leaf().locate(slots);
+            (!bytes.is_empty() && region.is_readable()).then(|| region.slice(bytes))
+        };
+        if !self.is_stored_as_read() || self.has_null_values {
+            return None;
+        }
+        let find = || Box::new(self.input.chunks().iter().map(values).collect());
+        self.dense.get_or_init(find).as_deref()
+    }
+
+    /// The chunks, and the row type that they agree on.
+    #[inline]
+    pub(crate) fn input(&self) -> &ColumnBuilder {
+        &self.input
+    }
+
+    /// Every row.
+    pub(crate) fn all(&self) -> Selection<'static> {
+        Selection::Range(0..self.input.len())
+    }
+
+    /// This column after `change` has moved the buffers of its chunks.
+    pub(crate) fn with_chunks(
+        &self,
+        change: impl FnOnce(&mut [Chunk]) -> Result<()>,
+    ) -> Result<Self> {
+        let mut column = Self { dense: OnceBox::new(), ..self.clone() };
+        change(column.input.chunks_mut()).map(|()| column)
+    }
+
+    /// This column with its offsets, keys and bitmaps on the host, and with `values` its values too.
+    pub(crate) fn fetched(&self, values: bool, options: &Options) -> Result<Self> {
+        self.with_chunks(|chunks| chunks.iter_mut().try_for_each(|it| it.fetch(values, options)))
+    }
+
+    /// Whether it has offsets, keys or bitmaps that only a GPU can read.
+    #[inline]
+    pub(crate) fn is_away(&self) -> bool {
+        self.input.device() != Device::Cpu && self.input.chunks().iter().any(Chunk::is_away)
+    }
+
+    /// The result's element type.
+    #[inline]
+    pub(crate) fn dtype(&self) -> DType {
+        self.cast.to
+    }
+
+    #[inline]
+    pub(crate) fn dims(&self) -> &[usize] {
+        &self.dims
+    }
+
+    /// The elements in one slot that has the stored axes from `axis` on.
+    #[inline]
+    pub(crate) fn width(&self, axis: usize) -> usize {
+        self.dims[axis..].iter().product()
+    }
+
+    /// The conversion of values that some chunk stores in this way.
+    #[inline]
+    pub(crate) fn cast(&self, encoding: Encoding) -> Cast {
+        if encoding.dtype() == self.cast.from {
+            return self.cast;
+        }
+        Cast::new(Isa::best(), encoding.dtype(), self.cast.to).expect("every chunk was checked")
+    }
+
+    /// The bytes that are moved for each byte of the result.
+    pub(crate) fn weight(&self) -> usize {
+        self.cast.from.size().div_ceil(self.cast.to.size())
+    }
+
+    /// What stands for a null whose slot has the stored axes from `axis` on.
+    #[inline]
+    pub(crate) fn fill(&self, axis: usize) -> Option<&[u8]> {
+        self.fill.as_deref().or(self.row_fill.as_deref().filter(|_| axis == 0))
+    }
+
+    /// Keeps null rows aside: a view has whatever lies under them, and a copy the fill or zero.
+    pub(crate) fn masked(self) -> Self {
+        Self { row_fill: Some(Value::from_elem(0, self.dtype().size())), ..self }
+    }
+
+    /// Whether a null whose slot has the stored axes from `axis` on is kept aside.
+    pub(crate) fn masks(&self, axis: usize) -> bool {
+        axis == 0 && self.row_fill.is_some()
+    }
+
+    /// The stored element type, if all chunks keep values of one type as a tensor does.
+    #[inline]
+    pub(crate) fn plain_dtype(&self) -> Option<DType> {
+        if let Some(Encoding::Plain(dtype)) = self.encoding { Some(dtype) } else { None }
+    }
+
+    /// Whether the stored values are the result as they are.
+    #[inline]
+    pub(crate) fn is_stored_as_read(&self) -> bool {
+        self.plain_dtype().is_some() && self.cast.is_identity()
+    }
+
+    #[inline]
+    pub(crate) fn has_null_values(&self) -> bool {
+        self.has_null_values
+    }
+
+    /// For checking rows that have no values. With `fills_all`, no null is a fault.
+    pub(crate) fn survey(&self, fills_all: bool) -> Survey {
+        let filled = (0..=1).take_while(|&axis| fills_all || self.fill(axis).is_some()).count();
+        let refuses_nulls_from = if filled > 1 { usize::MAX } else { filled };
+        Survey::new(
+            self.dims.iter().copied().map(Some).collect(),
+            Goal::Check { refuses_nulls_from },
+        )
+    }
+
+    #[inline]
+    pub(crate) fn pick(&self, row: usize) -> Pick {
+        let chunk = self.input.chunk_of(row);
+        Pick { chunk, row: row - self.input.starts()[chunk] }
+    }
+
+    /// The row of the column that a pick stands for.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn row_of(&self, pick: Pick) -> usize {
+        self.input.starts()[pick.chunk] + pick.row
+    }
+
+    /// Finds each row, or names the first index that is not one.
+    pub(crate) fn picks<I: Copy + TryInto<i128>>(&self, indices: &[I]) -> Result<Vec<Pick>> {
+        let (mut picks, rows) = (vec_with_capacity(indices.len())?, self.input.len());
+        for &index in indices {
+            let index = index.try_into().unwrap_or(i128::MAX);
+            match usize::try_from(index) {
+                Ok(row) if row < rows => picks.push(self.pick(row)),
+                _ => {
+                    let column = self.input.field().name().clone();
+                    return Err(Error::NoSuchRow { column, index, rows });
+                }
+            }
+        }
+        Ok(picks)
+    }
+
+    /// The same for a tensor of integers on any device.
+    pub(crate) fn picks_at(&self, indices: &Tensor) -> Result<Vec<Pick>> {
+        let indices = indices.to_device(Device::Cpu)?;
+        match indices.dtype() {
+            DType::U64 => self.picks(indices.contiguous()?.as_slice::<u64>()?),
+            _ => self.picks(
+                indices.contiguous_with(&Options::new().dtype(DType::I64))?.as_slice::<i64>()?,
+            ),
+        }
+    }
+
+    /// Calls `visit` for each part of a selection that is adjacent rows of one chunk.
+    #[inline]
+    pub(crate) fn for_each_part<'a>(
+        &'a self,
+        rows: &Selection<'_>,
+        mut visit: impl FnMut(&'a Chunk, Range<usize>) -> Outcome,
+    ) -> Result<()> {
+        let (input, chunks, starts) = (&self.input, self.input.chunks(), self.input.starts());
+        let mut visit =
+            |index: usize, rows| input.explain(starts[index], visit(&chunks[index], rows));
+        match rows {
+            Selection::Range(rows) => {
+                input.parts(rows.clone()).try_for_each(|(index, rows)| visit(index, rows))
+            }
+            Selection::Picks(picks) => {
+                picks.iter().try_for_each(|pick| visit(pick.chunk, pick.row..pick.row + 1))
+            }
+        }
+    }
+}
