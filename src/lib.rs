@@ -57,11 +57,18 @@ mod table;
 mod tensor;
 mod unwind;
 
+pub use arrow_array;
+pub use arrow_buffer;
+pub use arrow_schema;
+pub use bytemuck;
+pub use bytes;
+pub use dlpark;
+pub use half;
 #[cfg(feature = "ndarray")]
 pub use ndarray;
+pub use num_complex;
 #[cfg(feature = "python")]
 pub use pyo3;
-pub use {arrow_array, arrow_buffer, arrow_schema, bytemuck, bytes, dlpark, half, num_complex};
 
 pub use self::array::{DeviceArray, DeviceStream, ffi};
 pub use self::column::{

@@ -25,7 +25,7 @@ use crate::error::{Error, Result, brief};
 use crate::memory::vec_with_capacity;
 
 /// Adjacent rows or bytes of a source, which by default is the index of an array.
-pub(crate) type Span<Source = usize> = (Source, Range<usize>);
+pub(crate) type Span<S = usize> = (S, Range<usize>);
 
 /// Unordered dictionaries of up to this many values are compared and copied, to keep one that serves all.
 const MOST_COMPARED: usize = 4096;
@@ -36,7 +36,7 @@ pub(crate) enum Keep {
     Nothing,
     /// The memory of values that are adjacent in one array, and a dictionary that serves all rows.
     Memory,
-    /// That memory, and also the values of dictionaries that no row uses, if the keys can count them.
+    /// What `Memory` keeps, and also dictionary values that no row uses, if the keys can count them.
     All,
 }
 
@@ -235,12 +235,8 @@ impl<'a> Gather<'a> {
         let mut children: Vec<_> = self.arrays.iter().map(|array| array.child(index)).collect();
         // A span past the arrays stands for nulls.
         let (node, data_type) = (&Node::new(0, [], Vec::new()), &DataType::Null);
-        children.extend(
-            spans
-                .iter()
-                .any(|it| it.0 == self.arrays.len())
-                .then_some(TypedNode { node, data_type }),
-        );
+        let has_nulls = spans.iter().any(|it| it.0 == self.arrays.len());
+        children.extend(has_nulls.then_some(TypedNode { node, data_type }));
         gather(child_fields(self.wanted.data_type())[index], &children, spans, self.keep)
     }
 
@@ -319,10 +315,8 @@ impl<'a> Gather<'a> {
             .collect::<Result<Vec<_>>>()?;
         // Arrow aborts where it cannot allocate, so the room is tried first.
         std::hint::black_box(vec_with_capacity::<u8>(rows.iter().map(|row| row.len()).sum())?);
-        self.build(
-            BinaryViewArray::from_iter_values(rows).into_data().buffers().to_vec(),
-            Vec::new(),
-        )
+        let views = BinaryViewArray::from_iter_values(rows).into_data();
+        self.build(views.buffers().to_vec(), Vec::new())
     }
 
     fn lists(&self) -> Result<ArrayRef> {

@@ -102,7 +102,7 @@ pub(crate) enum Holding {
 
 /// What keeps imported buffers alive. It gets its array only once the whole import has succeeded,
 /// so that a refused one can be handed back unchanged.
-type Holder = Arc<OnceLock<ArrowDeviceArray>>;
+type SharedImport = Arc<OnceLock<ArrowDeviceArray>>;
 
 struct Importer {
     device: Device,
@@ -112,7 +112,7 @@ struct Importer {
     /// should end here, since it counts as a foreign writer.
     finds_owners: bool,
     /// The columns to move out of their parent, each with its own holder.
-    columns: Vec<(*mut RawArray, Holder)>,
+    columns: Vec<(*mut RawArray, SharedImport)>,
 }
 
 impl Importer {
@@ -140,7 +140,7 @@ impl Importer {
         &mut self,
         raw: &RawArray,
         data_type: &DataType,
-        holder: &Holder,
+        holder: &SharedImport,
         may_split: bool,
     ) -> Result<Node> {
         let malformed =
@@ -239,7 +239,7 @@ impl Importer {
             && children.clone().all(|child| child.is_some_and(|child| owns_itself(child, raw)));
         for (index, (raw, child_type)) in children.zip(types).enumerate() {
             let (raw, own) =
-                (raw.ok_or_else(|| malformed("a null child"))?, splits.then(Holder::default));
+                (raw.ok_or_else(|| malformed("a null child"))?, splits.then(SharedImport::default));
             if matches!(data_type, DataType::Struct(fields) if is_unreadable(&fields[index])) {
                 node.children.push(Node::new(end, [], Vec::new()));
                 continue;
@@ -270,7 +270,12 @@ impl Importer {
     /// # Safety
     /// As for [`node`](Self::node).
     #[inline(always)]
-    unsafe fn plain(&self, raw: &RawArray, data_type: &DataType, holder: &Holder) -> Option<Node> {
+    unsafe fn plain(
+        &self,
+        raw: &RawArray,
+        data_type: &DataType,
+        holder: &SharedImport,
+    ) -> Option<Node> {
         let (len, offset) = (usize::try_from(raw.length).ok()?, usize::try_from(raw.offset).ok()?);
         let bytes = len.checked_add(offset)?.checked_mul(data_type.primitive_width()?)?;
         let is_plain = (raw.null_count, raw.n_buffers, raw.n_children) == (0, 2, 0);
@@ -288,7 +293,7 @@ impl Importer {
     /// # Safety
     /// `ptr` points to `len` bytes that live as long as the array that `holder` gets.
     #[inline(always)]
-    unsafe fn buffer(&self, ptr: *const u8, len: usize, holder: &Holder) -> Region {
+    unsafe fn buffer(&self, ptr: *const u8, len: usize, holder: &SharedImport) -> Region {
         if !self.finds_owners {
             // SAFETY: passed on from the caller, and the device is the CPU.
             return unsafe { Region::imported(ptr, len, holder.clone()) };
@@ -299,7 +304,7 @@ impl Importer {
 
     /// # Safety
     /// As for [`buffer`](Self::buffer).
-    unsafe fn owned_buffer(&self, ptr: *const u8, len: usize, holder: &Holder) -> Region {
+    unsafe fn owned_buffer(&self, ptr: *const u8, len: usize, holder: &SharedImport) -> Region {
         // Equal handles on other devices need not mean equal memory.
         let known = !matches!(self.device, Device::Other { .. });
         let own = known.then(|| DeviceBuffer::find((), ptr, 0, len, self.device).ok()).flatten();

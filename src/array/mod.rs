@@ -23,9 +23,8 @@ pub(crate) mod types;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow_array::{
-    Array, ArrayRef, RecordBatch, RecordBatchOptions, StructArray, cast::AsArray, make_array,
-};
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, StructArray, make_array};
 use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
 
 pub(crate) use self::import::Holding;

@@ -1,10 +1,11 @@
 //! Finding columns by name.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use arrow_schema::{DataType, Fields};
 use hashbrown::HashTable;
+use once_cell::race::OnceBox;
 
 use super::types::check_nesting;
 use crate::error::{Error, Result};
@@ -16,7 +17,7 @@ const FEW: usize = 16;
 /// Finds columns among one list of fields, which its holder passes to every call. The first call
 /// indexes the names, so that asking for each of many columns takes linear time.
 #[derive(Clone, Default)]
-pub(crate) struct NameIndex(OnceLock<Arc<Index>>);
+pub(crate) struct NameIndex(OnceBox<Arc<Index>>);
 
 struct Index {
     hasher: RandomState,
@@ -30,7 +31,8 @@ impl NameIndex {
         if fields.len() <= FEW {
             return position(fields, name);
         }
-        let Index { hasher, positions } = &**self.0.get_or_init(|| Arc::new(Index::new(fields)));
+        let Index { hasher, positions } =
+            &**self.0.get_or_init(|| Arc::new(Index::new(fields)).into());
         let found =
             positions.find(hasher.hash_one(name), |&(index, _)| fields[index].name() == name);
         only(name, found.copied())
@@ -42,7 +44,7 @@ impl NameIndex {
     }
 }
 
-/// The same for a single search.
+/// Like [`NameIndex::path`], for a single search that needs no index.
 pub(crate) fn single_path(fields: &Fields, name: &str) -> Result<Axes<usize>> {
     path(fields, name, &|name| position(fields, name), 0)
 }

@@ -100,7 +100,7 @@ impl Node {
         Some(Nulls { bits: bits.bytes(), offset: *offset })
     }
 
-    /// The same bitmap wherever it is, and the first slot's bit in it.
+    /// The validity bitmap on any device, and the first slot's bit in it.
     #[inline]
     pub(crate) fn validity(&self) -> Option<&(Region, usize)> {
         self.validity.as_ref().filter(|_| self.may_have_nulls())

@@ -18,7 +18,7 @@ pub(crate) fn export_field(field: &Field) -> Result<FFI_ArrowSchema> {
 const REMEMBERED: (usize, usize) = (4, 1 << 20);
 
 #[derive(Default)]
-struct Memory {
+struct RecentFields {
     /// The fingerprint that is being looked for, kept for its room.
     bytes: Vec<u8>,
     /// The latest comes first.
@@ -31,14 +31,14 @@ struct Memory {
 /// batch's values do. So they are remembered by all their bytes, which a changed one cannot share.
 pub(crate) fn import_field(schema: &FFI_ArrowSchema) -> Result<FieldRef> {
     thread_local! {
-        static MEMORY: RefCell<Memory> = RefCell::default();
+        static MEMORY: RefCell<RecentFields> = RefCell::default();
     }
     MEMORY
         .try_with(|memory| memory.borrow_mut().import(schema))
-        .unwrap_or_else(|_| Memory::default().import(schema))
+        .unwrap_or_else(|_| RecentFields::default().import(schema))
 }
 
-impl Memory {
+impl RecentFields {
     #[inline]
     fn import(&mut self, schema: &FFI_ArrowSchema) -> Result<FieldRef> {
         self.bytes.clear();

@@ -18,6 +18,8 @@ use crate::tensor::Options;
 /// that read whole words need.
 const PADDING: usize = 64;
 
+type RegionFilter<'a> = &'a dyn Fn(&Region) -> bool;
+
 impl DeviceArray {
     /// This array if its memory serves `device` already, else a copy there in one allocation.
     ///
@@ -93,43 +95,39 @@ impl DeviceArray {
 
 impl Node {
     /// Makes the buffers that are `wanted` readable. Those on a device are replaced by copies.
-    pub(crate) fn fetch(
-        &mut self,
-        wanted: &dyn Fn(&Region) -> bool,
-        options: &Options,
-    ) -> Result<()> {
+    pub(crate) fn fetch(&mut self, wanted: RegionFilter<'_>, options: &Options) -> Result<()> {
         learn_lengths(self, options)?;
         let is_away = |region: &Region| {
             !region.is_readable() && !region.device().is_host_accessible() && wanted(region)
         };
-        let mut from = Device::Cpu;
-        if self.any_buffer(&mut |region| is_away(region).then(|| from = region.device()).is_some())
-        {
-            self.move_buffers(&is_away, from, Device::Cpu, &options.for_step())?;
-        }
+        self.move_to(Device::Cpu, &is_away, options)?;
         self.try_for_each_buffer(&mut |region| match region.device().is_host_accessible() {
             true => region.make_readable(),
             false => Ok(()),
         })
     }
 
-    /// Brings all buffers to a GPU, from whichever one device they are on.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn move_to(&mut self, to: Device, options: &Options) -> Result<()> {
-        let mut from = to;
-        let mut is_stray = |region: &Region| {
-            (region.device() != to && !region.is_empty()).then(|| from = region.device()).is_some()
-        };
-        if self.any_buffer(&mut is_stray) {
-            self.move_buffers(&|region| region.device() != to, from, to, &options.for_step())?;
-        }
-        Ok(())
+    /// Brings the `chosen` buffers to `to`, from whichever one device they are on.
+    pub(crate) fn move_to(
+        &mut self,
+        to: Device,
+        chosen: RegionFilter<'_>,
+        options: &Options,
+    ) -> Result<()> {
+        let mut from = None;
+        self.any_buffer(&mut |region| {
+            from = (chosen(region) && !region.is_empty()).then(|| region.device());
+            from.is_some()
+        });
+        from.map_or(Ok(()), |from| {
+            self.move_buffers(chosen, from, to, &options.for_step()).map(drop)
+        })
     }
 
     /// Replaces the `chosen` buffers by copies in one new allocation, and returns the device of that.
     fn move_buffers(
         &mut self,
-        chosen: &dyn Fn(&Region) -> bool,
+        chosen: RegionFilter<'_>,
         from: Device,
         to: Device,
         options: &Options,

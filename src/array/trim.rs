@@ -76,7 +76,7 @@ impl Node {
         self.subtract(used.start, self.len + 1, dtype).map(|()| used)
     }
 
-    /// The same for list views, whose rows may lie in any order.
+    /// Makes the lowest offset of list views 0, and returns the range that their rows covered.
     fn rebase_views(&mut self, dtype: DType) -> Result<Range<usize>> {
         let (starts, sizes, mut used) = (self.integers(0, dtype), self.integers(1, dtype), None);
         for row in 0..self.len {

@@ -1,4 +1,4 @@
-//! What goes wrong inside a column, until it is known in which row.
+//! Errors found deep inside a column, which know their slot but not yet their row.
 
 use crate::dtype::DType;
 use crate::error::Error;
@@ -30,7 +30,7 @@ pub(crate) enum Problem {
     Malformed(String),
     /// An error that has nothing to do with the row, such as a lack of memory.
     Other(Error),
-    /// Nothing is wrong, and the visitor has seen enough.
+    /// Not an error: the visitor ends the walk early. [`allow_stop`] turns this into `Ok`.
     Stop,
 }
 
@@ -57,7 +57,7 @@ pub(crate) fn relocate<T>(outcome: Outcome<T>, slot: impl FnOnce(usize) -> usize
     })
 }
 
-/// Ends a visit that may have been stopped.
+/// Treats [`Problem::Stop`] as success.
 pub(crate) fn allow_stop(outcome: Outcome) -> Outcome {
     outcome
         .or_else(|fault| if matches!(fault.problem, Problem::Stop) { Ok(()) } else { Err(fault) })

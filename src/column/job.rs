@@ -14,7 +14,7 @@ use crate::tensor::Options;
 /// A row-major tensor to be made from some rows of columns.
 #[derive(Clone)]
 pub(crate) struct Job<'a> {
-    /// One, but for a matrix.
+    /// The input columns: several for a matrix, else one.
     pub(crate) columns: &'a [ResolvedColumn],
     pub(crate) rows: Selection<'a>,
     pub(crate) arrangement: Arrangement<'a>,
@@ -26,13 +26,13 @@ pub(crate) struct Job<'a> {
 /// How the rows are arranged.
 #[derive(Clone, Copy)]
 pub(crate) enum Arrangement<'a> {
-    /// One after the other, each in its stored order.
+    /// The rows one after the other, each with its axes in the stored order.
     Stacked,
     /// The items of ragged rows, end to end.
     Joined(&'a Items),
-    /// Ragged rows, each in this room.
+    /// Ragged rows, each padded to this shape.
     Padded(&'a PadOptions, &'a [usize]),
-    /// The columns side by side. With `by_columns`, the job's tensor is the transpose of that.
+    /// The columns side by side. With `by_columns`, the job's tensor is that matrix transposed.
     Matrix { by_columns: bool },
 }
 
@@ -85,24 +85,17 @@ impl<'a> Job<'a> {
         dtype: DType,
         by_columns: bool,
     ) -> Self {
-        let shape =
-            Axes::from_slice(&if by_columns { [width, rows.len()] } else { [rows.len(), width] });
-        Self {
-            columns,
-            rows,
-            arrangement: Arrangement::Matrix { by_columns },
-            content: Content::Values,
-            shape,
-            dtype,
-        }
+        let shape = if by_columns { [width, rows.len()] } else { [rows.len(), width] };
+        let (arrangement, shape) = (Arrangement::Matrix { by_columns }, Axes::from_slice(&shape));
+        Self { columns, rows, arrangement, content: Content::Values, shape, dtype }
     }
 
-    /// The same places, saying where the values are.
+    /// The job that makes a `bool` mask of this job's shape, true where the input has a value.
     pub(crate) fn validity(self) -> Self {
         Self { content: Content::Validity, dtype: DType::Bool, ..self }
     }
 
-    /// Room for the job's tensor. A copy of one column's values comes from the allocator that made those.
+    /// Memory for the job's tensor. A copy of one column's values inherits that column's allocator.
     pub(crate) fn allocate(&self, device: Device, options: &Options) -> Result<Block> {
         let inherited = || {
             let is_copy = self.content == Content::Values

@@ -73,8 +73,8 @@ pub struct Column {
     chunks: Vec<ArrayRef>,
     /// Each chunk's own field, if they came with one.
     fields: Vec<FieldRef>,
-    /// The chunks instead, if the host cannot read them.
-    on_device: Vec<DeviceArray>,
+    /// Used in place of `chunks` and `fields` if the host cannot read the arrays.
+    pub(crate) device_arrays: Vec<DeviceArray>,
 }
 
 impl Column {
@@ -93,12 +93,7 @@ impl Column {
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn new(field: impl Into<FieldRef>, chunks: impl IntoIterator<Item = ArrayRef>) -> Self {
-        Self {
-            field: field.into(),
-            chunks: chunks.into_iter().collect(),
-            fields: Vec::new(),
-            on_device: Vec::new(),
-        }
+        Self { chunks: chunks.into_iter().collect(), ..Self::of_arrays(field.into(), Vec::new()) }
     }
 
     /// The column called `name` of each batch. Unless a column is really called so, `"a.b"` names a
@@ -132,7 +127,7 @@ impl Column {
         let field = fields.first().cloned().ok_or_else(|| {
             Error::invalid("there are no batches to tell the column's type; pass an empty one")
         })?;
-        Ok(Self { field, chunks, fields, on_device: Vec::new() })
+        Ok(Self { field, chunks, fields, device_arrays: Vec::new() })
     }
 
     /// Arrays on any device as the chunks of one column, of which there has to be at least one. Each
@@ -155,22 +150,21 @@ impl Column {
         let first = arrays.first().ok_or_else(|| {
             Error::invalid("there are no arrays to tell the column's type; pass an empty one")
         })?;
-        let field = Arc::clone(first.field());
-        if arrays.iter().all(|array| array.device().is_host_accessible()) {
-            return Self::from_host_arrays(field, arrays);
-        }
-        Ok(Self { on_device: arrays.to_vec(), ..Self::new(field, []) })
+        let column = Self::of_arrays(Arc::clone(first.field()), arrays.to_vec());
+        let is_on_host = arrays.iter().all(|array| array.device().is_host_accessible());
+        if is_on_host { column.with_arrow_chunks() } else { Ok(column) }
     }
 
-    pub(crate) fn from_host_arrays(field: FieldRef, arrays: &[DeviceArray]) -> Result<Self> {
-        let chunks = arrays.iter().map(DeviceArray::to_arrow).collect::<Result<_>>()?;
-        let fields = arrays.iter().map(|array| Arc::clone(array.field())).collect();
-        Ok(Self { field, chunks, fields, on_device: Vec::new() })
+    /// A column that is ready for every operation, but has no [`chunks`](Self::chunks) yet.
+    pub(crate) fn of_arrays(field: FieldRef, device_arrays: Vec<DeviceArray>) -> Self {
+        Self { field, chunks: Vec::new(), fields: Vec::new(), device_arrays }
     }
 
-    /// The chunks that [`chunks`](Self::chunks) cannot give.
-    pub(crate) fn device_arrays(&self) -> &[DeviceArray] {
-        &self.on_device
+    /// Turns the device arrays, which the host has to be able to read, into Arrow's own arrays.
+    pub(crate) fn with_arrow_chunks(self) -> Result<Self> {
+        let chunks = self.device_arrays.iter().map(DeviceArray::to_arrow).collect::<Result<_>>()?;
+        let fields = self.device_arrays.iter().map(|array| Arc::clone(array.field())).collect();
+        Ok(Self { field: self.field, chunks, fields, device_arrays: Vec::new() })
     }
 
     /// The name, type and metadata.
@@ -241,8 +235,7 @@ impl Column {
     /// # Errors
     /// Those of `to_tensor`. A null inside a valid row still needs [`Options::fill`].
     pub fn to_masked(&self, options: &Options) -> Result<(Tensor, Option<NullBuffer>)> {
-        let column =
-            ResolvedColumn::new(self.collect(RowShapes::Uniform, options)?, options)?.masked();
+        let column = self.resolve(RowShapes::Uniform, options)?.masked();
         Ok((column.to_tensor(column.all(), options)?, column.row_nulls(options)?))
     }
 
@@ -287,7 +280,7 @@ impl Column {
         indices: &[I],
         options: &Options,
     ) -> Result<Tensor> {
-        let column = ResolvedColumn::new(self.collect(RowShapes::Uniform, options)?, options)?;
+        let column = self.resolve(RowShapes::Uniform, options)?;
         column.take(&column.picks(indices)?, &[indices.len()], options)
     }
 
@@ -329,7 +322,10 @@ impl Column {
     /// [`Error::TooLong`] for a row past the length unless it may be truncated, padding options
     /// that contradict each other, and those of [`to_tensor`](Self::to_tensor).
     pub fn pad(&self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
-        self.collect(RowShapes::Ragged, options)?.pad(padding, options)
+        let input = self.collect(RowShapes::Ragged, options)?;
+        let column = ResolvedColumn::for_padding(input, padding, options)?;
+        let (values, mask) = column.pad(column.all(), padding, true, options)?;
+        Ok((values, mask.expect("it was asked for")))
     }
 
     /// A column of lists or variable-shape tensors as values plus offsets.
@@ -354,17 +350,17 @@ impl Column {
     /// # Errors
     /// Those of [`to_tensor`](Self::to_tensor). Only the outermost lists may differ in length.
     pub fn to_ragged(&self, options: &Options) -> Result<Ragged> {
-        Ragged::from_input(self.collect(RowShapes::Ragged, options)?, options)
+        Ragged::of_column(&self.resolve(RowShapes::Ragged, options)?, options)
     }
 
     pub(crate) fn arrays(&self) -> impl Iterator<Item = Result<DeviceArray>> {
         let fields = self.fields.iter().chain(std::iter::repeat(&self.field));
-        let on_host = self
-            .chunks
-            .iter()
-            .zip(fields)
-            .map(|(array, field)| DeviceArray::from_chunk(field, array));
-        on_host.chain(self.on_device.iter().cloned().map(Ok))
+        let on_host = fields.zip(&self.chunks).map(|it| DeviceArray::from_chunk(it.0, it.1));
+        on_host.chain(self.device_arrays.iter().cloned().map(Ok))
+    }
+
+    pub(crate) fn resolve(&self, shapes: RowShapes, options: &Options) -> Result<ResolvedColumn> {
+        ResolvedColumn::new(self.collect(shapes, options)?, options)
     }
 
     fn collect(&self, shapes: RowShapes, options: &Options) -> Result<ColumnBuilder> {

@@ -1,4 +1,4 @@
-//! How ragged rows are evened out.
+//! The options of `pad`, and where they put each row's items.
 
 use std::ops::Range;
 
@@ -148,7 +148,7 @@ impl PadOptions {
         self.lengths.get(axis).copied().flatten()
     }
 
-    /// The most that is kept of one axis.
+    /// The greatest length that a row may keep along `axis`, if the options set one.
     #[inline]
     pub(crate) fn limit(&self, axis: usize) -> Option<usize> {
         self.stated_length(axis).or(self.max_length.filter(|_| axis == 0))
@@ -164,7 +164,7 @@ impl PadOptions {
         rounded.into_iter().chain(self.max_length).min().ok_or(Error::Overflow)
     }
 
-    /// The part of an axis of `len` that is kept in `room`, and where it goes.
+    /// For an axis of `len` items that is padded to `room`: the items kept, and the padding before them.
     #[inline]
     pub(crate) fn fit(
         &self,

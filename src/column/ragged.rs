@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow_array::{ArrayRef, make_array};
 use arrow_schema::{DataType, Field};
 
-use super::input::{ColumnBuilder, ResolvedColumn};
+use super::input::ResolvedColumn;
 use super::ops;
 use super::schema::metadata::{TensorMetadata, VARIABLE_SHAPE_TENSOR};
 use super::schema::{ArrowOptions, ColumnKind};
@@ -35,9 +35,9 @@ use crate::tensor::{CopyPolicy, Options, Tensor};
 pub struct Ragged {
     values: Tensor,
     offsets: Tensor,
-    /// With the names and the permutation of a row's axes, which each row checks as it is read.
+    /// Each row's shape, and the names and permutation of its axes. `row` checks those against the shape.
     pub(crate) shapes: Option<(Tensor, TensorMetadata)>,
-    /// Whether the offsets are those of an Arrow array, which Arrow trusted already.
+    /// Whether the offsets come from a column or from our own kernel, so that an export may share them.
     from_column: bool,
 }
 
@@ -102,17 +102,12 @@ impl Ragged {
     /// [`CopyPolicy::Never`].
     pub fn from_padded(values: &Tensor, mask: &Tensor, options: &Options) -> Result<Self> {
         let [values, offsets] = ops::unpad(values, mask, options)?;
-        Ok(Self {
-            from_column: !values.device().is_host_accessible(),
-            values,
-            offsets,
-            shapes: None,
-        })
+        let from_column = !values.device().is_host_accessible();
+        Ok(Self { values, offsets, shapes: None, from_column })
     }
 
     /// All rows of a ragged column, which are checked as they are read.
-    pub(crate) fn from_input(input: ColumnBuilder, options: &Options) -> Result<Self> {
-        let column = ResolvedColumn::new(input, options)?;
+    pub(super) fn of_column(column: &ResolvedColumn, options: &Options) -> Result<Self> {
         let ((values, offsets, shapes), row) =
             (column.to_ragged_parts(options)?, column.input().row_type());
         let (names, permutation) =
@@ -123,11 +118,8 @@ impl Ragged {
     }
 
     fn check(&self) -> Result<()> {
-        if [&self.offsets]
-            .into_iter()
-            .chain(self.shapes())
-            .any(|it| !it.device().is_host_accessible())
-        {
+        let integers = || [&self.offsets].into_iter().chain(self.shapes());
+        if integers().any(|it| !it.device().is_host_accessible()) {
             let mut on_host =
                 Self { offsets: self.offsets.to_device(Device::Cpu)?, ..self.clone() };
             if let Some((shapes, _)) = &mut on_host.shapes {
@@ -151,7 +143,7 @@ impl Ragged {
             }
         }
         // With a stride of 0 there may be billions of identical rows, so check only the first.
-        let alike = [&self.offsets].into_iter().chain(self.shapes()).all(|it| it.strides()[0] == 0);
+        let alike = integers().all(|it| it.strides()[0] == 0);
         let distinct = if alike { self.len().min(1) } else { self.len() };
         (0..distinct).try_for_each(|row| self.shape(row, self.span(row)?.len()).map(drop))
     }
@@ -333,7 +325,7 @@ impl Ragged {
         let copy = if is_frozen { CopyPolicy::IfNeeded } else { CopyPolicy::Always };
         let integers = |dtype, copy| options.tensor.clone().dtype(dtype).copy(copy);
         let offsets = self.offsets.contiguous_with(&integers(dtype, copy))?;
-        // Whatever else holds these offsets, or held those that were copied, may have changed them.
+        // Another holder may have written the offsets since `check` ran, and Arrow will trust them.
         if !is_frozen || offsets.device().is_host_accessible() {
             check_offsets(&offsets.to_device(Device::Cpu)?, values.len())?;
         }
@@ -351,11 +343,8 @@ impl Ragged {
             DataType::Struct(vec![Field::new("data", data_type, true).into(), shape].into());
         let field =
             extension_field(name, storage, VARIABLE_SHAPE_TENSOR, &metadata.to_json(false)?);
-        Ok(DeviceArray::new(
-            field.into(),
-            device,
-            Node::new(self.len(), [], vec![lists, shapes.into_inner()]),
-        ))
+        let node = Node::new(self.len(), [], vec![lists, shapes.into_inner()]);
+        Ok(DeviceArray::new(field.into(), device, node))
     }
 }
 

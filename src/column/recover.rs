@@ -1,5 +1,6 @@
 //! Getting `Vec`s back out of Arrow arrays and record batches.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use arrow_array::{
@@ -143,21 +144,14 @@ fn detach(
     let located = or_reject!(located, batch);
 
     let (schema, arrays, rows) = batch.into_parts();
-    let mut columns: Vec<_> = arrays
-        .into_iter()
-        .zip(located)
-        .map(|(array, located)| Detached::new(array, located))
-        .collect();
+    let mut columns = Vec::from_iter(zip(arrays, located).map(|it| Detached::new(it.0, it.1)));
     if let Err(error) =
         columns.iter_mut().zip(wanted).try_for_each(|(column, wanted)| (wanted.check)(column))
     {
         let options =
             RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);
-        let batch = RecordBatch::try_new_with_options(
-            schema,
-            columns.into_iter().map(Detached::restore).collect(),
-            &options,
-        );
+        let arrays = columns.into_iter().map(Detached::restore).collect();
+        let batch = RecordBatch::try_new_with_options(schema, arrays, &options);
         return Err(error.reject(batch.expect("these are the batch's own parts")));
     }
     Ok(columns.into_iter())
@@ -195,8 +189,8 @@ fn locate(field: &FieldRef, array: &ArrayRef, dtype: DType) -> Result<Located> {
     Ok(Located { node, data_type: array.data_type().clone(), path, bytes })
 }
 
-/// An array without its innermost buffer, and that buffer. Whether it has other holders shows only
-/// once the array itself has let go.
+/// An array taken apart into its values' buffer and the rest. Whether that buffer has other holders
+/// can be told only after the array has dropped its own reference.
 struct Detached {
     rest: Located,
     /// `None` if there are no values.

@@ -43,11 +43,11 @@ pub(crate) enum Values {
     Numbers(DType),
     Times(DType, Clock),
     Decimals,
-    /// Arrow's null type, which says nothing.
+    /// Arrow's null type, which leaves the element type open.
     Unknown,
 }
 
-/// What a temporal type counts. Integers on two clocks are never one column.
+/// The unit that a temporal type counts in. Chunks with different units cannot be read as one column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Clock {
     Days,
@@ -56,7 +56,7 @@ pub(crate) enum Clock {
     Duration(TimeUnit),
 }
 
-/// What only the tensor types say of their axes.
+/// The names and order of a row's axes, which only tensor extension types have.
 #[derive(Debug, PartialEq, Eq)]
 struct Labels {
     /// In the stored order, `""` where there is none. Empty if none has a name.
@@ -68,12 +68,12 @@ struct Labels {
 /// Why two row types cannot be those of one column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Conflict {
-    /// A stated `dtype` resolves this one.
+    /// The element types differ, which a stated `dtype` resolves.
     Element,
     Clock,
     Shape,
     Axes,
-    /// Batches have been made of rows that said nothing of their type.
+    /// A typed chunk came after results had been made from chunks of Arrow's null type.
     Untyped,
 }
 
@@ -146,7 +146,7 @@ impl RowType {
         self.values != Values::Unknown
     }
 
-    /// Whether the elements mean no more than their `dtype` says, which times and decimals do.
+    /// False for times and decimals, whose meaning a tensor's `dtype` does not keep.
     #[cfg(feature = "python")]
     pub(crate) fn has_plain_numbers(&self) -> bool {
         matches!(self.values, Values::Numbers(_))
@@ -161,13 +161,13 @@ impl RowType {
         Some(&self.labels.as_ref()?.names[..]).filter(|names| !names.is_empty())
     }
 
-    /// The stored axis that each axis of a row is, unless they are stored in order.
+    /// For each axis of a row, its position among the stored axes. `None` if the order is the same.
     #[inline]
     pub(crate) fn permutation(&self) -> Option<&[usize]> {
         Some(&self.labels.as_ref()?.permutation[..]).filter(|axes| !axes.is_empty())
     }
 
-    /// The stored axis that this axis of a row is.
+    /// The position of a row's `axis` among the stored axes.
     pub(crate) fn stored_axis(&self, axis: usize) -> usize {
         self.permutation().map_or(axis, |axes| axes[axis])
     }
@@ -216,7 +216,7 @@ impl RowType {
         }
     }
 
-    /// Adds what `other`, which has passed the [`check`](Self::check), says and this does not.
+    /// Fills in unknown lengths and types from `other`, which has passed [`check`](Self::check).
     pub(crate) fn complete_from(&mut self, other: &Self) {
         if self.is_open && other.shape.len() >= self.shape.len() {
             self.shape.resize(other.shape.len(), None);
@@ -228,8 +228,8 @@ impl RowType {
         }
     }
 
-    /// Fixes what nothing has told, from the stored axis `first` on: a list is empty, and a null is
-    /// one number.
+    /// Settles what is still unknown from the stored axis `first` on: a list's length becomes 0, and
+    /// Arrow's null type counts as one number.
     pub(crate) fn close(&mut self, first: usize) {
         let mut dims = self.stored_dims();
         dims.iter_mut().skip(first).for_each(|dim| *dim = dim.or(Some(0)));

@@ -16,12 +16,20 @@ pub(crate) const IS_BUILT: bool = false;
 #[derive(Debug)]
 pub(crate) enum Absent {}
 
-pub(crate) use {Absent as Event, Absent as Fence, Absent as Slice, Absent as Stream};
+pub(crate) use Absent as Event;
+pub(crate) use Absent as Fence;
+pub(crate) use Absent as Slice;
+pub(crate) use Absent as Stream;
 
-fn unavailable<T>() -> Result<T> {
-    Err(Error::CudaUnavailable {
-        reason: "arrow-device was built without it; enable its `cuda` feature",
-    })
+/// Declares functions that always fail.
+macro_rules! unavailable {
+    ($(fn $name:ident$(<$generic:ident>)?($($argument:ty),*) -> $result:ty;)*) => {$(
+        pub(crate) fn $name$(<$generic>)?($(_: $argument),*) -> Result<$result> {
+            Err(Error::CudaUnavailable {
+                reason: "arrow-device was built without it; enable its `cuda` feature",
+            })
+        }
+    )*};
 }
 
 /// Declares functions that take an [`Absent`], and so cannot be called.
@@ -64,22 +72,15 @@ impl Absent {
     }
 }
 
-pub(crate) fn default_stream(_: u32) -> Result<Arc<Stream>> {
-    unavailable()
-}
-
-pub(crate) use default_stream as prefetch_stream;
-
-pub(crate) fn foreign_stream(_: u32, _: usize) -> Result<Arc<Stream>> {
-    unavailable()
-}
-
-pub(crate) fn stream_for(_: Device) -> Result<Arc<Stream>> {
-    unavailable()
-}
-
-pub(crate) fn ordinal_for(_: Device) -> Result<u32> {
-    unavailable()
+unavailable! {
+    fn default_stream(u32) -> Arc<Stream>;
+    fn enqueue(&Stream, impl FnOnce() -> Result<()>) -> Arc<Event>;
+    fn follow_event(&Stream, *const c_void) -> Arc<Event>;
+    fn foreign_stream(u32, usize) -> Arc<Stream>;
+    fn on_device_of<R>(&Stream, impl FnOnce() -> R) -> R;
+    fn ordinal_for(Device) -> u32;
+    fn prefetch_stream(u32) -> Arc<Stream>;
+    fn stream_for(Device) -> Arc<Stream>;
 }
 
 pub(crate) fn legacy_stream(_: Device) -> Result<Option<Arc<Stream>>> {
@@ -100,10 +101,6 @@ pub(crate) fn current_ordinal() -> Option<u32> {
     None
 }
 
-pub(crate) fn on_device_of<R>(stream: &Stream, _: impl FnOnce() -> R) -> Result<R> {
-    match *stream {}
-}
-
 pub(crate) fn ordinal(stream: &Stream) -> u32 {
     match *stream {}
 }
@@ -112,56 +109,18 @@ pub(crate) fn stream_handle(stream: &Stream) -> usize {
     match *stream {}
 }
 
-pub(crate) fn follow_event(stream: &Stream, _: *const c_void) -> Result<Arc<Event>> {
-    match *stream {}
-}
-
-pub(crate) fn enqueue(stream: &Stream, _: impl FnOnce() -> Result<()>) -> Result<Arc<Event>> {
-    match *stream {}
-}
-
 pub(crate) mod memory {
     use super::*;
 
     pub(crate) type Allocation = Absent;
 
-    pub(crate) fn allocate(_: u32, _: Device, _: usize) -> Result<Allocation> {
-        unavailable()
-    }
-
-    pub(crate) fn copy(
-        stream: &Stream,
-        _: (Device, *const u8),
-        _: (Device, *mut u8),
-        _: usize,
-    ) -> Result<()> {
-        match *stream {}
-    }
-
-    pub(crate) fn copy_from_anywhere(
-        stream: &Stream,
-        _: *const u8,
-        _: *mut u8,
-        _: usize,
-    ) -> Result<()> {
-        match *stream {}
-    }
-
-    pub(crate) fn copy_rows(
-        stream: &Stream,
-        _: *const u8,
-        _: *mut u8,
-        _: [usize; 3],
-    ) -> Result<()> {
-        match *stream {}
-    }
-
-    pub(crate) fn zero(stream: &Stream, _: *mut u8, _: usize) -> Result<()> {
-        match *stream {}
-    }
-
-    pub(crate) fn device_of(_: *const u8) -> Result<Device> {
-        unavailable()
+    unavailable! {
+        fn allocate(u32, Device, usize) -> Allocation;
+        fn copy(&Stream, (Device, *const u8), (Device, *mut u8), usize) -> ();
+        fn copy_from_anywhere(&Stream, *const u8, *mut u8, usize) -> ();
+        fn copy_rows(&Stream, *const u8, *mut u8, [usize; 3]) -> ();
+        fn device_of(*const u8) -> Device;
+        fn zero(&Stream, *mut u8, usize) -> ();
     }
 
     pub(crate) fn is_refused_pitch(_: &Error) -> bool {

@@ -59,7 +59,7 @@ pub(crate) fn default_stream(ordinal: u32) -> Result<Arc<Stream>> {
     if ordinal >= count {
         return Err(Error::NoSuchDevice { ordinal, count });
     }
-    let _restore = Restore::current()?;
+    let _restore = RestoreContext::current()?;
     let context = check("cuDevicePrimaryCtxRetain", CudaContext::new(ordinal as usize))?;
     let default = lasting_stream(&context)?;
     opened.insert(ordinal, Streams { default: Arc::clone(&default), prefetch: None });
@@ -170,7 +170,7 @@ pub(crate) fn synchronize_all_users(device: Device) -> Result<()> {
     synchronize_users(device, None)
 }
 
-/// The same for memory that belongs to the `owning` context, if that is given.
+/// Like [`synchronize_all_users`], and waits for the `owning` context too.
 pub(super) fn synchronize_users(device: Device, owning: Option<&CudaContext>) -> Result<()> {
     owning.map_or(Ok(()), synchronize)?;
     other_users(device, owning.is_some())?.iter().try_for_each(|context| synchronize(context))
@@ -225,7 +225,7 @@ impl<T> Deref for Held<T> {
 impl<T> Drop for Held<T> {
     fn drop(&mut self) {
         if let Some(last) = self.0.take().and_then(Arc::into_inner) {
-            let _restore = Restore::current();
+            let _restore = RestoreContext::current();
             drop(last);
         }
     }
@@ -236,7 +236,7 @@ impl<T> Drop for Held<T> {
 pub(crate) fn enter<R>(context: &CudaContext, body: impl FnOnce() -> Result<R>) -> Result<R> {
     check_process()?;
     USER.store(std::process::id(), Ordering::Relaxed);
-    let restore = Restore::current()?;
+    let restore = RestoreContext::current()?;
     if restore.0 != context.cu_ctx() {
         // SAFETY: `context` keeps its handle valid.
         check("cuCtxSetCurrent", unsafe { result::ctx::set_current(context.cu_ctx()) })?;
@@ -244,9 +244,9 @@ pub(crate) fn enter<R>(context: &CudaContext, body: impl FnOnce() -> Result<R>) 
     body()
 }
 
-struct Restore(sys::CUcontext);
+struct RestoreContext(sys::CUcontext);
 
-impl Restore {
+impl RestoreContext {
     fn current() -> Result<Self> {
         Ok(Self(
             check("cuCtxGetCurrent", result::ctx::get_current())?.unwrap_or(std::ptr::null_mut()),
@@ -254,7 +254,7 @@ impl Restore {
     }
 }
 
-impl Drop for Restore {
+impl Drop for RestoreContext {
     fn drop(&mut self) {
         // SAFETY: the handle is null, which means none, or was this thread's context.
         retry_once(|| check("cuCtxSetCurrent", unsafe { result::ctx::set_current(self.0) }));

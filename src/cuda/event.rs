@@ -86,7 +86,7 @@ impl Event {
         })
     }
 
-    /// The same where no error can be returned. False means that the work may still be running.
+    /// Blocks until the work is done, for a drop. False means that the work may still be running.
     pub(crate) fn wait_before_free(&self) -> bool {
         retry_once(|| self.synchronize())
     }

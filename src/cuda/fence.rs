@@ -20,11 +20,11 @@ struct Inner {
     device: Device,
     /// Where it is not the device's primary one.
     context: Option<Held<CudaContext>>,
-    state: Mutex<State>,
+    state: Mutex<FenceState>,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct FenceState {
     /// The memory is ready when all of these are done.
     writes: Vec<Arc<Event>>,
     /// Every one is kept, since readers on different streams finish in any order.
@@ -52,7 +52,7 @@ impl Fence {
         })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, FenceState> {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -164,7 +164,7 @@ impl Fence {
         Ok(())
     }
 
-    /// The same for a drop. False means that the wait failed, and the memory must not be freed.
+    /// Blocks until nothing uses the memory, for a drop. After false, the memory must not be freed.
     pub(crate) fn wait_before_free(&self) -> bool {
         retry_once(|| self.wait_until_unused())
     }

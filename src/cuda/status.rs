@@ -13,7 +13,7 @@ pub(crate) fn check<T>(call: &'static str, result: Result<T, DriverError>) -> Re
     })
 }
 
-/// The same for a function that cudarc did not call.
+/// Turns the status of a driver function that cudarc did not call into our error.
 pub(super) fn check_code(call: &'static str, code: u32) -> Result<()> {
     let name = match code {
         0 => return Ok(()),

@@ -44,7 +44,7 @@ impl Tensor {
     ) -> Result<Self, Rejected<Managed<M>>> {
         // SAFETY: passed on from the caller.
         let described = or_reject!(unsafe { describe(&dlpack) }, dlpack);
-        let Described { dtype, device, layout, data, lowest, len } = described;
+        let CheckedDescriptor { dtype, device, layout, data, lowest, len } = described;
         // SAFETY: `dlpack` owns a header of a version that `describe` accepted.
         let header = unsafe { &*dlpack.as_ptr() };
         let legacy = header.version().is_none();
@@ -102,7 +102,7 @@ impl Tensor {
 }
 
 /// A descriptor that has been checked.
-pub(crate) struct Described {
+pub(crate) struct CheckedDescriptor {
     pub(crate) dtype: DType,
     pub(crate) device: Device,
     /// From the lowest element.
@@ -115,7 +115,9 @@ pub(crate) struct Described {
 
 /// # Safety
 /// `shape` and `strides` are null or point to `ndim` values.
-pub(crate) unsafe fn describe<M: ManagedTensorBase>(dlpack: &Managed<M>) -> Result<Described> {
+pub(crate) unsafe fn describe<M: ManagedTensorBase>(
+    dlpack: &Managed<M>,
+) -> Result<CheckedDescriptor> {
     // SAFETY: `dlpack` owns a header, and every version of it starts with the version.
     if let Some(version) = unsafe { &*dlpack.as_ptr() }.version()
         && !version.is_compatible_with(DLPackVersion::CURRENT)
@@ -150,7 +152,14 @@ pub(crate) unsafe fn describe<M: ManagedTensorBase>(dlpack: &Managed<M>) -> Resu
 
     let (data, len) = (tensor.data.cast::<u8>(), layout.byte_span(dtype.size())?.end);
     if len == 0 {
-        return Ok(Described { dtype, device, layout, data, lowest: std::ptr::null_mut(), len });
+        return Ok(CheckedDescriptor {
+            dtype,
+            device,
+            layout,
+            data,
+            lowest: std::ptr::null_mut(),
+            len,
+        });
     }
     if data.is_null() {
         return Err(Error::descriptor("it has elements and a null data pointer"));
@@ -161,7 +170,7 @@ pub(crate) unsafe fn describe<M: ManagedTensorBase>(dlpack: &Managed<M>) -> Resu
     let lowest = lowest
         .filter(|&lowest| lowest != 0 && lowest.checked_add(len).is_some())
         .ok_or(Error::Overflow)?;
-    Ok(Described { dtype, device, layout, data, lowest: data.with_addr(lowest), len })
+    Ok(CheckedDescriptor { dtype, device, layout, data, lowest: data.with_addr(lowest), len })
 }
 
 /// The shape, element type and device.

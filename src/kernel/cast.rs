@@ -11,7 +11,7 @@ use super::{Isa, Out};
 use crate::dtype::{DType, Scalar};
 
 /// Appends an element for each of the source's, and tells whether all values fit.
-type Kernel = fn(Isa, &[u8], &mut Out<'_>) -> bool;
+type CastLoop = fn(Isa, &[u8], &mut Out<'_>) -> bool;
 
 /// The bytes of one element.
 pub(crate) type Value = SmallVec<[u8; 16]>;
@@ -21,7 +21,7 @@ pub(crate) type Value = SmallVec<[u8; 16]>;
 pub(crate) struct Cast {
     pub(crate) from: DType,
     pub(crate) to: DType,
-    kernel: Kernel,
+    kernel: CastLoop,
     isa: Isa,
 }
 
@@ -44,16 +44,16 @@ impl Cast {
     /// `bool`, or both complex.
     pub(crate) fn new(isa: Isa, from: DType, to: DType) -> Option<Self> {
         let parts = from.complex_part().zip(to.complex_part());
-        let kernel: Kernel = match parts.unwrap_or((from, to)) {
+        let kernel: CastLoop = match parts.unwrap_or((from, to)) {
             (DType::Bool, DType::Bool) => convert::<Flag, Flag>,
             (from, to) if from == to => |_, source, out| {
                 out.push(source);
                 true
             },
-            (DType::F16, to) => with_number!(to, D => from_half::<D> as Kernel)?,
-            (from, DType::F16) => with_number!(from, S => to_half::<S> as Kernel)?,
+            (DType::F16, to) => with_number!(to, D => from_half::<D> as CastLoop)?,
+            (from, DType::F16) => with_number!(from, S => to_half::<S> as CastLoop)?,
             (from, to) => {
-                with_number!(from, S => with_number!(to, D => convert::<S, D> as Kernel)?)?
+                with_number!(from, S => with_number!(to, D => convert::<S, D> as CastLoop)?)?
             }
         };
         Some(Self { from, to, kernel, isa })

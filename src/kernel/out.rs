@@ -45,7 +45,7 @@ impl Out<'_> {
         Self::fill(bytes, write).map(drop)
     }
 
-    /// The same for a `write` that cannot fail.
+    /// Like [`try_overwrite`](Self::try_overwrite), for a `write` that cannot fail.
     #[inline]
     pub(crate) fn overwrite<R>(bytes: &mut [u8], write: impl FnOnce(&mut Out<'_>) -> R) -> R {
         let mut result = None;

@@ -18,7 +18,7 @@ struct Axis {
 
 /// A transposed block spans at most this many bytes of each source line and each output row.
 const BLOCK_SIDE: usize = 1024;
-/// And about this many bytes in all, so that it stays in the cache.
+/// A transposed block has about this many bytes in all, so that it stays in the cache.
 const BLOCK_BYTES: usize = 1 << 16;
 
 /// Appends the `width`-byte elements of the layout `from` over `source`, in row-major order.
@@ -104,7 +104,7 @@ pub(super) unsafe fn copy(
     let blocks = outer.iter().map(|axis| axis.len).product();
     let block_bytes = inner_block * across_block * width;
     let Ok(()) = threads::for_ranges::<Infallible>(blocks, block_bytes, 1, &|range| {
-        let mut cursor = Cursor::new(&outer, range.start);
+        let mut cursor = AxesIndex::new(&outer, range.start);
         for _ in range {
             let [.., j, i] = cursor.index[..] else { unreachable!("two axes were pushed") };
             let count = inner_block.min(inner.len - i * inner_block);
@@ -176,13 +176,13 @@ fn block_shape(lines: usize, len: usize, width: usize) -> (usize, usize) {
 }
 
 /// An index into some axes, and the byte offsets that it stands for.
-struct Cursor {
+struct AxesIndex {
     index: Axes<usize>,
     from: isize,
     to: isize,
 }
 
-impl Cursor {
+impl AxesIndex {
     fn new(axes: &[Axis], mut position: usize) -> Self {
         let mut cursor = Self { index: Axes::from_elem(0, axes.len()), from: 0, to: 0 };
         for (k, axis) in axes.iter().enumerate().rev() {

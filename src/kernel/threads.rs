@@ -45,7 +45,7 @@ struct Workers {
     pool: OnceBox<Option<ThreadPool>>,
     /// The callers that are in large copies, and the helpers that they have claimed.
     busy: AtomicUsize,
-    /// Those of a forked child. It takes no lock, which a fork could leave locked.
+    /// A forked child's own workers. A `OnceBox` takes no lock, which a fork could leave locked.
     child: OnceBox<Workers>,
 }
 

@@ -148,7 +148,7 @@ unsafe fn dispatch<const W: usize>(isa: Isa, block: Transpose<impl Lines>) {
         if let Some(avx2) = isa.avx2.filter(|_| block.count >= 2 * n) {
             return avx2.run(
                 #[inline(always)]
-                || block.by_tile::<super::vector::Avx2, W>(),
+                || block.by_tile::<super::vector::Avx2Vector, W>(),
             );
         }
         block.by_tile::<Baseline, W>();

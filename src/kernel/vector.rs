@@ -56,7 +56,7 @@ impl Vector for Portable {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) use self::x86::Avx2;
+pub(super) use self::x86::Avx2Vector;
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
@@ -65,9 +65,9 @@ mod x86 {
     use super::Vector;
 
     #[derive(Clone, Copy)]
-    pub(in crate::kernel) struct Avx2(__m256i);
+    pub(in crate::kernel) struct Avx2Vector(__m256i);
 
-    impl Vector for Avx2 {
+    impl Vector for Avx2Vector {
         const LANES: usize = 2;
 
         #[inline(always)]

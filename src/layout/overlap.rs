@@ -11,22 +11,25 @@ use crate::error::{Error, Result};
 const EFFORT: usize = 100_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verdict {
+enum Overlap {
     Disjoint,
     Overlapping,
     Unknown,
 }
 
 /// A layout, and the size of its elements in bytes.
-pub(crate) type Region<'a> = (&'a Layout, usize);
+pub(crate) type SizedLayout<'a> = (&'a Layout, usize);
 
 /// Checks that no byte is addressed twice, within a region or between two. Errors call a region
 /// by the `name` of its position.
-pub(crate) fn check_disjoint(regions: &[Region<'_>], name: impl Fn(usize) -> usize) -> Result<()> {
+pub(crate) fn check_disjoint(
+    regions: &[SizedLayout<'_>],
+    name: impl Fn(usize) -> usize,
+) -> Result<()> {
     let check = |verdict, a: usize, b: usize| match verdict {
-        Verdict::Disjoint => Ok(()),
-        Verdict::Overlapping => Err(Error::Overlap { first: name(a), second: name(b) }),
-        Verdict::Unknown => {
+        Overlap::Disjoint => Ok(()),
+        Overlap::Overlapping => Err(Error::Overlap { first: name(a), second: name(b) }),
+        Overlap::Unknown => {
             Err(Error::OverlapUnknown { first: name(a), second: name(b), effort: EFFORT })
         }
     };
@@ -40,7 +43,7 @@ pub(crate) fn check_disjoint(regions: &[Region<'_>], name: impl Fn(usize) -> usi
 
 /// Checks that no region lies between another's lowest and highest byte.
 pub(crate) fn check_spans_disjoint(
-    regions: &[Region<'_>],
+    regions: &[SizedLayout<'_>],
     name: impl Fn(usize) -> usize,
 ) -> Result<()> {
     for_each_meeting(regions, |a, b| Err(Error::Interleaved { first: name(a), second: name(b) }))
@@ -49,7 +52,7 @@ pub(crate) fn check_spans_disjoint(
 /// Visits the pairs of regions whose spans meet, the earlier position first. Sorting makes that
 /// n log n where few do.
 fn for_each_meeting(
-    regions: &[Region<'_>],
+    regions: &[SizedLayout<'_>],
     visit: impl Fn(usize, usize) -> Result<()>,
 ) -> Result<()> {
     let mut spans = Axes::with_capacity(regions.len());
@@ -98,9 +101,9 @@ fn reach(terms: &[Term]) -> i128 {
 
 /// Two indices meet if their difference, whose first non-zero entry can be taken as positive,
 /// moves nowhere.
-fn within(layout: &Layout) -> Verdict {
+fn within(layout: &Layout) -> Overlap {
     if layout.is_nested() {
-        return Verdict::Disjoint;
+        return Overlap::Disjoint;
     }
     let axes: Axes<Term> = terms(layout, 1).collect();
     let mut effort = EFFORT;
@@ -115,23 +118,23 @@ fn within(layout: &Layout) -> Verdict {
             target,
             &mut effort,
         ) {
-            Verdict::Disjoint => {}
+            Overlap::Disjoint => {}
             verdict => return verdict,
         }
     }
-    Verdict::Disjoint
+    Overlap::Disjoint
 }
 
 /// Counting `a` up from its lowest element and `b` down from its highest, the two steps together
 /// have to cover the distance between those, give or take the elements' sizes.
-fn between((a, a_size): Region<'_>, (b, b_size): Region<'_>) -> Verdict {
+fn between((a, a_size): SizedLayout<'_>, (b, b_size): SizedLayout<'_>) -> Overlap {
     let distance = ((b.span().end - 1) * b_size) as i128 - (a.span().start * a_size) as i128;
     let (low, high) = (distance - (a_size as i128 - 1), distance + (b_size as i128 - 1));
     solve(terms(a, a_size).chain(terms(b, b_size)), low, high, &mut { EFFORT })
 }
 
 /// Whether some sum of the terms lies in `low..=high`.
-fn solve(terms: impl Iterator<Item = Term>, low: i128, high: i128, effort: &mut usize) -> Verdict {
+fn solve(terms: impl Iterator<Item = Term>, low: i128, high: i128, effort: &mut usize) -> Overlap {
     let mut sorted: Axes<Term> = terms.filter(|term| term.step > 0 && term.most > 0).collect();
     sorted.sort_unstable_by_key(|term| term.step);
     // A term whose step the one before can count up to only extends that one.
@@ -148,28 +151,28 @@ fn solve(terms: impl Iterator<Item = Term>, low: i128, high: i128, effort: &mut 
 }
 
 /// Tries each value of the largest term that leaves the others a sum they might reach.
-fn search(terms: &[Term], low: i128, high: i128, effort: &mut usize) -> Verdict {
+fn search(terms: &[Term], low: i128, high: i128, effort: &mut usize) -> Overlap {
     let divisor = terms.iter().fold(0, |divisor, term| gcd(divisor, term.step)).max(1);
     let (low, high) = (ceil_div(low.max(0), divisor) * divisor, high.min(reach(terms)));
     if low > high {
-        return Verdict::Disjoint;
+        return Overlap::Disjoint;
     }
     let [rest @ .., largest] = terms else {
-        return Verdict::Overlapping;
+        return Overlap::Overlapping;
     };
     let first = ceil_div((low - reach(rest)).max(0), largest.step);
     let last = (high / largest.step).min(largest.most);
     for x in first..=last {
         let Some(left) = effort.checked_sub(1) else {
-            return Verdict::Unknown;
+            return Overlap::Unknown;
         };
         *effort = left;
         match search(rest, low - x * largest.step, high - x * largest.step, effort) {
-            Verdict::Disjoint => {}
+            Overlap::Disjoint => {}
             verdict => return verdict,
         }
     }
-    Verdict::Disjoint
+    Overlap::Disjoint
 }
 
 fn ceil_div(value: i128, by: i128) -> i128 {

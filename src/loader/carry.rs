@@ -46,11 +46,8 @@ impl Carried {
             return Err(Error::changed_type(&self.column, origin, found.data_type(), first));
         }
         if !array.is_empty() {
-            self.chunks.push(DeviceArray::new(
-                found.clone(),
-                Device::Cpu,
-                self.admit(array, parents)?,
-            ));
+            let node = self.admit(array, parents)?;
+            self.chunks.push(DeviceArray::new(found.clone(), Device::Cpu, node));
         }
         Ok(())
     }
@@ -98,10 +95,8 @@ impl Carried {
             && chunk.field().data_type() == wanted
             && !chunk.node().any_buffer(&mut Region::may_change)
         {
-            return Ok((
-                self.field.clone(),
-                make_array(chunk.node().slice(rows.clone()).to_data(wanted)?),
-            ));
+            let data = chunk.node().slice(rows.clone()).to_data(wanted)?;
+            return Ok((self.field.clone(), make_array(data)));
         }
         // A table may have far more chunks than a batch has rows.
         let mut used: Vec<usize> = spans.iter().map(|(chunk, _)| *chunk).collect();
@@ -109,10 +104,8 @@ impl Carried {
         used.dedup();
         let arrays: Vec<_> = used.iter().map(|&chunk| (&self.chunks[chunk]).into()).collect();
         let renumber = |(chunk, rows): &Span| (used.partition_point(|it| it < chunk), rows.clone());
-        let (spans, keep) = (
-            Vec::from_iter(spans.iter().map(renumber)),
-            if shared { Keep::Memory } else { Keep::Nothing },
-        );
+        let spans: Vec<_> = spans.iter().map(renumber).collect();
+        let keep = if shared { Keep::Memory } else { Keep::Nothing };
         let named = |error: Error| Error::MalformedColumn {
             column: self.column.clone(),
             reason: error.to_string(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::opened::{Opened, Value};
+use super::opened::{BatchValue, Opened};
 use super::options::LoaderOptions;
 use crate::column::Selection;
 use crate::cuda;
@@ -80,7 +80,11 @@ impl Destination {
     }
 
     /// Arrow arrays stay on the host.
-    pub(super) fn make(&mut self, opened: &Opened, rows: &Selection<'_>) -> Result<Vec<Value>> {
+    pub(super) fn make(
+        &mut self,
+        opened: &Opened,
+        rows: &Selection<'_>,
+    ) -> Result<Vec<BatchValue>> {
         if self.device == Device::Cpu {
             return opened.make(rows, &self.assembly);
         }
@@ -91,7 +95,7 @@ impl Destination {
         let mut values = opened.make(rows, &self.assembly)?;
         let tensors = values
             .iter_mut()
-            .filter_map(|value| if let Value::Tensor(it) = value { Some(it) } else { None });
+            .filter_map(|value| if let BatchValue::Tensor(it) = value { Some(it) } else { None });
         let tensors: Vec<_> = tensors.collect();
         // A pool rounds each size up by at most an eighth.
         let bytes: usize = tensors.iter().map(|it| it.len() * it.dtype().size() / 8 * 9).sum();

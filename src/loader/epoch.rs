@@ -12,7 +12,7 @@ use std::time::Duration;
 use arrow_array::{RecordBatch, RecordBatchOptions};
 use arrow_schema::Schema;
 
-use super::opened::Value;
+use super::opened::BatchValue;
 use super::schedule::{Helper, Made, Schedule};
 use super::state::Position;
 use crate::error::{Error, Result};
@@ -37,7 +37,7 @@ use crate::tensor::Tensor;
 /// ```
 pub struct Epoch {
     pub(crate) names: Vec<String>,
-    state: State,
+    state: EpochState,
     remaining: Option<usize>,
     has_nothing_more: bool,
     pub(crate) progress: Arc<Progress>,
@@ -80,7 +80,7 @@ impl Progress {
     }
 }
 
-enum State {
+enum EpochState {
     Inline(Box<Schedule>),
     Prefetching(Receiver<Option<Result<Made>>>, Option<Box<Helper>>, JoinHandle<()>),
     Ended,
@@ -96,14 +96,14 @@ impl Epoch {
         stop: Arc<AtomicBool>,
     ) -> Result<Self> {
         let state = match prefetch.checked_sub(1) {
-            None => State::Inline(Box::new(schedule)),
+            None => EpochState::Inline(Box::new(schedule)),
             // The batch that the thread is waiting to send counts as one.
             Some(queued) => {
                 let (sender, receiver) = sync_channel(queued);
                 let work = move || schedule.run(|batch| sender.send(batch).is_ok());
                 let thread =
                     std::thread::Builder::new().name("arrow-device-loader".into()).spawn(work);
-                State::Prefetching(
+                EpochState::Prefetching(
                     receiver,
                     helper.map(Box::new),
                     thread.map_err(|error| Error::External(error.into()))?,
@@ -114,12 +114,12 @@ impl Epoch {
     }
 
     /// The next batch's values in the order of `names`, unless `patience` runs out first.
-    pub(crate) fn poll(&mut self, patience: Duration) -> Poll<Option<Result<Vec<Value>>>> {
+    pub(crate) fn poll(&mut self, patience: Duration) -> Poll<Option<Result<Vec<BatchValue>>>> {
         let next = match &mut self.state {
             _ if self.has_nothing_more => return Poll::Ready(None),
-            State::Ended => return Poll::Ready(None),
-            State::Inline(schedule) => schedule.next(),
-            State::Prefetching(receiver, helper, _) => {
+            EpochState::Ended => return Poll::Ready(None),
+            EpochState::Inline(schedule) => schedule.next(),
+            EpochState::Prefetching(receiver, helper, _) => {
                 match receive(receiver, helper.as_deref_mut(), patience) {
                     Ok(batch) => Some(batch),
                     Err(RecvTimeoutError::Timeout) => return Poll::Pending,
@@ -148,7 +148,7 @@ impl Epoch {
     }
 
     /// The next batch's values, each with its name.
-    fn next_named(&mut self) -> Option<Result<impl Iterator<Item = (String, Value)>>> {
+    fn next_named(&mut self) -> Option<Result<impl Iterator<Item = (String, BatchValue)>>> {
         loop {
             if let Poll::Ready(next) = self.poll(Duration::MAX) {
                 return Some(next?.map(|values| self.names.iter().cloned().zip(values)));
@@ -180,16 +180,16 @@ impl Epoch {
         mut self,
     ) -> impl Iterator<Item = Result<(HashMap<String, Tensor>, RecordBatch)>> + Send {
         fn sort(
-            values: impl Iterator<Item = (String, Value)>,
+            values: impl Iterator<Item = (String, BatchValue)>,
         ) -> Result<(HashMap<String, Tensor>, RecordBatch)> {
             let (mut tensors, mut columns, mut rows) = (HashMap::new(), (vec![], vec![]), 0);
             for (name, value) in values {
                 match value {
-                    Value::Tensor(tensor) => {
+                    BatchValue::Tensor(tensor) => {
                         rows = tensor.shape()[0];
                         tensors.insert(name, tensor);
                     }
-                    Value::Arrow(field, array) => {
+                    BatchValue::Arrow(field, array) => {
                         rows = array.len();
                         columns.extend([(field, array)]);
                     }
@@ -205,8 +205,8 @@ impl Epoch {
     /// Ends the epoch, and returns its thread, which may still be in a read.
     pub(crate) fn stop(&mut self) -> Option<JoinHandle<()>> {
         self.stop.store(true, Ordering::Relaxed);
-        match std::mem::replace(&mut self.state, State::Ended) {
-            State::Prefetching(.., thread) => Some(thread),
+        match std::mem::replace(&mut self.state, EpochState::Ended) {
+            EpochState::Prefetching(.., thread) => Some(thread),
             _ => None,
         }
     }
@@ -242,8 +242,8 @@ impl Iterator for Epoch {
 
     fn next(&mut self) -> Option<Self::Item> {
         let tensor = |(name, value)| match value {
-            Value::Tensor(tensor) => Some((name, tensor)),
-            Value::Arrow(..) => None,
+            BatchValue::Tensor(tensor) => Some((name, tensor)),
+            BatchValue::Arrow(..) => None,
         };
         Some(self.next_named()?.map(|values| values.filter_map(tensor).collect()))
     }

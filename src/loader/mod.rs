@@ -46,7 +46,7 @@ pub use self::output::Output;
 use self::prepared::Prepared;
 use self::source::fragments::Catalog;
 pub use self::source::fragments::Fragments;
-use self::source::{Counted, Source, Stream};
+use self::source::{BatchStream, Counted, Source};
 use self::state::{Identity, Position, default_seed};
 use crate::device::Device;
 use crate::error::{Error, Origin, Rejected, Result, or_reject};
@@ -77,7 +77,7 @@ use crate::table::Table;
 pub struct Loader {
     source: Source,
     /// Opens the stream of each epoch, if the source is one.
-    open: Option<Box<dyn FnMut() -> Result<Stream> + Send>>,
+    open: Option<Box<dyn FnMut() -> Result<BatchStream> + Send>>,
     options: LoaderOptions,
     identity: Identity,
     /// For batches, and for windows on the host.
@@ -115,7 +115,7 @@ impl Loader {
 
     /// Over all of a stream as a table, whose other columns need not agree.
     #[cfg(feature = "extension-module")]
-    pub(crate) fn from_collected(stream: Stream, options: LoaderOptions) -> Result<Self> {
+    pub(crate) fn from_collected(stream: BatchStream, options: LoaderOptions) -> Result<Self> {
         options.check()?;
         let mut assembler = Assembler::new(&stream.fields, &options)?;
         for (number, batch) in stream.batches.enumerate() {
@@ -214,7 +214,7 @@ impl Loader {
             ))
         };
         let (loader, mut reader) = (or_reject!(Self::from_streams(options), reader), Some(reader));
-        let open = move || reader.take().map(Stream::new).map_or_else(spent, Ok);
+        let open = move || reader.take().map(BatchStream::new).map_or_else(spent, Ok);
         Ok(Self { open: Some(Box::new(open)), ..loader })
     }
 
@@ -244,7 +244,8 @@ impl Loader {
         R: RecordBatchReader + Send + 'static,
         E: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
-        let open = move || open().map(Stream::new).map_err(|error| Error::External(error.into()));
+        let open =
+            move || open().map(BatchStream::new).map_err(|error| Error::External(error.into()));
         Ok(Self { open: Some(Box::new(open)), ..Self::from_streams(options)? })
     }
 
@@ -383,7 +384,7 @@ impl Loader {
     }
 
     /// An epoch whose start is still open. A stream's loader has no rows without a `stream`.
-    pub(crate) fn prepare(&self, stream: Option<Stream>) -> Result<Prepared> {
+    pub(crate) fn prepare(&self, stream: Option<BatchStream>) -> Result<Prepared> {
         let options = self.options.clone();
         let assembler = stream.as_ref().map(|stream| Assembler::new(&stream.fields, &options));
         let stream = stream.zip(assembler.transpose()?);

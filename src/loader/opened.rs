@@ -20,7 +20,7 @@ use crate::table::matrix::Matrix;
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// One entry of a batch.
-pub(crate) enum Value {
+pub(crate) enum BatchValue {
     Tensor(Tensor),
     Arrow(FieldRef, ArrayRef),
 }
@@ -116,28 +116,28 @@ impl Opened {
     }
 
     /// One value for each of the assembler's names.
-    pub(super) fn make(&self, rows: &Selection<'_>, options: &Options) -> Result<Vec<Value>> {
+    pub(super) fn make(&self, rows: &Selection<'_>, options: &Options) -> Result<Vec<BatchValue>> {
         let mut values = Vec::with_capacity(self.builders.len());
         for builder in &self.builders {
             match builder {
                 OutputBuilder::Column(column) => {
-                    values.push(Value::Tensor(column.to_tensor(rows.clone(), options)?))
+                    values.push(BatchValue::Tensor(column.to_tensor(rows.clone(), options)?))
                 }
                 OutputBuilder::Padded(column, padding, masked) => {
                     let (padded, mask) = column.pad(rows.clone(), padding, *masked, options)?;
-                    values.extend([padded].into_iter().chain(mask).map(Value::Tensor));
+                    values.extend([padded].into_iter().chain(mask).map(BatchValue::Tensor));
                 }
                 OutputBuilder::Matrix(matrix) => {
                     let matrix = matrix.to_tensor(rows.clone(), Order::RowMajor, options)?;
-                    values.push(Value::Tensor(matrix))
+                    values.push(BatchValue::Tensor(matrix))
                 }
                 OutputBuilder::Arrow(carried) => {
                     let shared = options.copy != CopyPolicy::Always;
                     let (field, array) = carried.take(&self.spans(rows), shared)?;
-                    values.push(Value::Arrow(field, array))
+                    values.push(BatchValue::Arrow(field, array))
                 }
                 OutputBuilder::RowIndex(dtype) => {
-                    values.push(Value::Tensor(self.source_rows(rows, *dtype, options)?))
+                    values.push(BatchValue::Tensor(self.source_rows(rows, *dtype, options)?))
                 }
             }
         }

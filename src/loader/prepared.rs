@@ -8,7 +8,7 @@ use super::epoch::{Epoch, Progress};
 use super::options::LoaderOptions;
 use super::order::{Shuffle, Steps};
 use super::schedule::{Schedule, Turns, Windows};
-use super::source::{FragmentWindows, Source, Stream, StreamWindows, TableWindows};
+use super::source::{BatchStream, FragmentWindows, Source, StreamWindows, TableWindows};
 use super::state::Position;
 use crate::device::Device;
 use crate::error::Result;
@@ -18,7 +18,7 @@ use crate::memory::Allocator;
 pub(crate) struct Prepared {
     pub(super) source: Source,
     /// Without one, an epoch of a stream has no rows.
-    pub(super) stream: Option<(Stream, Assembler)>,
+    pub(super) stream: Option<(BatchStream, Assembler)>,
     pub(super) options: LoaderOptions,
     pub(super) destination: Destination,
     pub(super) scratch: Arc<dyn Allocator>,

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use smallvec::SmallVec;
 
 use super::destination::Destination;
-use super::opened::{Opened, Value};
+use super::opened::{BatchValue, Opened};
 use crate::column::{Pick, Selection};
 use crate::error::{Error, Result};
 use crate::unwind;
@@ -45,7 +45,7 @@ pub(super) struct Turns {
 }
 
 /// A batch, and the step to resume at once it has been taken, if that is a later one.
-pub(super) type Made = (Vec<Value>, Option<usize>);
+pub(super) type Made = (Vec<BatchValue>, Option<usize>);
 
 /// The window that is being read, and the next step that nobody has taken on.
 struct Cursor {

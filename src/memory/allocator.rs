@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::fmt;
 use std::sync::Arc;
 
-use super::backing::{Backing, Group, Hooked, Release};
+use super::backing::{Backing, Hooked, PoolId, Release};
 use super::heap::Heap;
 use super::request::Request;
 use crate::device::Device;
@@ -166,7 +166,7 @@ impl Block {
     }
 
     /// Lets a drop put the block's release off until the devices are done with it.
-    pub(super) fn deferrable(self, group: Group) -> Self {
+    pub(super) fn deferrable(self, group: PoolId) -> Self {
         Self { backing: Backing::Deferrable(Box::new(self.backing), group), ..self }
     }
 

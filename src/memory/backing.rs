@@ -63,7 +63,7 @@ pub(crate) enum Backing {
     Block(#[expect(dead_code, reason = "held for its drop")] Release),
     /// A block of the CUDA driver's or of a pool. No code of the user's waits for its release, so that
     /// can be put off.
-    Deferrable(#[expect(dead_code, reason = "held for its drop")] Box<Backing>, Group),
+    Deferrable(#[expect(dead_code, reason = "held for its drop")] Box<Backing>, PoolId),
     /// A block with a release hook, whose memory could still become a `Vec`.
     Hooked(Box<Hooked>),
     Arrow(Buffer),
@@ -102,7 +102,7 @@ impl Backing {
 }
 
 /// Where a deferred block returns to: the address of its pool's state, or 0 for the driver.
-pub(crate) type Group = usize;
+pub(crate) type PoolId = usize;
 
 type Hook = Box<dyn FnOnce(Backing) + Send>;
 

@@ -483,7 +483,7 @@ impl DeviceBuffer {
         self.owner.get_mut()?.check_exclusive()
     }
 
-    /// The same for a kernel, which waits for our other work on its own stream.
+    /// Checks that a kernel may write the memory. It does not wait, since the kernel's stream will.
     pub(crate) fn check_writable_on_gpu(&mut self) -> Result<()> {
         if !self.is_foreign() && self.can_give_away() { Ok(()) } else { self.check_writable() }
     }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use super::backing::{Backing, Group};
+use super::backing::{Backing, PoolId};
 use super::fork::Lock;
 use crate::cuda::Event;
 use crate::unwind::drop_quietly;
@@ -35,26 +35,27 @@ struct Waiting {
     number: u64,
     events: Vec<Arc<Event>>,
     backing: Backing,
-    group: Group,
+    group: PoolId,
     bytes: usize,
 }
 
-struct Queue {
+struct Backlog {
     blocks: VecDeque<Waiting>,
     bytes: usize,
     next_number: u64,
 }
 
 /// A block is dropped outside this lock, since its release takes its pool's.
-static QUEUE: Lock<Queue> = Lock::new(Queue { blocks: VecDeque::new(), bytes: 0, next_number: 0 });
+static QUEUE: Lock<Backlog> =
+    Lock::new(Backlog { blocks: VecDeque::new(), bytes: 0, next_number: 0 });
 
-impl Queue {
+impl Backlog {
     fn remove(&mut self, index: usize) -> Option<Waiting> {
         self.blocks.remove(index).inspect(|block| self.bytes -= block.bytes)
     }
 
     /// The number of the newest block that has to go if the `group`'s, or all, are to keep `limit`.
-    fn last_excess(&self, group: Option<Group>, limit: Limit) -> Option<u64> {
+    fn last_excess(&self, group: Option<PoolId>, limit: Limit) -> Option<u64> {
         if self.bytes <= limit.bytes && self.blocks.len() <= limit.blocks {
             return None;
         }
@@ -69,7 +70,7 @@ impl Queue {
 }
 
 impl Waiting {
-    fn is_in(&self, group: Option<Group>) -> bool {
+    fn is_in(&self, group: Option<PoolId>) -> bool {
         group.is_none_or(|group| group == self.group)
     }
 
@@ -80,7 +81,7 @@ impl Waiting {
 }
 
 /// Keeps a block of this many bytes until all `events` are done.
-pub(super) fn push(backing: Backing, group: Group, bytes: usize, events: Vec<Arc<Event>>) {
+pub(super) fn push(backing: Backing, group: PoolId, bytes: usize, events: Vec<Arc<Event>>) {
     QUEUE.with(|queue| {
         (queue.bytes, queue.next_number) = (queue.bytes + bytes, queue.next_number + 1);
         queue.blocks.push_back(Waiting {
@@ -135,7 +136,7 @@ pub(super) fn release_all() -> u64 {
 
 /// Waits for the oldest blocks of the `group`, or of any, until the rest keep `limit`. Tells whether
 /// there were too many. A block whose wait fails stays, and is tried again later.
-pub(crate) fn wait_until_within(group: Option<Group>, limit: Limit) -> bool {
+pub(crate) fn wait_until_within(group: Option<PoolId>, limit: Limit) -> bool {
     let Some(last) = QUEUE.with(|queue| queue.last_excess(group, limit)) else { return false };
     let mut done = 0;
     // A block stays in the queue during the wait, so that another thread's wait includes it.

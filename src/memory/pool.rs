@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use super::backing::{Backing, Group};
+use super::backing::{Backing, PoolId};
 use super::deferred::{self, Limit};
 use super::fork::Lock;
 use super::{AlignedAllocator, Allocator, Block, Request};
@@ -31,7 +31,7 @@ use crate::error::{Error, Result};
 /// ```
 pub struct Pool {
     source: Arc<dyn Allocator>,
-    state: Arc<Lock<State>>,
+    state: Arc<Lock<PoolState>>,
     /// Whether it has handed out a block whose release can be put off. Other pools never call CUDA.
     defers: AtomicBool,
     /// Whether its blocks never leave the crate, so that our own events tell when they are free.
@@ -65,7 +65,7 @@ pub struct PoolStats {
 }
 
 #[derive(Default)]
-struct State {
+struct PoolState {
     /// By size, each with the time of its release, oldest first. No queue is empty.
     idle: BTreeMap<usize, VecDeque<(u64, Block)>>,
     /// The cap is the greater of these: the caller's, and the sum of all [`Room`]s.
@@ -93,7 +93,7 @@ impl Pool {
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn with_source(cap: usize, source: Arc<dyn Allocator>) -> Self {
-        let state = Arc::new(Lock::new(State { cap, ..State::default() }));
+        let state = Arc::new(Lock::new(PoolState { cap, ..PoolState::default() }));
         Self { source, state, defers: AtomicBool::new(false), is_internal: false }
     }
 
@@ -138,7 +138,7 @@ impl Pool {
     }
 
     /// Each block has a weak hold on the state, so no other pool gets its address meanwhile.
-    fn group(&self) -> Group {
+    fn group(&self) -> PoolId {
         Arc::as_ptr(&self.state).addr()
     }
 
@@ -233,7 +233,7 @@ impl Drop for Room {
 }
 
 /// Methods return the blocks to free, because freeing may be slow or come back to the pool.
-impl State {
+impl PoolState {
     fn cap(&self) -> usize {
         self.cap.max(self.reserved)
     }

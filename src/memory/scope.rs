@@ -39,13 +39,13 @@ pub(crate) fn replace(allocator: Choice) -> Choice {
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
 pub fn with_allocator<R>(allocator: Option<Arc<dyn Allocator>>, body: impl FnOnce() -> R) -> R {
-    struct Restore(Choice);
-    impl Drop for Restore {
+    struct RestoreAllocator(Choice);
+    impl Drop for RestoreAllocator {
         fn drop(&mut self) {
             replace(self.0.take());
         }
     }
-    let _restore = Restore(replace(allocator));
+    let _restore = RestoreAllocator(replace(allocator));
     body()
 }
 
@@ -65,7 +65,7 @@ pub(crate) fn allocate(
     allocate_with(request, chose, || inherited.cloned())
 }
 
-/// The same, where finding the source's allocator has a cost.
+/// Like [`allocate`], but looks for the source's allocator only if that is needed.
 pub(crate) fn allocate_with(
     request: &Request,
     chose: Option<&Arc<dyn Allocator>>,

@@ -107,7 +107,7 @@ pub(super) fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<(Tensor, bool
         _ => cuda::memory::device_of(ptr)?,
     };
     let lowest = ptr.wrapping_sub(if len == 0 { 0 } else { layout.offset() * dtype.size() });
-    let backing = Backing::Imported(Arc::new(Holder(Some(object.clone().unbind()))));
+    let backing = Backing::Imported(Arc::new(HeldObject(Some(object.clone().unbind()))));
     // SAFETY: by the protocol, the elements are valid for as long as the object lives. Its pending work
     // enters the fence before anything reads.
     let buffer = unsafe { DeviceBuffer::from_backing(lowest, len, device, backing) };
@@ -131,9 +131,9 @@ pub(super) fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<(Tensor, bool
 }
 
 /// Lets go of a Python object at once, on any thread.
-struct Holder(Option<Py<PyAny>>);
+struct HeldObject(Option<Py<PyAny>>);
 
-impl Drop for Holder {
+impl Drop for HeldObject {
     fn drop(&mut self) {
         Python::try_attach(|_| drop(self.0.take()));
     }

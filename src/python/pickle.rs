@@ -26,21 +26,21 @@ use crate::tensor::Tensor;
 pub(super) const VERSION: u32 = 1;
 
 /// Host bytes under Python's buffer protocol.
-#[pyclass(module = "arrow_device", frozen)]
-struct Memory {
+#[pyclass(name = "Memory", module = "arrow_device", frozen)]
+struct PyMemory {
     buffer: DeviceBuffer,
     writable: bool,
     _lease: Lease,
 }
 
-impl Memory {
+impl PyMemory {
     fn new(buffer: DeviceBuffer, writable: bool) -> Self {
         Self { _lease: buffer.lease(), buffer, writable }
     }
 }
 
 #[pymethods]
-impl Memory {
+impl PyMemory {
     unsafe fn __getbuffer__(
         slf: Bound<'_, Self>,
         view: *mut pyo3::ffi::Py_buffer,
@@ -78,7 +78,7 @@ fn check_host(device: Device) -> PyResult<()> {
 fn reduce<'py>(
     py: Python<'py>,
     kind: &str,
-    memory: Memory,
+    memory: PyMemory,
     protocol: u8,
     details: Bound<'py, PyTuple>,
 ) -> PyResult<Bound<'py, PyTuple>> {
@@ -97,7 +97,7 @@ pub(super) fn reduce_tensor<'py>(
     protocol: u8,
 ) -> PyResult<Bound<'py, PyTuple>> {
     check_host(tensor.device())?;
-    let memory = Memory::new(run(py, || tensor.contiguous())?.into_span(), writable);
+    let memory = PyMemory::new(run(py, || tensor.contiguous())?.into_span(), writable);
     let details = (
         tensor.dtype().to_string(),
         PyTuple::new(py, tensor.shape())?,
@@ -125,7 +125,7 @@ pub(super) fn reduce_array<'py>(
         writer.write(&batch)?;
         Ok(writer.into_inner()?)
     })?;
-    reduce(py, "arrow", Memory::new(bytes.into(), false), protocol, PyTuple::empty(py))
+    reduce(py, "arrow", PyMemory::new(bytes.into(), false), protocol, PyTuple::empty(py))
 }
 
 /// The bytes of an object with Python's buffer protocol, and whether it lets them be written.

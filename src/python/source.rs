@@ -6,30 +6,24 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::array::{PyArray, PyBatch};
-use super::capsules;
 use super::feed::Feed;
-use super::{run, type_name};
+use super::{capsules, run, type_name};
 use crate::array::types::check_readable;
 use crate::array::{DeviceArray, DeviceStream, Holding};
 use crate::column::Column;
 use crate::error::Result;
 use crate::table::Table;
 use crate::table::batch::columns;
-#[cfg(feature = "extension-module")]
-use crate::{
-    Options, Tensor,
-    column::{ColumnBuilder, RowShapes, ops},
-};
 
 /// Arrow data that has not been read yet.
-pub(super) enum Source {
+pub(super) enum ArrowData {
     Array(DeviceArray),
     Stream(DeviceStream),
     /// A reader's field, and its batches, whose own fields may differ from that.
     Reader(FieldRef, Feed),
 }
 
-impl Source {
+impl ArrowData {
     /// `None` if the object has none of Arrow's protocols.
     #[cfg(feature = "extension-module")]
     pub(super) fn find(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
@@ -86,63 +80,30 @@ impl Source {
         })
     }
 
-    /// Reads a stream to its end. Call it without the GIL, which the producer's threads may need.
-    pub(super) fn read(self) -> Result<Chunked> {
-        let (field, chunks) = match self {
+    /// The field and every chunk. Call this and the next two without the GIL, which the threads of a
+    /// stream's producer may need.
+    pub(super) fn read(self) -> Result<(FieldRef, Vec<DeviceArray>)> {
+        Ok(match self {
             Self::Array(array) => (array.field().clone(), vec![array]),
             Self::Stream(stream) => (stream.field().clone(), stream.collect::<Result<_>>()?),
             Self::Reader(field, feed) => (field, feed.collect::<Result<_>>()?),
-        };
-        Ok(Chunked { field, chunks })
+        })
     }
-}
 
-/// Arrow data that has been read.
-pub(super) struct Chunked {
-    pub(super) field: FieldRef,
-    pub(super) chunks: Vec<DeviceArray>,
-}
-
-impl Chunked {
     /// A table of one column stands for that column, which is how a query gives one.
-    fn into_single_column(self) -> Result<Self> {
-        match columns(&self.field).ok().map(|fields| &fields[..]) {
-            Some([only]) if self.chunks.iter().all(|chunk| chunk.null_count() == Some(0)) => {
-                Ok(Self {
-                    chunks: self
-                        .chunks
-                        .iter()
-                        .map(|chunk| chunk.column(only.name()))
-                        .collect::<Result<_>>()?,
-                    field: only.clone(),
-                })
+    pub(super) fn read_column(self) -> Result<Column> {
+        let (field, chunks) = self.read()?;
+        match columns(&field).ok().map(|fields| &fields[..]) {
+            Some([only]) if chunks.iter().all(|chunk| chunk.null_count() == Some(0)) => {
+                let chunks = chunks.iter().map(|chunk| chunk.column(only.name()));
+                Ok(Column::of_arrays(only.clone(), chunks.collect::<Result<_>>()?))
             }
-            _ => Ok(self),
+            _ => Ok(Column::of_arrays(field, chunks)),
         }
     }
 
-    fn into_column(self) -> Result<Column> {
-        check_readable(&self.field)?;
-        Column::from_host_arrays(self.field, &self.chunks)
-    }
-
-    pub(super) fn into_table(self) -> Result<Table> {
-        Table::of_arrays(&self.field, self.chunks)
-    }
-}
-
-#[cfg(feature = "extension-module")]
-impl Chunked {
-    /// The chunks of a column, or of a table's only one, on whichever device they are.
-    pub(super) fn collect(self, shapes: RowShapes, options: &Options) -> Result<ColumnBuilder> {
-        let Self { field, chunks } = self.into_single_column()?;
-        ColumnBuilder::collect(&field, chunks.into_iter().map(Ok), shapes, options)
-    }
-
-    /// The tensor of a column, or of a table's only one.
-    pub(super) fn into_tensor(self, options: &Options) -> Result<Tensor> {
-        let Self { field, chunks } = self.into_single_column()?;
-        ops::to_tensor(&field, chunks.into_iter().map(Ok), options)
+    pub(super) fn read_table(self) -> Result<Table> {
+        self.read().and_then(|(field, chunks)| Table::of_arrays(&field, chunks))
     }
 }
 
@@ -150,8 +111,8 @@ impl<'py> FromPyObject<'_, 'py> for DeviceArray {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let source = Source::new(&object)?;
-        let Chunked { field, chunks } = run(object.py(), || source.read())?;
+        let source = ArrowData::new(&object)?;
+        let (field, chunks) = run(object.py(), || source.read())?;
         check_readable(&field)?;
         let chunks = <[Self; 1]>::try_from(chunks);
         chunks.map(|[only]| only).map_err(|chunks| {
@@ -167,8 +128,11 @@ impl<'py> FromPyObject<'_, 'py> for Column {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let source = Source::new(&object)?;
-        run(object.py(), || source.read()?.into_single_column()?.into_column())
+        let source = ArrowData::new(&object)?;
+        run(object.py(), || {
+            let column = source.read_column()?;
+            check_readable(column.field()).and_then(|()| column.with_arrow_chunks())
+        })
     }
 }
 
@@ -176,7 +140,7 @@ impl<'py> FromPyObject<'_, 'py> for Table {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let source = Source::new(&object)?;
-        run(object.py(), || source.read()?.into_table())
+        let source = ArrowData::new(&object)?;
+        run(object.py(), || source.read_table())
     }
 }

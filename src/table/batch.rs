@@ -55,14 +55,8 @@ impl Batch {
     pub(crate) fn of_column(array: DeviceArray) -> Self {
         let (field, device, node) = array.into_parts();
         let (rows, names) = (Node::new(node.len(), [], Vec::new()), NameIndex::default());
-        Self {
-            fields: vec![field].into(),
-            names,
-            device,
-            rows,
-            columns: Arc::new([node.into_inner()]),
-            arrays: Vec::new(),
-        }
+        let (fields, columns) = (vec![field].into(), Arc::new([node.into_inner()]));
+        Self { fields, names, device, rows, columns, arrays: Vec::new() }
     }
 
     pub(crate) fn fields(&self) -> &Fields {

@@ -82,12 +82,8 @@ impl Matrix {
         let mut overlaps = |region: &Region| {
             region.ptr().addr().max(start) < (region.ptr().addr() + region.len()).min(end)
         };
-        match self
-            .columns
-            .iter()
-            .map(ResolvedColumn::input)
-            .find(|input| input.any_buffer(&mut overlaps))
-        {
+        let mut inputs = self.columns.iter().map(ResolvedColumn::input);
+        match inputs.find(|input| input.any_buffer(&mut overlaps)) {
             Some(input) => Err(Error::invalid(format!(
                 "the output shares memory with column {:?}; give it its own",
                 input.field().name()

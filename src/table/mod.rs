@@ -155,8 +155,8 @@ impl Table {
                 "only structs have columns; `to_tensor` serves it",
             ));
         };
-        if !column.device_arrays().is_empty() {
-            return Self::from_device_arrays(column.device_arrays());
+        if !column.device_arrays.is_empty() {
+            return Self::from_device_arrays(&column.device_arrays);
         }
         if record_fields(field).is_none() {
             return Self::new(
@@ -187,11 +187,8 @@ impl Table {
             if !std::ptr::eq(&fields[..], &batch.fields()[..]) {
                 batch.check_names(&fields, Origin::Batch(number))?;
                 for (usual, field) in fields.iter().enumerate() {
-                    check_fields(
-                        field,
-                        &batch.fields()[batch.position(field.name(), usual)?],
-                        Origin::Batch(number),
-                    )?;
+                    let later = &batch.fields()[batch.position(field.name(), usual)?];
+                    check_fields(field, later, Origin::Batch(number))?;
                 }
             }
         }

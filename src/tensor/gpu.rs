@@ -6,7 +6,7 @@ use super::{Options, Tensor};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::kernel::cuda::arguments::{Axis, Bitmap, Bits, Cast, Mask, Strided};
+use crate::kernel::cuda::arguments::{GpuAxis, GpuBitmap, GpuBits, GpuCast, GpuMask, GpuStrided};
 use crate::kernel::cuda::{
     self as kernels, BITS_PER_THREAD, LINE_BYTES, LINES, SPAN, THREADS, team_shift,
 };
@@ -27,7 +27,7 @@ impl Tensor {
             return Ok(None);
         };
         let (buffer, target) = launch.fill(self.allocate(self.device(), dtype, options)?);
-        let cast = on_host.and_then(|_| Cast::new(self.dtype, dtype));
+        let cast = on_host.and_then(|_| GpuCast::new(self.dtype, dtype));
         let (Some(position), Some(on_host)) = (self.copy(launch, cast, target)?.read()?.0, on_host)
         else {
             return Ok(Some(buffer));
@@ -43,7 +43,7 @@ impl Tensor {
     /// Whether a tensor of bytes holds only 0 and 1.
     pub(crate) fn is_boolean_on_gpu(&self, options: &Options) -> Result<Option<bool>> {
         let launch = Launch::over(&[&self.buffer], options.stream.as_ref())?;
-        let check = |launch| self.copy(launch, Cast::new(DType::U8, DType::Bool), 0)?.read();
+        let check = |launch| self.copy(launch, GpuCast::new(DType::U8, DType::Bool), 0)?.read();
         Ok(launch.map(check).transpose()?.map(|(fault, _)| fault.is_none()))
     }
 
@@ -57,17 +57,17 @@ impl Tensor {
     }
 
     /// `target` is a buffer that the launch fills with all elements, or 0 for only checking them.
-    fn copy(&self, mut launch: Launch, cast: Option<Cast>, target: u64) -> Result<Report> {
+    fn copy(&self, mut launch: Launch, cast: Option<GpuCast>, target: u64) -> Result<Report> {
         let size = self.dtype.size();
         // An element of an odd size is moved as several smaller ones.
         let part = if cast.is_some() { size } else { 1 << size.trailing_zeros().min(4) };
-        let cast = cast.or(Cast::raw(part)).expect("the part is a power of two");
+        let cast = cast.or(GpuCast::raw(part)).expect("the part is a power of two");
         if cast.can_fail() {
             launch = launch.with_report();
         }
         let mut axes = self.axes(part);
         let (last, result_size) = (axes[axes.len() - 1], (cast.to.size as u64) << cast.is_pair);
-        let is_long = |axis: &Axis| axis.extent >= 8;
+        let is_long = |axis: &GpuAxis| axis.extent >= 8;
         let adjacent = axes.iter().rposition(|axis| axis.stride == part as u64 && is_long(axis));
         let along = adjacent.filter(|&it| it + 1 < axes.len() && is_long(&last) && target != 0);
         let runs: u64 = axes[..axes.len() - 1].iter().map(|axis| axis.extent).product();
@@ -82,7 +82,7 @@ impl Tensor {
                 (kernels::TRANSPOSE, u128::from(runs / along.extent * tiles) * THREADS as u128)
             }
         };
-        let job = Strided {
+        let job = GpuStrided {
             target,
             count: runs,
             team_shift: shift,
@@ -92,7 +92,7 @@ impl Tensor {
         // SAFETY: the axes reach this tensor's elements in the source, and each element once in a
         // row-major result, which is the target. Only a cast that can fail uses the report.
         launch.run(|queue| unsafe {
-            queue.push(kernel, threads, &Strided { report: queue.table, ..job })
+            queue.push(kernel, threads, &GpuStrided { report: queue.table, ..job })
         })
     }
 
@@ -107,7 +107,7 @@ impl Tensor {
             options.allocator.as_ref(),
             self.buffer.allocator(),
         )?);
-        let job = Strided {
+        let job = GpuStrided {
             target,
             count: self.len() as u64,
             ..self.describe(&mut launch, &self.axes(1))
@@ -118,7 +118,7 @@ impl Tensor {
     }
 
     /// At least one axis, which together reach every `part` of every element.
-    fn axes(&self, part: usize) -> Axes<Axis> {
+    fn axes(&self, part: usize) -> Axes<GpuAxis> {
         let size = self.dtype.size();
         let merged = self
             .layout
@@ -136,14 +136,14 @@ impl Tensor {
         let mut result_stride: u64 = axes.iter().map(|axis| axis.0 as u64).product();
         let axis = |(extent, stride): (usize, isize)| {
             result_stride /= extent as u64;
-            Axis { extent: extent as u64, stride: stride as u64, result_stride }
+            GpuAxis { extent: extent as u64, stride: stride as u64, result_stride }
         };
         axes.into_iter().map(axis).collect()
     }
 
-    fn describe(&self, launch: &mut Launch, axes: &[Axis]) -> Strided {
+    fn describe(&self, launch: &mut Launch, axes: &[GpuAxis]) -> GpuStrided {
         let source = launch.read(&self.buffer) + (self.layout.offset() * self.dtype.size()) as u64;
-        let mut job = Strided { source, rank: axes.len() as u64, ..Strided::default() };
+        let mut job = GpuStrided { source, rank: axes.len() as u64, ..GpuStrided::default() };
         job.axes[..axes.len()].copy_from_slice(axes);
         job
     }
@@ -163,18 +163,18 @@ impl Tensor {
         let (mut counting, spans) = (counting.with_report(), mask.len().div_ceil(SPAN));
         let (flags, source) = (mask.clone().into_span(), self.clone().into_span());
         let (sums, address) = counting.fill(staging::on_device(ordinal, 8 * spans)?);
-        let job = Mask {
+        let job = GpuMask {
             flags: counting.read(&flags),
             count: mask.len() as u64,
             length: mask.shape()[1] as u64,
             sums: address,
             spans: spans as u64,
-            ..Mask::default()
+            ..GpuMask::default()
         };
         // SAFETY: they read `count` flags, and write one sum for each span and then the report.
         let report = counting.run(|queue| unsafe {
             queue.push(kernels::COUNT_FLAGS, (spans * THREADS) as u128, &job)?;
-            queue.push(kernels::SUM_SPANS, THREADS as u128, &Mask { report: queue.table, ..job })
+            queue.push(kernels::SUM_SPANS, THREADS as u128, &GpuMask { report: queue.table, ..job })
         })?;
         let kept = report.read()?.0.expect("the kernel has written the count");
 
@@ -191,7 +191,7 @@ impl Tensor {
         let (values, target) = copying.fill(allocate(&shape, self.dtype)?);
         let (offsets, address) = copying.fill(allocate(&rows, dtype)?);
         let shares = (item_bytes / 32).clamp(1, SPAN);
-        let job = Mask {
+        let job = GpuMask {
             flags: copying.read(&flags),
             sums: copying.read(&sums),
             source: copying.read(&source),
@@ -225,13 +225,13 @@ pub(crate) fn count_bits(
     let mut launch = launch.with_report().with_counts(1);
     let (address, blocks) =
         (launch.read(bitmap), (offset + count).div_ceil(THREADS * BITS_PER_THREAD));
-    let (bitmap, count) = (Bitmap { address, offset: offset as u64 }, count as u64);
+    let (bitmap, count) = (GpuBitmap { address, offset: offset as u64 }, count as u64);
     // SAFETY: the buffer has these bits, and the report has a count after its fault.
     let report = launch.run(|queue| unsafe {
         queue.push(
             kernels::COUNT_BITS,
             (blocks * THREADS) as u128,
-            &Bits { report: queue.table + 8, count, bitmap },
+            &GpuBits { report: queue.table + 8, count, bitmap },
         )
     })?;
     Ok(Some(report.read()?.1[0]))

@@ -15,7 +15,8 @@ use crate::error::Result;
 use crate::kernel::cast::Value;
 use crate::kernel::cuda::NONE;
 use crate::kernel::cuda::arguments::{
-    self as twin, Bitmap, Cast, Kind, LinkKind, Nulls, Number, ShapeKind,
+    GpuBitmap, GpuBuffer, GpuCast, GpuChunk, GpuColumn, GpuExtents, GpuIntegers, GpuKind, GpuLevel,
+    GpuLink, GpuLinkKind, GpuNulls, GpuNumber, GpuShape, GpuShapeKind,
 };
 use crate::layout::Axes;
 use crate::memory::cuda::Launch;
@@ -29,23 +30,23 @@ pub(super) struct Reading {
     pub(super) dims: Axes<Option<usize>>,
     pub(super) ragged_axes: usize,
     /// What becomes of a null row, and of a null inside one.
-    pub(super) nulls: [Nulls; 2],
+    pub(super) nulls: [GpuNulls; 2],
     pub(super) yields: Yield,
 }
 
 #[derive(Clone, PartialEq)]
 pub(super) enum Yield {
-    /// The values as this type, with these bytes for a fill.
+    /// The values, cast to this type, with these bytes in place of a null.
     Values(DType, Value),
     /// A byte of 1 for each value, and of 0 for each null.
     Validity,
-    /// The same for each whole row.
+    /// A byte of 1 for each valid row, and of 0 for each null row.
     RowValidity,
 }
 
 /// A column in a launch's table.
 pub(super) struct Described {
-    pub(super) column: twin::Column,
+    pub(super) column: GpuColumn,
     pub(super) can_fail: bool,
     /// Whether every level of every chunk has nothing to check.
     pub(super) is_dense: bool,
@@ -53,7 +54,7 @@ pub(super) struct Described {
     pub(super) is_deep: bool,
     /// The most cells that a row, or else an item of a ragged one, has.
     pub(super) cells: usize,
-    /// The elements of which one thread should have a share.
+    /// How many elements one thread should handle.
     pub(super) share: usize,
 }
 
@@ -74,19 +75,10 @@ impl Reading {
         chunks: &[Chunk],
         options: &Options,
     ) -> Result<Described> {
-        let column = twin::Column {
-            count: chunks.len() as u64,
-            width: self.width() as u64,
-            ..Default::default()
-        };
-        let mut all = Described {
-            column,
-            can_fail: false,
-            is_dense: true,
-            is_deep: false,
-            cells: 1,
-            share: 64,
-        };
+        let (count, width) = (chunks.len() as u64, self.width() as u64);
+        let column = GpuColumn { count, width, ..Default::default() };
+        let (can_fail, is_dense, is_deep) = (false, true, false);
+        let mut all = Described { column, can_fail, is_dense, is_deep, cells: 1, share: 64 };
         let (mut twins, mut starts) = (Vec::with_capacity(chunks.len()), vec![0]);
         for chunk in chunks {
             let node = chunk.node_on(launch.device(), options)?;
@@ -103,8 +95,8 @@ impl Reading {
         root: &Node,
         layout: &ColumnLayout,
         all: &mut Described,
-    ) -> twin::Chunk {
-        let (mut chunk, mut levels) = (twin::Chunk::default(), Vec::new());
+    ) -> GpuChunk {
+        let (mut chunk, mut levels) = (GpuChunk::default(), Vec::new());
         let (mut node, mut axis, mut reaches_values) = (root, 0, true);
         for kind in &layout.levels {
             let (nulls, dims) =
@@ -112,24 +104,22 @@ impl Reading {
             // Each bitmap of a tensor's parts is a level of its own.
             let mut bitmaps = part_bitmaps(launch, node, kind);
             let valid = bitmaps.pop().unwrap_or_default();
-            levels.extend(bitmaps.into_iter().map(|valid| passage(valid, nulls, LinkKind::Fixed)));
+            levels
+                .extend(bitmaps.into_iter().map(|valid| passage(valid, nulls, GpuLinkKind::Fixed)));
             let is_row_end = self.yields == Yield::RowValidity && !kind.axes.is_empty();
             if is_row_end || dims.contains(&None) {
-                levels.push(passage(
-                    valid,
-                    nulls,
-                    if is_row_end { LinkKind::Fixed } else { LinkKind::Refused },
-                ));
+                let link = if is_row_end { GpuLinkKind::Fixed } else { GpuLinkKind::Refused };
+                levels.push(passage(valid, nulls, link));
                 (reaches_values, all.is_deep) = (false, all.is_deep || axis > 0);
                 break;
             }
             let lists = kind.tensors.as_ref().map_or(node, |it| &node.children()[it.values]);
             let skip = if kind.tensors.is_some() { node.offset() } else { 0 };
             let link = link(launch, lists, kind.link, skip..skip + node.len());
-            let mut level = twin::Level {
+            let mut level = GpuLevel {
                 link,
                 size: product(dims) as u64,
-                ..passage(valid, nulls, LinkKind::Fixed)
+                ..passage(valid, nulls, GpuLinkKind::Fixed)
             };
             if axis < self.ragged_axes && !kind.axes.is_empty() {
                 let declared = &layout.dims[kind.axes.clone()];
@@ -145,15 +135,15 @@ impl Reading {
             (node, axis) = (lists.children().last().unwrap_or(lists), kind.axes.end);
         }
 
-        // Its size is that of a stored value, whose address a view has to check.
-        let one = Number::new(Kind::One, layout.encoding.dtype().size());
-        chunk.cast = Cast { from: one, to: Number::of(DType::Bool), is_pair: 0 };
+        // A mask reads no value, but the check of a view needs a stored value's size to find its address.
+        let one = GpuNumber::new(GpuKind::One, layout.encoding.dtype().size());
+        chunk.cast = GpuCast { from: one, to: GpuNumber::of(DType::Bool), is_pair: 0 };
         let mut cells = 1;
         if reaches_values && layout.encoding == Encoding::Null {
             if axis < self.ragged_axes {
                 (chunk.lists, chunk.per_item) = (levels.len() as u64, 1);
             }
-            levels.push(passage(Bitmap::default(), self.nulls_at(axis), LinkKind::Nothing));
+            levels.push(passage(GpuBitmap::default(), self.nulls_at(axis), GpuLinkKind::Nothing));
             all.is_deep |= axis > 0;
         } else if reaches_values {
             values(launch, Place::new(root, layout), &mut chunk);
@@ -166,14 +156,14 @@ impl Reading {
         if let Yield::Values(dtype, ref fill) = self.yields {
             let from =
                 if layout.encoding == Encoding::Null { dtype } else { layout.encoding.dtype() };
-            chunk.cast = Cast::new(from, dtype).expect("the size suits the kernels");
+            chunk.cast = GpuCast::new(from, dtype).expect("the size suits the kernels");
             for (word, number) in
                 chunk.fill.iter_mut().zip(fill.chunks(chunk.cast.to.size as usize))
             {
                 bytemuck::bytes_of_mut(word)[..number.len()].copy_from_slice(number);
             }
             if layout.encoding == Encoding::Bits {
-                chunk.cast.from.kind = Kind::Bit as u32;
+                chunk.cast.from.kind = GpuKind::Bit as u32;
             }
         }
         for level in levels.iter_mut().rev() {
@@ -185,27 +175,27 @@ impl Reading {
             all.can_fail |= can_fail(level);
         }
         let checks_values = chunk.cast.can_fail()
-            || (chunk.valid.address != 0 && chunk.nulls == Nulls::Faulty as u64);
+            || (chunk.valid.address != 0 && chunk.nulls == GpuNulls::Faulty as u64);
         (all.can_fail, all.is_deep) = (all.can_fail || checks_values, all.is_deep || checks_values);
         all.share = all.share.min(chunk.cast.thread_share(chunk.valid.address == 0));
         all.cells = all.cells.max(usize::try_from(cells).unwrap_or(usize::MAX));
-        twin::Chunk { levels: launch.push(&levels), depth: levels.len() as u64, cells, ..chunk }
+        GpuChunk { levels: launch.push(&levels), depth: levels.len() as u64, cells, ..chunk }
     }
 
-    fn nulls_at(&self, axis: usize) -> Nulls {
+    fn nulls_at(&self, axis: usize) -> GpuNulls {
         self.nulls[axis.min(1)]
     }
 }
 
 /// Says where a chunk's values and their validity are.
-fn values(launch: &mut Launch, rows: Place<'_>, chunk: &mut twin::Chunk) {
+fn values(launch: &mut Launch, rows: Place<'_>, chunk: &mut GpuChunk) {
     let (leaf, size) = (rows.leaf(), rows.leaf().encoding.dtype().size());
     let (node, end) = (leaf.node, leaf.node.offset() + leaf.node.len());
     match (leaf.bytes, leaf.encoding) {
         (Some((Binary::Fixed(width), _)), _) => {
             chunk.values = read(launch, &node.buffers()[0], end * width as usize)
         }
-        // Their level finds each row's address.
+        // The level of a binary type finds each row's address itself.
         (Some(_), _) => {}
         (None, Encoding::Bits) => {
             (chunk.values, chunk.bit) =
@@ -221,29 +211,31 @@ fn values(launch: &mut Launch, rows: Place<'_>, chunk: &mut twin::Chunk) {
     }
 }
 
-/// Unknown lengths count as 1.
+/// The number of elements, where unknown lengths count as 1.
 fn product(dims: &[Option<usize>]) -> usize {
     dims.iter().flatten().fold(1, |product, &dim| dim.saturating_mul(product))
 }
 
-/// A level whose slots each have one child of the same number, unless its `kind` has none.
-fn passage(valid: Bitmap, nulls: Nulls, kind: LinkKind) -> twin::Level {
-    let link = twin::Link { kind: kind as u64, size: 1, ..Default::default() };
-    twin::Level { valid, nulls: nulls as u64, size: 1, link, ..Default::default() }
+/// A level that only applies a bitmap: slot `i` leads to child `i`, unless `kind` has no children.
+fn passage(valid: GpuBitmap, nulls: GpuNulls, kind: GpuLinkKind) -> GpuLevel {
+    let link = GpuLink { kind: kind as u64, size: 1, ..Default::default() };
+    GpuLevel { valid, nulls: nulls as u64, size: 1, link, ..Default::default() }
 }
 
-fn has_fixed_size(level: &twin::Level) -> bool {
-    level.link.kind == LinkKind::Fixed as u64 && level.link.size == level.size && level.shape == 0
+fn has_fixed_size(level: &GpuLevel) -> bool {
+    level.link.kind == GpuLinkKind::Fixed as u64
+        && level.link.size == level.size
+        && level.shape == 0
 }
 
-fn is_dense(level: &twin::Level) -> bool {
+fn is_dense(level: &GpuLevel) -> bool {
     has_fixed_size(level) && level.valid.address == 0
 }
 
-fn can_fail(level: &twin::Level) -> bool {
-    let is_nothing = level.link.kind == LinkKind::Nothing as u64;
+fn can_fail(level: &GpuLevel) -> bool {
+    let is_nothing = level.link.kind == GpuLinkKind::Nothing as u64;
     let has_nulls = is_nothing || level.valid.address != 0;
-    (has_nulls && level.nulls == Nulls::Faulty as u64) || !(is_nothing || has_fixed_size(level))
+    (has_nulls && level.nulls == GpuNulls::Faulty as u64) || !(is_nothing || has_fixed_size(level))
 }
 
 /// The address of a buffer that has to have this many bytes.
@@ -253,15 +245,15 @@ fn read(launch: &mut Launch, region: &Region, bytes: usize) -> u64 {
 }
 
 /// The validity of the slots after the first `skip`.
-fn bitmap(launch: &mut Launch, node: &Node, skip: usize) -> Bitmap {
-    node.validity().map_or_else(Bitmap::default, |(bits, offset)| Bitmap {
+fn bitmap(launch: &mut Launch, node: &Node, skip: usize) -> GpuBitmap {
+    node.validity().map_or_else(GpuBitmap::default, |(bits, offset)| GpuBitmap {
         address: read(launch, bits, (offset + node.len()).div_ceil(8)),
         offset: (offset + skip) as u64,
     })
 }
 
 /// Every bitmap that can make a slot null.
-fn part_bitmaps(launch: &mut Launch, node: &Node, kind: &LevelType) -> Vec<Bitmap> {
+fn part_bitmaps(launch: &mut Launch, node: &Node, kind: &LevelType) -> Vec<GpuBitmap> {
     let mut bitmaps = vec![bitmap(launch, node, 0)];
     if let Some(tensors) = &kind.tensors {
         let extents = match tensors.extents {
@@ -279,7 +271,7 @@ fn part_bitmaps(launch: &mut Launch, node: &Node, kind: &LevelType) -> Vec<Bitma
     bitmaps
 }
 
-/// A buffer's integers for `slots`, which `extra` more follow.
+/// A buffer's integers for `slots`, and `extra` more after them, as offsets have.
 fn integers(
     launch: &mut Launch,
     node: &Node,
@@ -287,88 +279,84 @@ fn integers(
     dtype: DType,
     slots: &Range<usize>,
     extra: usize,
-) -> twin::Integers {
+) -> GpuIntegers {
     let end = if slots.is_empty() { 0 } else { node.offset() + slots.end + extra };
     let address = read(launch, &node.buffers()[buffer], end * dtype.size());
-    twin::Integers {
+    GpuIntegers {
         address: address + ((node.offset() + slots.start) * dtype.size()) as u64,
-        number: Number::of(dtype),
+        number: GpuNumber::of(dtype),
     }
 }
 
 /// How `slots` of an array find their children, where the first of them counts as slot 0.
-fn link(launch: &mut Launch, node: &Node, link: Link, slots: Range<usize>) -> twin::Link {
+fn link(launch: &mut Launch, node: &Node, link: Link, slots: Range<usize>) -> GpuLink {
     let (first, limit) = (node.offset() + slots.start, node.children().last().map_or(0, Node::len));
-    let mut twin = twin::Link { offset: first as u64, limit: limit as u64, ..Default::default() };
+    let mut twin = GpuLink { offset: first as u64, limit: limit as u64, ..Default::default() };
     let mut integers = |buffer, dtype, extra| integers(launch, node, buffer, dtype, &slots, extra);
     let kind;
     (kind, twin.starts, twin.size) = match link {
         Link::Fixed(size) => {
             assert!(slots.is_empty() || (first + slots.len()) * size <= limit);
-            (LinkKind::Fixed, twin.starts, size as u64)
+            (GpuLinkKind::Fixed, twin.starts, size as u64)
         }
-        Link::List(dtype) => (LinkKind::List, integers(0, dtype, 1), 0),
+        Link::List(dtype) => (GpuLinkKind::List, integers(0, dtype, 1), 0),
         Link::ListView(dtype) => {
             twin.sizes = integers(1, dtype, 0);
-            (LinkKind::ListView, integers(0, dtype, 0), 0)
+            (GpuLinkKind::ListView, integers(0, dtype, 0), 0)
         }
-        Link::Dictionary(dtype) => (LinkKind::Dictionary, integers(0, dtype, 0), 0),
+        Link::Dictionary(dtype) => (GpuLinkKind::Dictionary, integers(0, dtype, 0), 0),
         Link::Bytes(Binary::Fixed(width), size) if width.is_multiple_of(size) => {
-            (LinkKind::Fixed, twin.starts, (width / size).into())
+            (GpuLinkKind::Fixed, twin.starts, (width / size).into())
         }
-        Link::Bytes(Binary::Fixed(_), _) => (LinkKind::Refused, twin.starts, 0),
+        Link::Bytes(Binary::Fixed(_), _) => (GpuLinkKind::Refused, twin.starts, 0),
         Link::Bytes(Binary::Offsets(dtype), size) => {
-            (LinkKind::Binary, integers(0, dtype, 1), size.into())
+            (GpuLinkKind::Binary, integers(0, dtype, 1), size.into())
         }
         // A view has as many bytes as the largest element, and is read as four integers.
         Link::Bytes(Binary::Views, size) => {
-            let views = twin::Integers {
-                number: Number::of(DType::U32),
+            let views = GpuIntegers {
+                number: GpuNumber::of(DType::U32),
                 ..integers(0, DType::Complex128, 0)
             };
-            (LinkKind::BinaryView, views, size.into())
+            (GpuLinkKind::BinaryView, views, size.into())
         }
         Link::RunEnd(_) => unreachable!("no kernel reads runs"),
     };
-    if matches!(kind, LinkKind::Binary | LinkKind::BinaryView) {
-        let buffer = |region: &Region| twin::Buffer {
+    if matches!(kind, GpuLinkKind::Binary | GpuLinkKind::BinaryView) {
+        let buffer = |region: &Region| GpuBuffer {
             address: read(launch, region, 0),
             len: region.len() as u64,
         };
         let buffers: Vec<_> = node.buffers().iter().map(buffer).collect();
         (twin.buffers, twin.limit) = (launch.push(&buffers), buffers.len() as u64);
     }
-    twin::Link { kind: kind as u64, ..twin }
+    GpuLink { kind: kind as u64, ..twin }
 }
 
-/// Where a level's slots have their shapes, which have to agree with `declared`. Returns its offset.
+/// Describes where a level keeps its shapes, which have to agree with `declared`. Returns the table offset.
 fn shape(launch: &mut Launch, node: &Node, kind: &LevelType, declared: &[Option<usize>]) -> u64 {
     let lengths: Axes<u64> = declared.iter().map(|dim| dim.map_or(NONE, |it| it as u64)).collect();
-    let (rank, known, slots) = (
-        declared.len() as u64,
-        product(declared) as u64,
-        node.offset()..node.offset() + node.len(),
-    );
-    let mut shape =
-        twin::Shape { rank, known, declared: launch.push(&lengths), ..Default::default() };
-    let extents = |launch: &mut Launch, node: &Node, dtype, slots: Range<usize>| twin::Extents {
+    let (rank, known) = (declared.len() as u64, product(declared) as u64);
+    let slots = node.offset()..node.offset() + node.len();
+    let mut shape = GpuShape { rank, known, declared: launch.push(&lengths), ..Default::default() };
+    let extents = |launch: &mut Launch, node: &Node, dtype, slots: Range<usize>| GpuExtents {
         integers: integers(launch, node, 0, dtype, &slots, 0),
         valid: bitmap(launch, node, slots.start),
     };
     shape.kind = match kind.tensors.as_ref().map(|tensors| &tensors.extents) {
-        None => ShapeKind::Length,
+        None => GpuShapeKind::Length,
         Some(&Extents::List(field, lists, dtype)) => {
             let (field, numbers) = (&node.children()[field], &node.children()[field].children()[0]);
             shape.list = link(launch, field, lists, slots);
             shape.extents[0] = extents(launch, numbers, dtype, 0..numbers.len());
-            ShapeKind::List
+            GpuShapeKind::List
         }
         Some(Extents::Fields(fields)) => {
             assert_eq!(rank, 3);
             shape.extents = fields.map(|(field, dtype)| {
                 extents(launch, &node.children()[field], dtype, slots.clone())
             });
-            ShapeKind::Fields
+            GpuShapeKind::Fields
         }
         Some(Extents::Vector { .. }) => unreachable!("no kernel reads sparse vectors"),
     } as u64;

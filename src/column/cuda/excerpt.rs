@@ -1,6 +1,6 @@
-//! Fetching what a few rows of a column on a GPU consist of, and nothing else.
+//! Fetching only the offsets, keys and values that a few rows of a column on a GPU use.
 //!
-//! The kernels tell only which row is faulty, or tells a shape. The host's own code then reads that row,
+//! A kernel reports only which row is faulty or has a new length. The host's own code then reads that row,
 //! so both give the same shapes and the same errors.
 
 use std::ops::Range;
@@ -70,7 +70,7 @@ fn mirror_rows(
     Ok(root)
 }
 
-/// The entries of this many bits that `slots` have in one buffer.
+/// Mirrors the entries that `slots` have in one buffer, each of this many `bits`.
 fn entries(
     options: &Options,
     node: &mut Node,
@@ -84,7 +84,7 @@ fn entries(
     node.mirror_buffer(buffer, slots.iter().map(bytes), options)
 }
 
-/// What a struct of tensors has beside its lists. Returns the slots of those lists.
+/// Mirrors the bitmaps and shapes of a struct of tensors. Returns the slots of its lists of values.
 fn parts_beside(
     options: &Options,
     node: &mut Node,
@@ -114,16 +114,13 @@ fn parts_beside(
     Ok(slots)
 }
 
-/// The validity and the offsets or keys of `slots`. Returns their children.
+/// Mirrors the validity and the offsets or keys of `slots`. Returns their child slots.
 fn lists(options: &Options, node: &mut Node, link: Link, slots: &SlotRanges) -> Result<SlotRanges> {
     node.mirror_validity(slots, options)?;
     match link {
         Link::Fixed(size) => {
-            let offset = node.offset();
-            return Ok(slots
-                .iter()
-                .map(|it| (offset + it.start) * size..(offset + it.end) * size)
-                .collect());
+            let child = |slot| (node.offset() + slot) * size;
+            return Ok(slots.iter().map(|it| child(it.start)..child(it.end)).collect());
         }
         Link::List(dtype) => entries(options, node, 0, 8 * dtype.size(), &with_end(slots))?,
         Link::Dictionary(dtype) => entries(options, node, 0, 8 * dtype.size(), slots)?,
@@ -164,7 +161,7 @@ fn bytes(
     })
 }
 
-/// The offsets of `slots`, of which there is one more.
+/// The positions of the offsets of `slots`, which include one after each range's end.
 fn with_end(slots: &SlotRanges) -> SlotRanges {
     slots.iter().map(|it| it.start..it.end + 1).collect()
 }

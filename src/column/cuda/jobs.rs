@@ -7,15 +7,14 @@ use super::rows::{Chosen, Gathering, Target};
 use super::setup::{Verdict, launch, launch_on, reading};
 use super::{matrix, ragged};
 use crate::column::host;
-use crate::column::input::Chunk;
-use crate::column::input::{ResolvedColumn, Selection};
+use crate::column::input::{Chunk, ResolvedColumn, Selection};
 use crate::column::job::{Arrangement, Content, Job};
 use crate::error::Result;
-use crate::kernel::cuda::arguments::Nulls;
+use crate::kernel::cuda::arguments::GpuNulls;
 use crate::layout::overlap;
 use crate::tensor::{Options, Tensor};
 
-/// The job's tensor. It has rows.
+/// The tensor of a job that has at least one row.
 pub(crate) fn run(job: &Job<'_>, options: &Options) -> Result<Option<Tensor>> {
     if let (Arrangement::Stacked, [column]) = (job.arrangement, job.columns) {
         let chosen = match &job.rows {
@@ -102,10 +101,10 @@ pub(crate) fn row_validity(column: &ResolvedColumn, options: &Options) -> Result
     Ok(stack(&job, &reading, Chosen::Range(0..rows), &options.for_step())?.1)
 }
 
-/// The first of some `rows` that has a fault or a null, or whose values do not follow the row before's.
-/// `Ok` has the innermost slots of all rows, if there is none. `None` if the kernels cannot tell.
+/// Checks whether `rows` can be a view. `Ok` has their value slots, and `Err` the first row that has a
+/// fault or a null, or whose values do not follow the row before's. `None` if the kernels cannot tell.
 ///
-/// `first` finds the slots of the first row on the host, unless that is such a row.
+/// `first` finds the first row's value slots on the host, or `None` if that row cannot be a view.
 pub(crate) fn locate_rows(
     column: &ResolvedColumn,
     chunk: &Chunk,
@@ -115,7 +114,8 @@ pub(crate) fn locate_rows(
 ) -> Result<Option<Result<Range<usize>, usize>>> {
     let Some(mut launch) = launch_on(chunk.device(), options)? else { return Ok(None) };
     let (width, leaf) = (column.width(0), chunk.rows().leaf());
-    let nulls = [if column.masks(0) { Nulls::Masked } else { Nulls::Faulty }, Nulls::Faulty];
+    let nulls =
+        [if column.masks(0) { GpuNulls::Masked } else { GpuNulls::Faulty }, GpuNulls::Faulty];
     let (reading, chunks) =
         (Reading { nulls, ..reading(column, Content::Validity) }, std::slice::from_ref(chunk));
     let work = (Chosen::Range(rows.clone()), Target::Check);
@@ -139,7 +139,7 @@ pub(crate) fn locate_rows(
     }))
 }
 
-/// The `chosen` rows of the job's one column as its tensor, which there is only if they are done.
+/// Copies the `chosen` rows of the job's one column. There is a tensor only with [`Verdict::Done`].
 fn stack(
     job: &Job<'_>,
     reading: &Reading,
@@ -166,7 +166,7 @@ fn stack(
     })
 }
 
-/// Turns a fault into the host's error for that row.
+/// Whether the kernels made the result. A fault becomes the error that the host gives for that row.
 fn is_done(verdict: Verdict, job: &Job<'_>, options: &Options) -> Result<bool> {
     let Verdict::Fault { column, position } = verdict else {
         return Ok(matches!(verdict, Verdict::Done));

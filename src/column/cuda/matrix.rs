@@ -10,7 +10,7 @@ use crate::column::input::ResolvedColumn;
 use crate::column::job::{Arrangement, Content, Job};
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernel::cuda::arguments::{Line, Matrix};
+use crate::kernel::cuda::arguments::{GpuLine, GpuMatrix};
 use crate::kernel::cuda::{JOIN_COLUMNS, LINE_BYTES, LINES, THREADS};
 use crate::layout::Layout;
 use crate::memory::cuda::Launch;
@@ -39,19 +39,14 @@ pub(super) fn for_kernels<'a>(
             return Ok(column.clone());
         }
         let rows = column.input().len();
-        let values = host::to_tensor(
-            &Job::new(column, column.all(), Arrangement::Stacked, &[rows], 0),
-            &step,
-        )?;
+        let alone = Job::new(column, column.all(), Arrangement::Stacked, &[rows], 0);
+        let values = host::to_tensor(&alone, &step)?;
         let values =
             column.input().row_type().arrange(values, 1, 0)?.to_device_with(device, &step)?;
         ResolvedColumn::of_matrix(&values.reshape(&[rows, column.width(0)])?, &[0, rows], &step)
     };
-    job.columns
-        .iter()
-        .map(convert)
-        .collect::<Result<Vec<_>>>()
-        .map_or(job.columns.into(), Cow::Owned)
+    let converted: Result<Vec<_>> = job.columns.iter().map(convert).collect();
+    converted.map_or(job.columns.into(), Cow::Owned)
 }
 
 /// # Safety
@@ -91,7 +86,7 @@ pub(super) unsafe fn write(
             let (offset, stored) =
                 (launch.push(&[described.column]), Layout::row_major(column.dims())?);
             let cells = permutation.map_or(Ok(stored.clone()), |axes| stored.permute(axes))?;
-            lines.extend((0..width).map(|it| Line {
+            lines.extend((0..width).map(|it| GpuLine {
                 column: offset,
                 cell: cell(&cells, it),
                 target: place(it),
@@ -99,7 +94,7 @@ pub(super) unsafe fn write(
         }
         left += width;
     }
-    let job = Matrix {
+    let job = GpuMatrix {
         first: rows.start as u64,
         count: rows.len() as u64,
         lines: launch.push(&lines),
@@ -118,7 +113,7 @@ pub(super) unsafe fn write(
         queue.push(
             JOIN_COLUMNS,
             tiles * THREADS as u128,
-            &Matrix { table: queue.table, report: queue.table, ..job },
+            &GpuMatrix { table: queue.table, report: queue.table, ..job },
         )
     })?;
     let fault = if can_fail { report.read()?.0 } else { None };

@@ -1,4 +1,4 @@
-//! The executor for data on a GPU.
+//! The executor for a GPU: it describes a job's columns to the kernels in `kernel/cuda/`, and launches them.
 //!
 //! A kernel reports only its lowest faulty row. That row is fetched, and the host's executor says what is
 //! wrong with it. A function returns `None` where the kernels cannot serve, or the host finds no fault in

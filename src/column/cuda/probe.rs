@@ -6,12 +6,12 @@ use super::rows::{Chosen, Gathering, Target, Workload};
 use super::setup::launch_on;
 use crate::column::input::{Chunk, Learn};
 use crate::error::Result;
-use crate::kernel::cuda::arguments::{Nulls, Ragged};
+use crate::kernel::cuda::arguments::{GpuNulls, GpuRagged};
 use crate::kernel::cuda::{JOIN_ROWS, team_shift};
 use crate::layout::Axes;
 use crate::tensor::Options;
 
-/// Fetches only the rows that tell `learn` something, which mostly is the first alone.
+/// Fetches only the rows from which `learn` gets a new length. Mostly that is the first row alone.
 pub(crate) fn scan(chunk: &mut Chunk, options: &Options, learn: &mut Learn<'_>) -> Result<()> {
     let mut row = 0;
     while chunk.is_away() {
@@ -35,7 +35,8 @@ fn first_telling_row(
     options: &Options,
 ) -> Result<Option<Option<usize>>> {
     let Some(mut launch) = launch_on(chunk.device(), options)? else { return Ok(None) };
-    let reading = Reading { dims, ragged_axes, nulls: [Nulls::Filled; 2], yields: Yield::Validity };
+    let reading =
+        Reading { dims, ragged_axes, nulls: [GpuNulls::Filled; 2], yields: Yield::Validity };
     let (chunks, all) = (std::slice::from_ref(chunk), 0..chunk.len());
     if ragged_axes == 0 {
         let work = (Chosen::Range(all), Target::Check);
@@ -44,7 +45,7 @@ fn first_telling_row(
         return gathering.map(|it| unsafe { it.run(launch) }).transpose();
     }
     let described = reading.describe(&mut launch, chunks, options)?;
-    let (workload, mut job) = (Workload::new(chunks, described.cells), Ragged::default());
+    let (workload, mut job) = (Workload::new(chunks, described.cells), GpuRagged::default());
     if workload.is_too_long {
         return Ok(None);
     }

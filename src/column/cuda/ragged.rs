@@ -10,7 +10,7 @@ use crate::column::input::{ResolvedColumn, Selection};
 use crate::column::job::{Arrangement, Content, Job};
 use crate::column::padding::{PadOptions, Side};
 use crate::error::Result;
-use crate::kernel::cuda::arguments::{Cut, Nulls, Ragged, RaggedAxis, Rows};
+use crate::kernel::cuda::arguments::{GpuCut, GpuNulls, GpuRagged, GpuRaggedAxis, GpuRows};
 use crate::kernel::cuda::{JOIN_ROWS, Kernel, MEASURE_ROWS, PAD_LISTS, PAD_TENSORS, team_shift};
 use crate::layout::{Axes, Layout};
 use crate::memory::cuda::{Launch, Report};
@@ -54,7 +54,7 @@ pub(super) unsafe fn write(
     let mut reading: Reading = reading(column, job.content);
     let marks_items = reading.yields == Yield::Validity && reading.width() != 1;
     if marks_items && reading.width() > 0 {
-        reading.nulls[1] = Nulls::Faulty;
+        reading.nulls[1] = GpuNulls::Faulty;
     }
     let described = reading.describe(&mut launch, chunks, options)?;
     let workload = Workload::new(chunks, described.cells);
@@ -71,7 +71,7 @@ pub(super) unsafe fn write(
             let ragged = with_axes(&mut launch, column, padding, room, strides.strides());
             (
                 if room.len() == 1 { PAD_LISTS } else { PAD_TENSORS },
-                Ragged { cells: strides.len() as u64, ..ragged },
+                GpuRagged { cells: strides.len() as u64, ..ragged },
             )
         }
         Arrangement::Joined(items) => {
@@ -80,7 +80,7 @@ pub(super) unsafe fn write(
                     && items.offsets[0] == 0
                     && items.offsets.len() == rows.len() + 1
             );
-            (JOIN_ROWS, Ragged { offsets: launch.push(&items.offsets), ..Default::default() })
+            (JOIN_ROWS, GpuRagged { offsets: launch.push(&items.offsets), ..Default::default() })
         }
         _ => unreachable!("its rows are not ragged"),
     };
@@ -103,7 +103,7 @@ pub(super) unsafe fn write(
         _ => per_row.max(workload.per_row),
     };
     (ragged.width, ragged.marks_items) = (width as u64, marks_items.into());
-    ragged.rows = Rows {
+    ragged.rows = GpuRows {
         target,
         pitch: (per_row * reading.size()) as u64,
         team_shift: team_shift(work, described.share.min(8)),
@@ -125,20 +125,20 @@ fn with_axes(
     padding: &PadOptions,
     room: &[usize],
     strides: &[isize],
-) -> Ragged {
-    let mut axes = vec![RaggedAxis::default(); room.len()];
+) -> GpuRagged {
+    let mut axes = vec![GpuRaggedAxis::default(); room.len()];
     for (axis, (&room, &stride)) in room.iter().zip(strides).enumerate() {
         let (room, limit) = (room as u64, padding.limit(axis).unwrap_or(room).min(room) as u64);
         axes[column.input().row_type().stored_axis(axis)] =
-            RaggedAxis { room, limit, stride: stride as u64 };
+            GpuRaggedAxis { room, limit, stride: stride as u64 };
     }
     let cut = match padding.truncate {
-        None => Cut::None,
-        Some(Side::Left) => Cut::Left,
-        Some(Side::Right) => Cut::Right,
+        None => GpuCut::None,
+        Some(Side::Left) => GpuCut::Left,
+        Some(Side::Right) => GpuCut::Right,
     };
     let pads_left = (padding.side == Side::Left).into();
-    Ragged {
+    GpuRagged {
         axes: launch.push(&axes),
         rank: axes.len() as u64,
         cut: cut as u64,
@@ -152,16 +152,18 @@ fn with_axes(
 /// launch's report or in a buffer that it fills.
 pub(super) unsafe fn run(
     launch: Launch,
-    kernel: Kernel<Ragged>,
-    job: Ragged,
+    kernel: Kernel<GpuRagged>,
+    job: GpuRagged,
     len: usize,
     rows: &Range<usize>,
 ) -> Result<Report> {
     assert!(rows.end <= len);
     launch.run(|queue| {
         let (first, count) = (rows.start as u64, rows.len() as u64);
-        let rows = Rows { table: queue.table, report: queue.table, first, count, ..job.rows };
+        let rows = GpuRows { table: queue.table, report: queue.table, first, count, ..job.rows };
         // SAFETY: the column has these rows, and the caller vouches for the rest.
-        unsafe { queue.push(kernel, u128::from(count) << rows.team_shift, &Ragged { rows, ..job }) }
+        unsafe {
+            queue.push(kernel, u128::from(count) << rows.team_shift, &GpuRagged { rows, ..job })
+        }
     })
 }

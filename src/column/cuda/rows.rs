@@ -1,17 +1,17 @@
-//! A described column's rows, one after the other.
+//! The `gather` kernel, which copies or checks chosen rows of one column.
 
 use super::describe::{Described, Reading};
 use crate::column::input::Chunk;
 use crate::column::schema::Link;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::kernel::cuda::arguments::{Gather, Integers, Number, Rows};
+use crate::kernel::cuda::arguments::{GpuGather, GpuIntegers, GpuNumber, GpuRows};
 use crate::kernel::cuda::{GATHER, team_shift};
 use crate::memory::cuda::{Launch, Queue};
 use crate::tensor::{Options, Tensor};
 
-/// Lists without values can be shared any number of times, and only the host's survey visits each once.
-/// So past this many, it checks them.
+/// Dictionaries and list views can repeat a list any number of times, and a kernel checks each repeat.
+/// Past this many checks the host takes over, since its survey visits each list once.
 const MOST_CHECKS: u128 = 1 << 32;
 
 /// A team takes as many short rows as have about this many elements.
@@ -22,14 +22,14 @@ const GROUP: usize = 4096;
 pub(super) enum Target {
     /// To this address, this many bytes apart.
     Copy(u64, isize),
-    /// Nowhere, since they are only checked.
+    /// The rows are only checked, and not copied.
     Check,
 }
 
 /// The `gather` kernel for one column, ready to be queued.
 pub(super) struct Gathering {
-    job: Gather,
-    /// The address of the indices is an offset in the table.
+    job: GpuGather,
+    /// Whether the indices are in the launch's table, so that their address is still an offset there.
     has_listed_rows: bool,
     pub(super) can_fail: bool,
 }
@@ -37,9 +37,9 @@ pub(super) struct Gathering {
 /// Which rows are read.
 pub(super) enum Chosen<'a> {
     Range(std::ops::Range<usize>),
-    /// These, which the column has.
+    /// Row numbers that the host has checked.
     Listed(Vec<u64>),
-    /// Those at integers on the same GPU, which the kernel checks.
+    /// Row numbers in a tensor on the same GPU, which the kernel checks.
     Indices(&'a Tensor),
 }
 
@@ -65,14 +65,14 @@ impl Gathering {
     ) -> Result<Option<Self>> {
         let Described { mut column, can_fail, is_dense, is_deep, cells, share } =
             reading.describe(launch, chunks, options)?;
-        let (count, number) = (chosen.len(), Number::of(DType::U64));
+        let (count, number) = (chosen.len(), GpuNumber::of(DType::U64));
         let (first, indices) = match &chosen {
-            Chosen::Range(rows) => (rows.start, Integers::default()),
-            Chosen::Listed(rows) => (0, Integers { address: launch.push(rows), number }),
+            Chosen::Range(rows) => (rows.start, GpuIntegers::default()),
+            Chosen::Listed(rows) => (0, GpuIntegers { address: launch.push(rows), number }),
             Chosen::Indices(indices) => {
                 let address =
                     launch.read(&indices.contiguous_with(&options.for_step())?.into_span());
-                (0, Integers { address, number: Number::of(indices.dtype) })
+                (0, GpuIntegers { address, number: GpuNumber::of(indices.dtype) })
             }
         };
         let is_grouped = match to {
@@ -90,15 +90,9 @@ impl Gathering {
         column.key = key as u64;
         let team_shift =
             team_shift((group * work).min(1 << 40), if is_dense || group == 1 { share } else { 4 });
-        let mut job = Gather { group: group as u64, ..Default::default() };
-        job.rows = Rows {
-            first: first as u64,
-            count: count as u64,
-            team_shift,
-            indices,
-            column,
-            ..job.rows
-        };
+        let mut job = GpuGather { group: group as u64, ..Default::default() };
+        (job.rows.first, job.rows.count) = (first as u64, count as u64);
+        job.rows = GpuRows { team_shift, indices, column, ..job.rows };
         if let Target::Copy(target, pitch) = to {
             (job.rows.target, job.rows.pitch) = (target, pitch as u64);
         }
@@ -131,7 +125,7 @@ impl Gathering {
         unsafe { queue.push(GATHER, threads, &job) }
     }
 
-    /// Runs it alone, and waits for its fault if it can have one.
+    /// Runs this kernel alone. If it can fail, waits for it and returns the key of its fault.
     ///
     /// # Safety
     /// As for [`push`](Self::push).

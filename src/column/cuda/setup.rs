@@ -1,18 +1,18 @@
-//! What every job on a GPU starts and ends with.
+//! What all jobs on a GPU share: starting a launch, and its outcome.
 
 use super::describe::{Reading, Yield};
 use crate::column::input::{Chunk, ResolvedColumn};
 use crate::column::job::Content;
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernel::cuda::arguments::Nulls;
+use crate::kernel::cuda::arguments::GpuNulls;
 use crate::memory::cuda::Launch;
 use crate::tensor::Options;
 
 pub(super) enum Verdict {
     /// The kernels have been queued, and if they could fail, have ended.
     Done,
-    /// In the row that has this position among the job's.
+    /// A kernel found a fault in this column, in the row at this position among the job's rows.
     Fault {
         column: usize,
         position: usize,
@@ -48,14 +48,15 @@ pub(super) fn reading(column: &ResolvedColumn, content: Content) -> Reading {
     let (dims, ragged_axes) =
         (column.dims().iter().copied().map(Some).collect(), column.input().ragged_axes());
     if content == Content::Validity {
-        return Reading { dims, ragged_axes, nulls: [Nulls::Filled; 2], yields: Yield::Validity };
+        return Reading {
+            dims,
+            ragged_axes,
+            nulls: [GpuNulls::Filled; 2],
+            yields: Yield::Validity,
+        };
     }
-    let nulls =
-        [0, 1].map(|axis| if column.fill(axis).is_some() { Nulls::Filled } else { Nulls::Faulty });
-    Reading {
-        dims,
-        ragged_axes,
-        nulls,
-        yields: Yield::Values(column.dtype(), column.fill(0).unwrap_or_default().into()),
-    }
+    let nulls = [0, 1]
+        .map(|axis| if column.fill(axis).is_some() { GpuNulls::Filled } else { GpuNulls::Faulty });
+    let yields = Yield::Values(column.dtype(), column.fill(0).unwrap_or_default().into());
+    Reading { dims, ragged_axes, nulls, yields }
 }

@@ -9,9 +9,8 @@ use arrow_schema::{Field, FieldRef};
 use self::nest::nest;
 use crate::array::{DeviceArray, Node};
 use crate::column::row_type::{RowType, Values};
-use crate::column::schema::ArrowOptions;
 use crate::column::schema::metadata::FIXED_SHAPE_TENSOR;
-use crate::column::schema::{ColumnLayout, Encoding, Extents, Link};
+use crate::column::schema::{ArrowOptions, ColumnLayout, Encoding, Extents, Link};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Label, Rejected, Result, or_reject};
@@ -144,10 +143,7 @@ impl Tensor {
         };
         let is_written = layout.levels.iter().all(|level| {
             matches!(level.link, Link::Fixed(_) | Link::List(_) | Link::ListView(_))
-                && level
-                    .tensors
-                    .as_ref()
-                    .is_none_or(|tensors| matches!(tensors.extents, Extents::List(..)))
+                && level.tensors.iter().all(|it| matches!(it.extents, Extents::List(..)))
         });
         if !is_written || !matches!(layout.encoding, Encoding::Plain(_) | Encoding::Bits) {
             return Err(Error::unsupported(&field, hint));
@@ -228,8 +224,8 @@ impl Tensor {
 }
 
 impl DeviceArray {
-    /// A column that was made from a tensor, with the rows null for which `flags` is false. They stay on
-    /// their GPU if the column is there too.
+    /// Makes the rows null for which `flags` is false, in a column that was made from a tensor. The flags
+    /// stay on their GPU if the column is there too.
     #[cfg(feature = "extension-module")]
     pub(crate) fn with_valid_rows(self, flags: &Tensor) -> Result<Self> {
         flags.check_rank(1)?;
@@ -238,17 +234,14 @@ impl DeviceArray {
         if is_beside && self.field().is_nullable() && !self.device().is_host_accessible() {
             let bits = flags.pack_bits(&Options::new())?;
             let (field, device, node) = self.into_parts();
-            return Ok(Self::new(
-                field,
-                device,
-                node.into_inner().with_validity(bits.into(), None),
-            ));
+            let node = node.into_inner().with_validity(bits.into(), None);
+            return Ok(Self::new(field, device, node));
         }
         let bits = flags.to_device(Device::Cpu)?.pack_bits(&Options::new())?.into_arrow()?;
         self.with_row_nulls(Some(arrow_buffer::BooleanBuffer::new(bits, 0, flags.len()).into()))
     }
 
-    /// A column that was made from a tensor, with these rows null.
+    /// Attaches `nulls` to a column that was made from a tensor.
     pub(crate) fn with_row_nulls(self, nulls: Option<NullBuffer>) -> Result<Self> {
         let Some(nulls) = nulls else { return Ok(self) };
         let (field, device, node) = self.into_parts();
@@ -273,12 +266,10 @@ impl DeviceArray {
             Device::Cpu => node.with_nulls(Some(&nulls)),
             _ if nulls.null_count() == 0 => node,
             _ => {
+                let bits = DeviceBuffer::from(nulls.inner().sliced());
                 let bits =
-                    DeviceBuffer::from(nulls.inner().sliced()).narrow(0, nulls.len().div_ceil(8));
-                node.with_validity(
-                    move_bytes(bits, device, &Options::new())?.into(),
-                    Some(nulls.null_count()),
-                )
+                    move_bytes(bits.narrow(0, nulls.len().div_ceil(8)), device, &Options::new())?;
+                node.with_validity(bits.into(), Some(nulls.null_count()))
             }
         };
         Ok(Self::new(field, device, node))

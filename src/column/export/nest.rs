@@ -1,9 +1,9 @@
 //! Building the lists around a tensor's values.
 
-use arrow_schema::DataType;
+use arrow_schema::{DataType, FieldRef};
 
-use crate::array::Node;
-use crate::array::types::native_dtype;
+use crate::array::types::{child_fields, native_dtype};
+use crate::array::{Node, Region};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -23,13 +23,8 @@ pub(crate) fn nest(
         return Ok(Node::new(rows, [values.into()], Vec::new()));
     };
     let (size, device): (usize, _) = (shape.iter().product(), values.device());
-    let integers = |dtype, count, first, step| {
-        Ok::<_, Error>(
-            sequence(dtype, count, first, step)?
-                .to_device_with(device, options)?
-                .into_span()
-                .into(),
-        )
+    let integers = |dtype, count, first, step| -> Result<Region> {
+        Ok(sequence(dtype, count, first, step)?.to_device_with(device, options)?.into_span().into())
     };
     let (child, buffers) = match data_type {
         DataType::FixedSizeList(child, _) => (child, Vec::new()),
@@ -43,19 +38,17 @@ pub(crate) fn nest(
         }
         // A variable-shape tensor: its `data`, and its `shape`.
         DataType::Struct(fields) => {
-            let part =
-                |field: &arrow_schema::FieldRef| match (field.name().as_str(), field.data_type()) {
-                    ("data", lists) => nest(lists, rows, levels, values.clone(), options),
-                    (_, lists) => {
-                        let extents =
-                            Tensor::from(shape.iter().map(|&it| it as u64).collect::<Vec<_>>())
-                                .broadcast(&[rows, shape.len()])?;
-                        let cast = options.clone().dtype(item_dtype(lists)?);
-                        let extents =
-                            extents.contiguous_with(&cast)?.to_device_with(device, options)?;
-                        nest(lists, rows, &[&[shape.len()]], extents.into_span(), options)
-                    }
-                };
+            let part = |field: &FieldRef| {
+                let lists = field.data_type();
+                if field.name() == "data" {
+                    return nest(lists, rows, levels, values.clone(), options);
+                }
+                let extents = Tensor::from(Vec::from_iter(shape.iter().map(|&it| it as u64)));
+                let cast = options.clone().dtype(item_dtype(lists)?);
+                let extents = extents.broadcast(&[rows, shape.len()])?.contiguous_with(&cast)?;
+                let extents = extents.to_device_with(device, options)?.into_span();
+                nest(lists, rows, &[&[shape.len()]], extents, options)
+            };
             return Ok(Node::new(rows, [], fields.iter().map(part).collect::<Result<_>>()?));
         }
         _ => unreachable!("there is a list for each level"),
@@ -68,18 +61,13 @@ pub(crate) fn nest(
             "the field has lists of {own} where the tensor needs {size}; reshape it, or give another field"
         )));
     }
-    Ok(Node::new(
-        rows,
-        buffers,
-        vec![nest(child.data_type(), rows * size, inner, values, options)?],
-    ))
+    let child = nest(child.data_type(), rows * size, inner, values, options)?;
+    Ok(Node::new(rows, buffers, vec![child]))
 }
 
 /// The type of a list's integers.
 fn item_dtype(lists: &DataType) -> Result<DType> {
-    let item = crate::array::types::child_fields(lists)
-        .first()
-        .and_then(|item| native_dtype(item.data_type()));
+    let item = child_fields(lists).first().and_then(|item| native_dtype(item.data_type()));
     item.ok_or_else(|| Error::invalid("a tensor's shape has to be a list of integers"))
 }
 

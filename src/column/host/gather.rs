@@ -2,14 +2,13 @@
 
 use super::rows::Pass;
 use super::values::SCRATCH;
-use crate::column::input::Chunk;
-use crate::column::input::{Pick, Selection};
+use crate::column::input::{Chunk, Pick, Selection};
 use crate::column::job::Content;
 use crate::column::schema::Encoding;
 use crate::error::Result;
 use crate::kernel::{Out, Scratch, gather};
 
-/// Scattered rows cost about this many times as much as adjacent ones, and at least a cache miss.
+/// Scattered rows cost about this many times as much as adjacent ones, which decides how many threads copy.
 pub(super) const PICK_WEIGHT: usize = 4;
 
 impl Pass<'_> {
@@ -50,12 +49,12 @@ impl Pass<'_> {
         self.column.for_each_part(rows, |chunk, rows| self.read(chunk.rows(), rows, out))
     }
 
-    /// Takes rows of fixed-size lists a block at a time, and leaves any other to the general way.
+    /// Copies scattered rows of a fixed size a block at a time. Other rows go through `read_each`.
     fn gather(self, picks: &[Pick], encoding: Encoding, out: &mut Out<'_>) -> Result<()> {
         let (chunks, width) = (self.column.input().chunks(), self.column.width(0));
         let (converter, len) = (self.converter(encoding, 0), width * encoding.dtype().size());
         let has_nulls = self.column.has_null_values();
-        // So little is done for each of these rows that many cache misses are in flight at once.
+        // This loop does so little for each row that many cache misses are in flight at once.
         if let Some(chunks) = self.column.dense().filter(|_| len <= 16 << 10) {
             let row = |index: usize, len: usize| {
                 let Pick { chunk, row } = picks[index];
@@ -71,7 +70,7 @@ impl Pass<'_> {
         };
         let mut blocks = picks.chunks((SCRATCH / len).max(1)).peekable();
         while let Some(picks) = blocks.next() {
-            // The processor runs ahead by itself over short rows, and not over long ones.
+            // The processor overlaps the loads of short rows by itself. Long ones need a prefetch.
             if let Some(next) = blocks.peek().filter(|_| len >= 128) {
                 next.iter().filter_map(row).for_each(gather::prefetch);
             }

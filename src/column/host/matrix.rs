@@ -21,12 +21,12 @@ use crate::layout::{Axes, Layout};
 
 /// Scalar columns are transposed this many bytes of each at a time.
 const LINE: usize = 4096;
-/// And this many columns at a time, which the hardware's prefetcher can still follow. Long output
+/// This many columns are transposed together, which the hardware's prefetcher can still follow. Long output
 /// rows compete for the same cache sets, and do better with half as many.
 const GROUP: usize = 16;
-/// Or this many, if the lines are so short that all stay in the cache.
+/// This many columns are transposed together if their lines are so short that all stay in the cache.
 const MOST_LINES: usize = 64;
-/// Any other column passes through about this many bytes of scratch at a time.
+/// A column of lists passes through about this many bytes of scratch at a time.
 const SCRATCH: usize = 128 << 10;
 
 /// Writes all of `grid`, which has the shape of the job's matrix. An error is the first of the leftmost
@@ -117,7 +117,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// A band that is transposed stays inside one chunk, where its columns can be read as they lie.
+    /// The next band of rows. One that is transposed ends with its chunk, so that it can be read in place.
     fn band_at(
         &self,
         rows: &Selection<'_>,
@@ -131,7 +131,7 @@ impl<'a> Writer<'a> {
         start..end.min(chunks.starts()[chunks.chunk_of(rows.start + start) + 1] - rows.start)
     }
 
-    /// Adjacent columns of one value each, into rows of adjacent elements.
+    /// Transposes adjacent columns of one value each into a row-major band.
     fn transpose(
         &mut self,
         columns: &'a [ResolvedColumn],
@@ -164,7 +164,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Any column into any strides, by way of the scratch.
+    /// Copies any column into the scratch, and from there into a band with any strides.
     fn stage(&mut self, pass: Pass<'_>, rows: &Selection<'_>, band: &mut Band<'_>) -> Result<()> {
         let mut from = Layout::row_major(&[&[rows.len()], pass.column.dims()].concat())?;
         if let Some(axes) = pass.column.input().row_type().permutation() {
@@ -256,8 +256,8 @@ fn is_staged(column: &ResolvedColumn, size: usize) -> bool {
     is_short || column.input().row_type().permutation().is_some()
 }
 
-/// The bytes of `len` rows of one value each, if they are the result as they lie, but for nulls that
-/// the caller can fill.
+/// The stored bytes of `len` rows of one value each, if they need no cast. They may have nulls that
+/// the caller fills afterwards.
 #[inline]
 fn as_stored(column: &ResolvedColumn, Pick { chunk, row }: Pick, len: usize) -> Option<&[u8]> {
     let chunk = &column.input().chunks()[chunk];

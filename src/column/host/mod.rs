@@ -1,4 +1,4 @@
-//! The executor that runs a job on the host.
+//! The executor for the host: it copies a job's rows with the loops in `kernel/`.
 
 mod gather;
 mod matrix;

@@ -5,12 +5,10 @@ use std::ops::Range;
 use super::gather::PICK_WEIGHT;
 use super::rows::Pass;
 use crate::column::fault::{Outcome, malformed, relocate};
-use crate::column::input::Chunk;
-use crate::column::input::{ResolvedColumn, Selection};
+use crate::column::input::{Chunk, ResolvedColumn, Selection};
 use crate::column::job::{Content, Items};
 use crate::column::padding::PadOptions;
-use crate::column::walk::RaggedRow;
-use crate::column::walk::{Level, Slots};
+use crate::column::walk::{Level, RaggedRow, Slots};
 use crate::error::Result;
 use crate::kernel::{Out, Scratch, gather, strided};
 use crate::layout::{Axes, Layout};
@@ -67,12 +65,9 @@ impl<'a> Pass<'a> {
         out: &mut Out<'_>,
     ) -> Result<()> {
         if let (&[room], 0, Content::Values) = (room, out.remaining(), self.content) {
-            // With no room, the rows have been checked to be empty or cut.
-            return if room == 0 {
-                Ok(())
-            } else {
-                self.check_items(rows, |len| Ok(padding.fit(0, len, room)?.0))
-            };
+            // With a length of 0, `longest` has checked that each row is empty or may be truncated.
+            let kept = |len| Ok(padding.fit(0, len, room)?.0);
+            return if room == 0 { Ok(()) } else { self.check_items(rows, kept) };
         }
         let weight = if matches!(rows, Selection::Picks(_)) { PICK_WEIGHT } else { 1 };
         if let (&[room], Some(lists)) = (room, self.plain_lists(rows)) {
@@ -91,7 +86,7 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// Whatever `visit` finds wrong is wrong with its row.
+    /// Calls `visit` for each row, and attributes any fault to that row.
     #[inline]
     fn for_each_row(
         self,
@@ -103,8 +98,8 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// For items without values, which may still have nulls or ragged lists to report. `kept` tells
-    /// which of a row's count.
+    /// Checks items that have no values to copy, but may still have nulls or ragged lists to report.
+    /// `kept` maps a row's length to the items that are checked.
     fn check_items(
         self,
         rows: &Selection<'_>,
@@ -136,10 +131,8 @@ impl<'a> Pass<'a> {
                 level.is_plain_list() && level.child.is_leaf() && !level.child.leaf().is_bytes()
             })?;
             let leaf = level.child.leaf();
-            Some((
-                level,
-                if self.content == Content::Values { leaf.bytes(0..leaf.len()) } else { &[] },
-            ))
+            let is_read = self.content == Content::Values;
+            Some((level, if is_read { leaf.bytes(0..leaf.len()) } else { &[] }))
         };
         (suits && chunks.len() <= rows.len()).then(|| chunks.iter().map(lists).collect())?
     }
@@ -165,7 +158,7 @@ impl<'a> Pass<'a> {
             if !is_values {
                 out.push_byte(1, items.len());
             } else if !cast.run(&values[items.start * size..items.end * size], out) {
-                // The general way names the value.
+                // `read` fails too, and its error names the value that does not fit.
                 out.rewind(start);
                 self.read(level.child, items, out)?;
             }

@@ -11,7 +11,7 @@ use crate::column::walk::{Place, Run, Slots, Sparse};
 use crate::error::Result;
 use crate::kernel::{Isa, Out};
 
-/// One reading of a column: of its values, or of where they are.
+/// One pass over a column, which writes either its values or its validity mask.
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a> {
     pub(super) column: &'a ResolvedColumn,
@@ -31,19 +31,19 @@ impl<'a> Pass<'a> {
         if self.content == Content::Values { self.column.dtype().size() } else { 1 }
     }
 
-    /// What stands for a null whose slot has the stored axes from `axis` on.
+    /// What is written for a null at the depth of the stored `axis`, where 0 is a whole row.
     #[inline]
     pub(super) fn fill(self, axis: usize) -> Option<&'a [u8]> {
         if self.content == Content::Values { self.column.fill(axis) } else { Some(&[0]) }
     }
 
-    /// For rows without values, which may still have nulls or ragged lists to report.
+    /// Checks rows that have no values to copy, but may still have nulls or ragged lists to report.
     pub(super) fn check(self, rows: &Selection<'_>) -> Result<()> {
         let mut survey = self.column.survey(self.content == Content::Validity);
         self.column.for_each_part(rows, |chunk, rows| survey.visit(chunk.rows(), rows))
     }
 
-    /// Appends the values under `slots`, in their stored order. A slot has to have some.
+    /// Appends the values under `slots`, in their stored order. Slots without values go to `check` instead.
     #[inline]
     pub(super) fn read(self, place: Place<'_>, slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
         if !place.is_leaf() {
@@ -72,13 +72,8 @@ impl<'a> Pass<'a> {
             (level.slots, self.content, level.child.is_leaf())
             && let leaf = level.child.leaf()
             && let (Encoding::Plain(_), 1) = (leaf.encoding, self.column.width(place.axis()))
-            && self.converter(leaf.encoding, place.axis()).look_up(
-                keys,
-                level.nulls(),
-                leaf,
-                slots.clone(),
-                out,
-            )
+            && let converter = self.converter(leaf.encoding, place.axis())
+            && converter.look_up(keys, level.nulls(), leaf, slots.clone(), out)
         {
             return Ok(());
         }

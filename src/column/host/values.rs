@@ -14,7 +14,7 @@ use crate::kernel::{Isa, Out, bits, decimal, fill, gather};
 
 /// Values that take two steps go through both in blocks of this many bytes, which stay in the cache.
 pub(super) const SCRATCH: usize = 8192;
-/// Or of this many values.
+/// The number of values in a block of [`SCRATCH`] bytes, for the widest decoded type.
 const BLOCK: usize = SCRATCH / size_of::<f64>();
 
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ impl Converter<'_> {
     }
 
     fn read_block(&self, leaf: Leaf<'_>, mut slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
-        // The values before a null come first, so that the fault does not depend on the blocks.
+        // Values before a null are cast first, so that the earliest fault is reported whatever the block size.
         let null = self.fill.is_none().then(|| leaf.first_null(slots.clone())).flatten();
         slots.end = null.unwrap_or(slots.end);
         let mut scratch = [MaybeUninit::uninit(); SCRATCH];
@@ -52,15 +52,9 @@ impl Converter<'_> {
                 bits::unpack(self.isa, bitmap, offset, slots.len(), out);
             }),
             Encoding::Decimal { width, scale } => {
-                decode(&mut scratch[..slots.len() * size_of::<f64>()], |out| {
-                    decimal::to_floats(
-                        leaf.bytes(slots.clone()),
-                        width.into(),
-                        scale,
-                        self.cast.to,
-                        out,
-                    );
-                })
+                let (bytes, to) = (leaf.bytes(slots.clone()), self.cast.to);
+                let scratch = &mut scratch[..slots.len() * size_of::<f64>()];
+                decode(scratch, |out| decimal::to_floats(bytes, width.into(), scale, to, out))
             }
             _ => leaf.bytes(slots.clone()),
         };
@@ -76,7 +70,7 @@ impl Converter<'_> {
         }
     }
 
-    /// What lies under a null need not fit.
+    /// Casts `source`, whose first value is slot `start`. A value under a null need not fit.
     #[inline]
     fn cast(&self, leaf: Leaf<'_>, start: usize, source: &[u8], out: &mut Out<'_>) -> Outcome {
         if self.cast.run(source, out) {
@@ -92,7 +86,7 @@ impl Converter<'_> {
     }
 
     /// Appends what `slots` of a dictionary stand for, if its plain values have no nulls and nothing
-    /// is wrong. Otherwise it appends nothing, and leaves the work to the general way.
+    /// is wrong. Otherwise it appends nothing and returns false, and the caller walks the slots one by one.
     pub(super) fn look_up(
         &self,
         keys: Integers<'_>,

@@ -31,16 +31,16 @@ pub(crate) enum RowShapes {
 pub(crate) type Learn<'a> =
     dyn FnMut(&Chunk, Range<usize>) -> Result<Option<(Axes<Option<usize>>, usize)>> + 'a;
 
-/// Shows [`Learn`] the rows of a chunk that can tell it something.
+/// Passes to [`Learn`] the rows of a chunk that may tell an unknown length.
 type Scan = fn(&mut Chunk, &Options, &mut Learn<'_>) -> Result<()>;
 
 /// The chunks of a column so far, and the row type that they agree on.
 ///
-/// That comes from the caller, else from the fields, else from the first rows that tell.
+/// The row type comes from the caller, else from the fields, else from the first rows that are not null.
 #[derive(Clone)]
 pub(crate) struct ColumnBuilder {
     field: FieldRef,
-    /// The latest field that a chunk had, and what it says. The next is likely to have the same.
+    /// The last chunk's field and layout, which the next chunk most likely has too.
     latest: (FieldRef, Arc<ColumnLayout>),
     /// The first layout whose rank is known, which says how many axes are ragged.
     model: Arc<ColumnLayout>,
@@ -128,12 +128,8 @@ impl ColumnBuilder {
             && let Some(rank) = self.rank_of(&mut chunk, options)?
         {
             let field = Arc::clone(&self.latest.0);
-            self.admit(
-                Arc::clone(&field),
-                ColumnLayout::with_rank(&field, options, Some(rank)),
-                options,
-                origin,
-            )?;
+            let layout = ColumnLayout::with_rank(&field, options, Some(rank));
+            self.admit(field, layout, options, origin)?;
             chunk = chunk.with_layout(under_parents(&self.latest.1));
         }
         let start = self.len();
@@ -149,7 +145,7 @@ impl ColumnBuilder {
         Ok(())
     }
 
-    /// Checks what the field of a chunk says, where that differs from the last chunk's.
+    /// Checks a chunk's field against the row type, when that field is not the last chunk's.
     fn admit(
         &mut self,
         field: FieldRef,
@@ -274,7 +270,7 @@ impl ColumnBuilder {
         Ok(())
     }
 
-    /// The error for a stream whose first `rows` have not told its shape.
+    /// The error for a stream whose rows so far have not told its shape.
     pub(crate) fn unknown_shape(&self) -> Error {
         Error::invalid(format!(
             "{} is {:?}, and its first {} rows hold no list that tells the rest; state its `shape`, or raise the `window`",
@@ -284,7 +280,7 @@ impl ColumnBuilder {
         ))
     }
 
-    /// These rows alone. Errors still count rows from the column's start.
+    /// A builder with only these `rows`. Errors still count rows from the column's start.
     pub(crate) fn slice(&self, rows: Range<usize>) -> Self {
         let (mut list, mut starts) = (SmallVec::new(), Axes::from_slice(&[0]));
         for (index, part) in self.parts(rows.clone()) {
@@ -321,7 +317,7 @@ impl ColumnBuilder {
         &self.row
     }
 
-    /// What the column's field says, or the first chunk's that says more than Arrow's null type.
+    /// The layout of the column's field, or if that is Arrow's null type, of the first chunk with a real type.
     pub(crate) fn model(&self) -> &ColumnLayout {
         &self.model
     }
@@ -341,7 +337,7 @@ impl ColumnBuilder {
         &self.chunks
     }
 
-    /// For changing where the chunks' buffers are.
+    /// The chunks, for moving their buffers between devices.
     pub(crate) fn chunks_mut(&mut self) -> &mut [Chunk] {
         &mut self.chunks
     }
@@ -389,8 +385,8 @@ fn first_rank(place: Place<'_>, rows: Range<usize>) -> Outcome<Option<usize>> {
     Ok(rank)
 }
 
-/// Checks that `origin`, which has a column under `later`, can follow one that has it under
-/// `first`. What only an option could settle is left to the call that reads the column.
+/// Checks that a column whose field was `first` may have the field `later` in the batch or file `origin`.
+/// Differences that an option could settle are left to the call that reads the column.
 pub(crate) fn check_fields(first: &FieldRef, later: &FieldRef, origin: Origin) -> Result<()> {
     if first == later {
         return Ok(());

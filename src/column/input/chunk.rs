@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::tensor::Options;
 
-/// Unless it [is away](Self::is_away), the host can read all its buffers but perhaps those of its values.
+/// One array of a column. The host can read its offsets, keys and bitmaps unless it [is away](Self::is_away).
 #[derive(Clone)]
 pub(crate) struct Chunk {
     node: SharedNode,
@@ -21,7 +21,7 @@ pub(crate) struct Chunk {
     gpu: Option<Box<OnGpu>>,
 }
 
-/// A chunk as it is on a GPU whose kernels can read it, whatever has been fetched since.
+/// A chunk's original buffers on a GPU, kept for the kernels even after the host has fetched copies.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 struct OnGpu {
@@ -68,7 +68,7 @@ impl Chunk {
         Ok(())
     }
 
-    /// Makes the offsets, keys and bitmaps readable, and with `values` those too.
+    /// Copies the offsets, keys and bitmaps to the host, and with `values` the values too.
     pub(crate) fn fetch(&mut self, values: bool, options: &Options) -> Result<()> {
         let node = self.node.make_mut();
         let leaf = Place::new(node, &self.layout).leaf().buffers().as_ptr_range();
@@ -84,12 +84,12 @@ impl Chunk {
         Self::readable(self.node.slice(rows).into(), Arc::clone(&self.layout))
     }
 
-    /// The same array, read in another way.
+    /// This chunk's array under another layout.
     pub(crate) fn with_layout(self, layout: Arc<ColumnLayout>) -> Self {
         Self { dense_start: Place::new(&self.node, &layout).dense_start(), layout, ..self }
     }
 
-    /// Whether it has offsets, keys or bitmaps that only a GPU can read.
+    /// Whether the chunk has offsets, keys or bitmaps that only a GPU can read.
     #[inline]
     pub(crate) fn is_away(&self) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.is_away)
@@ -130,16 +130,16 @@ impl Chunk {
 
 #[cfg(feature = "cuda")]
 impl Chunk {
-    /// The GPU whose kernels can read it where it is, or else the CPU.
+    /// The GPU whose kernels can read the chunk without a transfer, or else the CPU.
     pub(crate) fn device(&self) -> Device {
         self.gpu.as_ref().map_or(Device::Cpu, |gpu| gpu.device)
     }
 
-    /// Its buffers on `device`, to which they are copied if they are elsewhere.
+    /// The chunk's buffers on `device`, to which they are copied if they are elsewhere.
     pub(crate) fn node_on(&self, device: Device, options: &Options) -> Result<SharedNode> {
         let mut node = self.gpu.as_ref().map_or(&self.node, |gpu| &gpu.node).clone();
         if self.device() != device {
-            node.make_mut().move_to(device, options)?;
+            node.make_mut().move_to(device, &|region| region.device() != device, options)?;
         }
         Ok(node)
     }

@@ -37,12 +37,9 @@ fn with_nulls(array: &ArrayRef, nulls: Option<&NullBuffer>) -> Result<ArrayRef> 
             let keys = UInt64Array::new((0..array.len() as u64).collect(), nulls.cloned());
             Arc::new(DictionaryArray::try_new(keys, Arc::clone(array))?)
         }
-        _ => make_array(
-            array
-                .to_data()
-                .into_builder()
-                .nulls(NullBuffer::union(nulls, array.nulls()))
-                .build()?,
-        ),
+        _ => {
+            let nulls = NullBuffer::union(nulls, array.nulls());
+            make_array(array.to_data().into_builder().nulls(nulls).build()?)
+        }
     })
 }

@@ -1,4 +1,4 @@
-//! A column that is ready to be read: its shape is fixed, and so is what its values become.
+//! A column that is ready to be read, and ways to choose its rows.
 
 use std::ops::Range;
 
@@ -60,11 +60,11 @@ pub(crate) struct ResolvedColumn {
     input: ColumnBuilder,
     /// A row's stored shape, in which ragged axes count as 1.
     dims: Axes<usize>,
-    /// The cast from the first chunk's elements. Every other chunk's has one too.
+    /// The cast from the first chunk's elements. The other chunks' casts have been checked to exist.
     cast: Cast,
-    /// One element of the result.
+    /// What a null becomes, as the bytes of one element of the result.
     fill: Option<Value>,
-    /// The same for a null row, if those are kept aside.
+    /// What a null row is filled with, if null rows are [kept aside](Self::masked).
     row_fill: Option<Value>,
     /// How all chunks store their values, if they do so alike.
     encoding: Option<Encoding>,
@@ -116,7 +116,7 @@ impl ResolvedColumn {
         Ok(Self { cast, fill, encoding, has_null_values, ..column })
     }
 
-    /// For telling only where the values are, whatever their types.
+    /// A column from which only a mask will be made, so that its values need no cast.
     pub(crate) fn for_validity(mut input: ColumnBuilder) -> Result<Self> {
         input.fix_row_type()?;
         let dims: Axes<usize> = input.item_dims().iter().map(|dim| dim.unwrap_or(0)).collect();
@@ -141,7 +141,7 @@ impl ResolvedColumn {
         Self::new(input, options)
     }
 
-    /// Each chunk's values, if all are the result as they lie and the host can read them. They are found
+    /// Each chunk's values, if they need no cast or fill and the host can read them. They are found
     /// once, since a loader asks for scattered rows many times.
     pub(crate) fn dense(&self) -> Option<&[Region]> {
         let values = |chunk: &Chunk| {
@@ -176,12 +176,12 @@ impl ResolvedColumn {
         change(column.input.chunks_mut()).map(|()| column)
     }
 
-    /// This column with its offsets, keys and bitmaps on the host, and with `values` its values too.
+    /// This column with its offsets, keys and bitmaps copied to the host, and with `values` its values too.
     pub(crate) fn fetched(&self, values: bool, options: &Options) -> Result<Self> {
         self.with_chunks(|chunks| chunks.iter_mut().try_for_each(|it| it.fetch(values, options)))
     }
 
-    /// Whether it has offsets, keys or bitmaps that only a GPU can read.
+    /// Whether some chunk has offsets, keys or bitmaps that only a GPU can read.
     #[inline]
     pub(crate) fn is_away(&self) -> bool {
         self.input.device() != Device::Cpu && self.input.chunks().iter().any(Chunk::is_away)
@@ -204,7 +204,7 @@ impl ResolvedColumn {
         self.dims[axis..].iter().product()
     }
 
-    /// The conversion of values that some chunk stores in this way.
+    /// The cast for a chunk whose values have this `encoding`.
     #[inline]
     pub(crate) fn cast(&self, encoding: Encoding) -> Cast {
         if encoding.dtype() == self.cast.from {
@@ -213,12 +213,12 @@ impl ResolvedColumn {
         Cast::new(Isa::best(), encoding.dtype(), self.cast.to).expect("every chunk was checked")
     }
 
-    /// The bytes that are moved for each byte of the result.
+    /// The bytes that are read for each byte of the result, which decides how many threads copy.
     pub(crate) fn weight(&self) -> usize {
         self.cast.from.size().div_ceil(self.cast.to.size())
     }
 
-    /// What stands for a null whose slot has the stored axes from `axis` on.
+    /// The fill for a null at the depth of the stored `axis`, where 0 is a whole row.
     #[inline]
     pub(crate) fn fill(&self, axis: usize) -> Option<&[u8]> {
         self.fill.as_deref().or(self.row_fill.as_deref().filter(|_| axis == 0))
@@ -229,7 +229,7 @@ impl ResolvedColumn {
         Self { row_fill: Some(Value::from_elem(0, self.dtype().size())), ..self }
     }
 
-    /// Whether a null whose slot has the stored axes from `axis` on is kept aside.
+    /// Whether a null at the depth of the stored `axis` is kept aside, as only whole rows can be.
     pub(crate) fn masks(&self, axis: usize) -> bool {
         axis == 0 && self.row_fill.is_some()
     }
@@ -240,7 +240,7 @@ impl ResolvedColumn {
         if let Some(Encoding::Plain(dtype)) = self.encoding { Some(dtype) } else { None }
     }
 
-    /// Whether the stored values are the result as they are.
+    /// Whether the stored values need neither decoding nor a cast.
     #[inline]
     pub(crate) fn is_stored_as_read(&self) -> bool {
         self.plain_dtype().is_some() && self.cast.is_identity()
@@ -251,14 +251,12 @@ impl ResolvedColumn {
         self.has_null_values
     }
 
-    /// For checking rows that have no values. With `fills_all`, no null is a fault.
+    /// A survey that checks rows without values, which no copy visits. With `fills_all`, no null is a fault.
     pub(crate) fn survey(&self, fills_all: bool) -> Survey {
         let filled = (0..=1).take_while(|&axis| fills_all || self.fill(axis).is_some()).count();
         let refuses_nulls_from = if filled > 1 { usize::MAX } else { filled };
-        Survey::new(
-            self.dims.iter().copied().map(Some).collect(),
-            Goal::Check { refuses_nulls_from },
-        )
+        let dims = self.dims.iter().copied().map(Some).collect();
+        Survey::new(dims, Goal::Check { refuses_nulls_from })
     }
 
     #[inline]
@@ -289,7 +287,7 @@ impl ResolvedColumn {
         Ok(picks)
     }
 
-    /// The same for a tensor of integers on any device.
+    /// Like [`picks`](Self::picks), for a tensor of integers on any device.
     pub(crate) fn picks_at(&self, indices: &Tensor) -> Result<Vec<Pick>> {
         let indices = indices.to_device(Device::Cpu)?;
         match indices.dtype() {

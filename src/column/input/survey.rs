@@ -26,7 +26,7 @@ pub(crate) enum Goal {
     Check { refuses_nulls_from: usize },
 }
 
-/// Whether no list could tell more. Below an empty list there is none.
+/// Whether every length that data could tell is known. Axes under an empty list can never be.
 pub(crate) fn is_complete(dims: &[Option<usize>]) -> bool {
     dims.iter().take_while(|&&dim| dim != Some(0)).all(Option::is_some)
 }
@@ -61,7 +61,7 @@ impl Survey {
             None => {}
         }
         let shape: Axes<usize> = own.iter().flatten().copied().collect();
-        // Learning goes slot by slot, so that the usual column is settled by its first.
+        // Learning goes slot by slot, because the first slot usually tells every length.
         let step =
             if self.goal == Goal::Learn && !level.is_implicit() { 1 } else { slots.len().max(1) };
         let mut visit = |run| match run {
@@ -75,7 +75,7 @@ impl Survey {
         starts.try_for_each(|slot| level.runs(slot..slots.end.min(slot + step), &shape, &mut visit))
     }
 
-    /// Visits the items of ragged rows, whose own lengths are left alone.
+    /// Visits the items of ragged rows, without checking the lengths of the rows themselves.
     pub(crate) fn visit_items(&mut self, place: Place<'_>, slots: Range<usize>) -> Outcome {
         place.for_each_list(slots, &mut |level, slots| {
             let step = if level.is_implicit() { slots.len().max(1) } else { 1 };
@@ -88,7 +88,7 @@ impl Survey {
         })
     }
 
-    /// Visits those of `slots` that have not been visited yet.
+    /// Visits the `slots` that have not been visited yet.
     pub(crate) fn visit_new(&mut self, place: Place<'_>, slots: Range<usize>) -> Outcome {
         if place.is_leaf() || slots.is_empty() {
             return self.visit(place, slots);

@@ -9,17 +9,8 @@ use crate::error::{Error, Result};
 use crate::layout::Axes;
 use crate::tensor::{Options, Tensor};
 
-impl ColumnBuilder {
-    /// All rows' values and their mask.
-    pub(crate) fn pad(self, padding: &PadOptions, options: &Options) -> Result<(Tensor, Tensor)> {
-        let column = ResolvedColumn::for_padding(self, padding, options)?;
-        let (values, mask) = column.pad(column.all(), padding, true, options)?;
-        Ok((values, mask.expect("it was asked for")))
-    }
-}
-
 impl ResolvedColumn {
-    /// A ragged column that suits `padding`, and has a fill.
+    /// Resolves a ragged column with 0 as its default fill, and checks `padding` against its axes.
     pub(crate) fn for_padding(
         input: ColumnBuilder,
         padding: &PadOptions,

@@ -45,12 +45,8 @@ pub(crate) fn small_matrix(
     let write = |grid: &mut Grid<'_>| {
         batches.iter().filter(|nodes| nodes[first].len() > 0).try_for_each(|nodes| {
             let column = |index: usize| {
-                let leaf = Leaf {
-                    node: &nodes[positions[index]],
-                    encoding: encodings[index],
-                    bytes: None,
-                };
-                (&fields[positions[index]], leaf)
+                let (position, encoding) = (positions[index], encodings[index]);
+                (&fields[position], Leaf { node: &nodes[position], encoding, bytes: None })
             };
             host::write_plain(column, nodes[first].len(), (dtype, fill.as_deref()), grid)
         })

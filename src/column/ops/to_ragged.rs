@@ -53,7 +53,7 @@ impl ResolvedColumn {
         Ok((values, offsets, Some(shapes)))
     }
 
-    /// Where each row's items go, and for tensors the lengths of each row's axes in turn.
+    /// The offset of each row's items in the result, and for tensors all rows' shapes, end to end.
     fn measure_rows(&self) -> Result<(Items, Vec<i64>)> {
         let input = self.input();
         let axes = if input.model().has_shapes() { input.ragged_axes() } else { 0 };

@@ -51,11 +51,8 @@ fn on_host(values: &Tensor, mask: &Tensor, options: &Options) -> Result<[Tensor;
     }
     let shape = [&[offsets[rows] as usize], &values.shape()[2..]].concat();
     let item_bytes = source.len().checked_div(mask.len()).unwrap_or(0);
-    let block = scope::allocate(
-        &Request::new(&shape, values.dtype, Device::Cpu)?,
-        options.allocator.as_ref(),
-        values.buffer.allocator(),
-    )?;
+    let request = Request::new(&shape, values.dtype, Device::Cpu)?;
+    let block = scope::allocate(&request, options.allocator.as_ref(), values.buffer.allocator())?;
 
     let write = |items: std::ops::Range<usize>, out: &mut Out<'_>| {
         let first = offsets.partition_point(|&offset| offset as usize <= items.start) - 1;

@@ -74,7 +74,7 @@ impl ResolvedColumn {
         }
     }
 
-    /// The same for a chunk that starts at row `start`, and whose lists a kernel has to read.
+    /// [`locate`](Self::locate) for a chunk that starts at row `start`, and whose lists only a kernel can read.
     #[cfg(feature = "cuda")]
     fn locate_on_gpu(
         &self,
@@ -114,7 +114,7 @@ impl ResolvedColumn {
         on_host(&chunk, rows)
     }
 
-    /// The innermost slots under `slots` of `place`, if they are the result as they lie. A null that
+    /// The value slots under `slots` of `place`, if they are one run that needs no cast or fill. A null that
     /// cannot be filled is a fault.
     pub(crate) fn locate(
         &self,
@@ -129,7 +129,7 @@ impl ResolvedColumn {
         allow_stop(self.extend(place, slots, &mut found)).map(|()| found)
     }
 
-    /// Adds the values under `slots` to those `found`, and stops once they are not one run.
+    /// Extends the run that was `found` by the values under `slots`, and stops if they do not continue it.
     fn extend(
         &self,
         place: Place<'_>,

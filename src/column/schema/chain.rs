@@ -39,13 +39,13 @@ impl RowType {
 }
 
 impl ColumnLayout {
-    /// Uses what the options state about a row.
+    /// The layout of a field, with the `row_shape` and `stored` type that the options state.
     pub(crate) fn new(column: &Field, options: &Options) -> Result<Self> {
         Self::with_rank(column, options, options.row_shape.as_ref().map(|shape| shape.len()))
     }
 
-    /// The same, shared. Reading a type costs more than the rest of making a view, a loop sees one field
-    /// again and again, and a table has few types. So each thread remembers its last few.
+    /// Like [`new`](Self::new), from a cache of the last few on this thread. Reading a type costs more than
+    /// the rest of making a view, and a loop passes the same few fields again and again.
     #[inline]
     pub(crate) fn shared(column: &FieldRef, options: &Options) -> Result<Arc<Self>> {
         const REMEMBERED: usize = 16;
@@ -89,7 +89,7 @@ impl ColumnLayout {
             let invalid = || Error::unsupported(column, "its keys or run ends are not integers");
             // A dictionary's values have no field of their own, so the extension is theirs.
             if let DataType::Dictionary(keys, values) = data_type {
-                chain.push(Link::Dictionary(integers(keys).ok_or_else(invalid)?), None, None)?;
+                chain.push_transparent(Link::Dictionary(integers(keys).ok_or_else(invalid)?))?;
                 data_type = values;
                 continue;
             }
@@ -97,7 +97,7 @@ impl ColumnLayout {
                 (Some(child), _) => child,
                 (None, DataType::RunEndEncoded(ends, values)) => {
                     let ends = integers(ends.data_type()).ok_or_else(invalid)?;
-                    chain.push(Link::RunEnd(ends), None, None)?;
+                    chain.push_transparent(Link::RunEnd(ends))?;
                     values
                 }
                 (None, _) => match list_parts(data_type) {
@@ -140,13 +140,13 @@ pub(crate) fn record_fields(field: &Field) -> Option<&Fields> {
 struct Chain {
     levels: SmallVec<[LevelType; 2]>,
     dims: Axes<Option<usize>>,
-    /// Both stay empty until a level has them.
+    /// `names` and `permutation` stay empty until a level declares them.
     names: Vec<String>,
     permutation: Axes<usize>,
     ragged_axes: Option<usize>,
     /// Whether a tensor type has declared some of the axes.
     is_declared: bool,
-    /// The lengths that it declares for nested lists, with the first one's axis, and its element type.
+    /// What another writer's type declares: the first axis and lengths of nested lists, and the `dtype`.
     nested: Option<(usize, Vec<Option<usize>>)>,
     dtype: Option<DType>,
     /// Whether the caller states a shape, and the rank that the caller or the data tells.
@@ -160,22 +160,16 @@ impl Chain {
         self.push_axes(link, &[if let Link::Fixed(size) = link { Some(size) } else { None }], None)
     }
 
-    fn push(
-        &mut self,
-        link: Link,
-        axes: Option<TensorMetadata>,
-        tensors: Option<Tensors>,
-    ) -> Result<()> {
-        let Some(TensorMetadata { shape, names, permutation }) = axes else {
-            check_nesting(self.levels.len() + 1)?;
-            self.levels.push(LevelType {
-                link,
-                axes: self.dims.len()..self.dims.len(),
-                is_transparent: true,
-                tensors: None,
-            });
-            return Ok(());
-        };
+    /// Adds the level of a dictionary or of runs, which has no axes.
+    fn push_transparent(&mut self, link: Link) -> Result<()> {
+        check_nesting(self.levels.len() + 1)?;
+        let axes = self.dims.len()..self.dims.len();
+        self.levels.push(LevelType { link, axes, is_transparent: true, tensors: None });
+        Ok(())
+    }
+
+    /// Takes over the names and the order that a tensor type gives to the next axes.
+    fn declare(&mut self, names: Option<Vec<String>>, permutation: Option<Vec<usize>>) {
         let start = self.dims.len();
         if let Some(names) = names {
             self.names.resize(start, String::new());
@@ -186,7 +180,6 @@ impl Chain {
             self.permutation.extend(axes.iter().map(|axis| start + axis));
         }
         self.is_declared = true;
-        self.push_axes(link, &shape, tensors)
     }
 
     fn push_axes(
@@ -200,12 +193,8 @@ impl Chain {
         check_rank(1 + axes.end)?;
         self.ragged_axes.get_or_insert(dims.len());
         self.dims.extend_from_slice(dims);
-        self.levels.push(LevelType {
-            link,
-            axes,
-            is_transparent: false,
-            tensors: tensors.map(Box::new),
-        });
+        let tensors = tensors.map(Box::new);
+        self.levels.push(LevelType { link, axes, is_transparent: false, tensors });
         Ok(())
     }
 
@@ -228,23 +217,15 @@ impl Chain {
                 check_size(column, &axes.shape, link)?;
                 (child, link, axes, None)
             }
-            VARIABLE_SHAPE_TENSOR => match tensor_parts(storage) {
-                Some((
-                    child,
-                    link,
-                    tensors @ Tensors {
-                        extents: Extents::List(_, Link::Fixed(rank), DType::I32),
-                        ..
-                    },
-                )) => {
-                    (child, link, TensorMetadata::parse(column, json, Some(rank))?, Some(tensors))
-                }
-                _ => {
-                    return Err(stored_as(
-                        "a struct of a \"data\" list and a fixed-size \"shape\" of int32",
-                    ));
-                }
-            },
+            VARIABLE_SHAPE_TENSOR => {
+                let expected = "a struct of a \"data\" list and a fixed-size \"shape\" of int32";
+                let (child, link, tensors) =
+                    tensor_parts(storage).ok_or_else(|| stored_as(expected))?;
+                let Extents::List(_, Link::Fixed(rank), DType::I32) = tensors.extents else {
+                    return Err(stored_as(expected));
+                };
+                (child, link, TensorMetadata::parse(column, json, Some(rank))?, Some(tensors))
+            }
             _ => {
                 let declared = match third_party::parse(column, name, json) {
                     Err(Error::Metadata { .. }) if self.is_stated => None,
@@ -284,7 +265,8 @@ impl Chain {
                 (child, link, TensorMetadata { shape, ..TensorMetadata::default() }, tensors)
             }
         };
-        self.push(link, Some(axes), tensors).map(|()| Some(child))
+        self.declare(axes.names, axes.permutation);
+        self.push_axes(link, &axes.shape, tensors).map(|()| Some(child))
     }
 
     /// Adds the level of a struct that no metadata names: Spark's vector, or a tensor whose shape the
@@ -336,7 +318,7 @@ impl Chain {
         Ok((Encoding::Plain(dtype), Values::Numbers(dtype)))
     }
 
-    /// Compares what another writer's type declares with its storage, and takes the lengths over.
+    /// Checks the shape and `dtype` that another writer's type declares, and adopts the declared lengths.
     fn check_declared(&mut self, column: &Field, encoding: Encoding) -> Result<()> {
         let contradicts = |what: String| {
             broken(
@@ -392,7 +374,7 @@ impl Chain {
         Some(())
     }
 
-    /// Reads a flat list in another shape, of which its length can tell one axis.
+    /// Reads a flat list in the `stated` shape. One free axis is worked out from the list's length.
     fn reshape(&mut self, stated: &[Option<usize>]) -> Option<()> {
         let (&[length], false) = (&self.dims[..], self.is_declared) else { return None };
         let mut dims = Axes::from_slice(stated);

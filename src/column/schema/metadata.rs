@@ -46,7 +46,7 @@ pub(crate) fn element_storage(dtype: DType) -> DataType {
     }
 }
 
-/// A field of that type, under an extension name if Arrow has no such numbers itself.
+/// A field for elements of `dtype`, under an extension name if Arrow has no such numbers itself.
 pub(crate) fn element_field(name: &str, dtype: DType) -> Field {
     match (dtype, element_storage(dtype)) {
         (DType::Bool, storage) => extension_field(name, storage, BOOL8, ""),
@@ -129,7 +129,7 @@ impl TensorMetadata {
         }
     }
 
-    /// The JSON, with the shape if that is `fixed`.
+    /// The extension's JSON. Only the `fixed`-shape type has its shape there.
     pub(crate) fn to_json(&self, fixed: bool) -> Result<String> {
         let permutation = self.permutation.clone().filter(|axes| !axes.is_sorted());
         let entries = [

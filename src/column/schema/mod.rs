@@ -25,7 +25,7 @@ use crate::layout::Axes;
 /// How the innermost values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Encoding {
-    /// As a tensor's elements. For `bool`, that is `arrow.bool8`.
+    /// Byte for byte as a tensor's elements. For `bool`, that is `arrow.bool8`.
     Plain(DType),
     Bits,
     Decimal {
@@ -76,9 +76,9 @@ pub(crate) struct LevelType {
     pub(crate) link: Link,
     /// The stored axes that it adds. A dictionary, a run or a struct adds none.
     pub(crate) axes: Range<usize>,
-    /// Whether it is one of those three. A tensor of rank 0 adds no axes either, but is a row's list.
+    /// True for a dictionary, a run or a parent struct. False for a tensor of rank 0, though it has no axes.
     pub(crate) is_transparent: bool,
-    /// For a struct that holds the list beside its shape.
+    /// Set if the level is a struct that holds a list of values beside a shape.
     pub(crate) tensors: Option<Box<Tensors>>,
 }
 
@@ -93,7 +93,7 @@ pub(crate) struct Tensors {
 /// Where each tensor's shape is kept.
 #[derive(Clone, Debug)]
 pub(crate) enum Extents {
-    /// In the field at this position, a list of integers.
+    /// As a list of integers, in the struct's field at this position.
     List(usize, Link, DType),
     /// In the fields at these positions: an image's height, width and channels.
     Fields([(usize, DType); 3]),
@@ -101,14 +101,14 @@ pub(crate) enum Extents {
     Vector { kind: usize, size: usize, indices: (usize, Link) },
 }
 
-/// What a field says about its column.
+/// How a column stores its rows, as far as its field tells.
 #[derive(Clone, Debug)]
 pub(crate) struct ColumnLayout {
     pub(crate) levels: SmallVec<[LevelType; 2]>,
     pub(crate) encoding: Encoding,
     /// A row's stored axes, with the lengths that the field declares or the caller states.
     pub(crate) dims: Axes<Option<usize>>,
-    /// How many of those may differ from row to row when the column is padded or read as ragged: one
+    /// How many `dims` may differ from row to row when the column is padded or read as ragged: one
     /// for a list, and all of a tensor's. The others belong to each item. `None` if a row is neither.
     pub(crate) ragged_axes: Option<usize>,
     pub(crate) row: RowType,
@@ -117,7 +117,7 @@ pub(crate) struct ColumnLayout {
 }
 
 impl ColumnLayout {
-    /// The same column as the one field of `count` nested structs, whose nulls then are its own.
+    /// This column's layout inside `count` nested structs, so that a null struct makes a null row.
     pub(crate) fn under_structs(&self, count: usize) -> Self {
         let parent =
             LevelType { link: Link::Fixed(1), axes: 0..0, is_transparent: true, tensors: None };
@@ -135,7 +135,7 @@ impl ColumnLayout {
                 .is_some_and(|tensors| !matches!(tensors.extents, Extents::Vector { .. }))
     }
 
-    /// Whether the CUDA kernels can read it. They lack decimals, runs and sparse vectors, and also
+    /// Whether the CUDA kernels can read this layout. They lack decimals, runs and sparse vectors, and also
     /// tensors without axes and elements of an odd size.
     pub(crate) fn suits_kernels(&self) -> bool {
         let suits = |level: &LevelType| {
@@ -149,7 +149,7 @@ impl ColumnLayout {
             && matches!(self.encoding.dtype().size(), 1 | 2 | 4 | 8 | 16)
     }
 
-    /// What in the type stands in the way of a view as `dtype`.
+    /// Why values of this type can never be a view as `dtype`, if so.
     pub(crate) fn obstacle(&self, dtype: DType) -> Option<CopyReason> {
         let is_indirect =
             |level: &LevelType| matches!(level.link, Link::Dictionary(_) | Link::RunEnd(_));

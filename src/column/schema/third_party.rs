@@ -7,7 +7,7 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::layout::check_rank;
 
-/// What such a type says about its rows.
+/// What a third party's tensor type says about its rows.
 pub(crate) struct Declared {
     pub(crate) shape: DeclaredShape,
     /// The element type, if it names one that we know.
@@ -25,7 +25,7 @@ pub(crate) enum DeclaredShape {
     Images(Option<usize>),
 }
 
-/// `None` for any other extension, which is then read as its storage.
+/// Reads an extension's metadata. `None` for an unknown extension, which is then read as its storage.
 pub(crate) fn parse(column: &str, name: &str, json: &str) -> Result<Option<Declared>> {
     let is_array = |name: &str| {
         let rank = name.strip_prefix("datasets.features.features.Array");

@@ -2,8 +2,7 @@
 
 use arrow_schema::{DataType, Field};
 
-use super::metadata;
-use super::{Encoding, Extents, Link, Tensors};
+use super::{Encoding, Extents, Link, Tensors, metadata};
 use crate::array::types::{check_readable, is_unreadable, native_dtype};
 use crate::column::row_type::Values;
 use crate::dtype::DType;
@@ -54,23 +53,16 @@ pub(crate) fn is_bare_tensor(storage: &DataType) -> bool {
 /// The values of Spark's struct for a vector, and where its other parts are.
 pub(crate) fn vector_parts(storage: &DataType) -> Option<(&Field, Link, Tensors)> {
     let DataType::Struct(fields) = storage else { return None };
-    let find = |name| {
-        fields
-            .find(name)
-            .filter(|_| fields.len() == 4)
-            .map(|(place, field)| (place, field.data_type()))
-    };
+    let fields = Some(fields).filter(|fields| fields.len() == 4)?;
+    let find = |name| fields.find(name).map(|(place, field)| (place, field.data_type()));
     let ((kind, DataType::Int8), (size, DataType::Int32)) = (find("type")?, find("size")?) else {
         return None;
     };
     let ((place, indices), (values, data)) = (find("indices")?, find("values")?);
     let ((index, indices), (child, link)) = (list_parts(indices)?, list_parts(data)?);
     let extents = Extents::Vector { kind, size, indices: (place, indices) };
-    (index.data_type() == &DataType::Int32 && child.data_type().is_floating()).then_some((
-        child,
-        link,
-        Tensors { values, extents },
-    ))
+    let is_vector = index.data_type() == &DataType::Int32 && child.data_type().is_floating();
+    is_vector.then_some((child, link, Tensors { values, extents }))
 }
 
 pub(crate) fn broken(column: &str, reason: String) -> Error {

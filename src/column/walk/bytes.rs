@@ -19,7 +19,7 @@ pub(crate) struct Bytes<'a> {
 }
 
 impl<'a> Bytes<'a> {
-    /// The slots that each buffer has for each misalignment.
+    /// How many slot numbers are set aside for each pair of a buffer and a misalignment.
     fn stride(self) -> usize {
         isize::MAX as usize / self.node.buffers().len() / self.size as usize
     }

@@ -6,12 +6,12 @@ use super::bytes::Bytes;
 use crate::array::{Node, Nulls, Region};
 use crate::column::schema::{Binary, Encoding};
 
-/// The innermost values.
+/// The array that holds a column's values, under all its lists and dictionaries.
 #[derive(Clone, Copy)]
 pub(crate) struct Leaf<'a> {
     pub(crate) node: &'a Node,
     pub(crate) encoding: Encoding,
-    /// The level above, if the values are its bytes.
+    /// Set if the values are the bytes of a binary type: that type, and the size of one value.
     pub(crate) bytes: Option<(Binary, u32)>,
 }
 
@@ -21,7 +21,7 @@ impl<'a> Leaf<'a> {
         self.node.len()
     }
 
-    /// The buffers that hold values, and no structure.
+    /// The buffers that hold values, as opposed to offsets or views.
     pub(crate) fn buffers(self) -> &'a [Region] {
         self.bytes.map_or(self.node.buffers(), |(binary, size)| {
             Bytes { node: self.node, binary, size }.data()
@@ -38,7 +38,7 @@ impl<'a> Leaf<'a> {
         self.node.nulls().filter(|_| self.bytes.is_none())
     }
 
-    /// The same without reading the bitmap.
+    /// Whether there is a bitmap that may hold nulls. The bitmap is not read, so it may be on a GPU.
     #[inline]
     pub(crate) fn may_have_nulls(self) -> bool {
         self.bytes.is_none() && self.node.may_have_nulls()
@@ -52,7 +52,7 @@ impl<'a> Leaf<'a> {
         }
     }
 
-    /// The buffer that holds these values of whole bytes, and where they lie in it.
+    /// The buffer that holds the values in `slots`, and their bytes there. Not for bit-packed booleans.
     #[inline]
     pub(crate) fn locate(self, slots: Range<usize>) -> (&'a Region, Range<usize>) {
         if let Some((binary, size)) = self.bytes {
@@ -66,7 +66,7 @@ impl<'a> Leaf<'a> {
         (&self.node.buffers()[0], (offset + slots.start) * size..(offset + slots.end) * size)
     }
 
-    /// Their bytes, which have to be readable.
+    /// The bytes of the values in `slots`, which the host has to be able to read.
     #[inline]
     pub(crate) fn bytes(self, slots: Range<usize>) -> &'a [u8] {
         let (region, bytes) = self.locate(slots);

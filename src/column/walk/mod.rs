@@ -1,7 +1,7 @@
 //! Following a tree of buffers from its rows to its values, as its [`ColumnLayout`] directs.
 //!
-//! Everything here borrows the tree. Its offsets, keys, run ends and bitmaps have to be readable, and
-//! each offset, key and run end is checked as it is read. The values may lie on any device.
+//! A slot is an index into one array of the tree. The host has to be able to read the offsets, keys and
+//! bitmaps, and each offset and key is checked as it is read. The values may lie on any device.
 
 mod bytes;
 mod leaf;
@@ -28,7 +28,7 @@ pub(crate) struct Place<'a> {
     layout: &'a ColumnLayout,
 }
 
-/// An array whose slots hold slots of another.
+/// An array of the tree whose slots each refer to slots of a child, as a list or a dictionary does.
 #[derive(Clone, Copy)]
 pub(crate) struct Level<'a> {
     kind: &'a LevelType,
@@ -78,7 +78,7 @@ impl<'a> Place<'a> {
         self.levels.is_empty()
     }
 
-    /// The first of the stored axes that one slot here has.
+    /// The index of the first stored axis that lies inside a slot of this array.
     #[inline]
     pub(crate) fn axis(self) -> usize {
         match self.levels.first() {
@@ -87,7 +87,7 @@ impl<'a> Place<'a> {
         }
     }
 
-    /// `None` at the values.
+    /// The next level down, or `None` if this array holds the values.
     #[inline(always)]
     pub(crate) fn level(self) -> Option<Level<'a>> {
         let (kind, levels) = self.levels.split_first()?;
@@ -95,12 +95,12 @@ impl<'a> Place<'a> {
             None => (self.node, 0),
             Some(tensors) => (&self.node.children()[tensors.values], self.node.offset()),
         };
-        // Bytes lie in their own array.
+        // A binary type has no child array: its bytes are in its own buffers.
         let child = Place { node: lists.children().last().unwrap_or(lists), levels, ..self };
         Some(Level { kind, node: self.node, slots: Slots::new(kind.link, lists, skip), child })
     }
 
-    /// The values under this place. It reads no buffer.
+    /// The array of values under this place, found without reading a buffer.
     #[inline(always)]
     pub(crate) fn leaf(self) -> Leaf<'a> {
         let mut node = self.node;
@@ -141,7 +141,7 @@ impl<'a> Place<'a> {
         self.levels.iter().all(is_fixed)
     }
 
-    /// The innermost slots under `slots`, whatever is null there, if they are `width` for each.
+    /// The value slots under `slots`, null or not, provided that each slot has `width` of them.
     pub(crate) fn slots_under_nulls(
         mut self,
         mut slots: Range<usize>,
@@ -199,7 +199,7 @@ impl<'a> Place<'a> {
 }
 
 impl<'a> Slots<'a> {
-    /// Those of `node` after the first `skip`.
+    /// The slots of `node`, without the first `skip`.
     #[inline(always)]
     pub(crate) fn new(link: Link, node: &'a Node, skip: usize) -> Self {
         let integers = |buffer, dtype| node.integers(buffer, dtype).skip(skip);
@@ -220,7 +220,7 @@ impl<'a> Slots<'a> {
         }
     }
 
-    /// The children of one slot, among `len`.
+    /// The child slots of `slot`, checked against a child of `len` slots.
     #[inline(always)]
     pub(crate) fn span(&self, slot: usize, len: usize) -> Outcome<Range<usize>> {
         #[inline(always)]
@@ -252,13 +252,13 @@ impl<'a> Slots<'a> {
 }
 
 impl<'a> Level<'a> {
-    /// The stored axes that it adds.
+    /// The stored axes that this level adds.
     #[inline]
     pub(crate) fn axes(&self) -> Range<usize> {
         self.kind.axes.clone()
     }
 
-    /// Their lengths, as far as the field declares or the caller states them.
+    /// The lengths of this level's axes, as far as the field declares or the caller states them.
     #[inline]
     fn declared(&self) -> &'a [Option<usize>] {
         &self.child.layout.dims[self.axes()]
@@ -283,7 +283,7 @@ impl<'a> Level<'a> {
         self.kind.tensors.is_none() && matches!(self.declared(), [None])
     }
 
-    /// Whether it is a struct that holds its list beside other fields.
+    /// Whether this level is a struct that holds its list beside other fields, such as a shape.
     pub(crate) fn has_parts(&self) -> bool {
         self.kind.tensors.is_some()
     }
@@ -488,7 +488,7 @@ impl<'a> Level<'a> {
     }
 }
 
-/// Saturates, since a shape that comes from data may be anything.
+/// The number of elements. It saturates, since a shape that comes from data may be anything.
 fn product(shape: &[usize]) -> usize {
     shape.iter().fold(1, |product, &extent| extent.saturating_mul(product))
 }

@@ -10,16 +10,16 @@ use crate::layout::Axes;
 pub(crate) struct RaggedRow<'a> {
     level: Level<'a>,
     slot: usize,
-    /// Among the slots below, or for a sparse row among its elements.
+    /// The row's slots on the level below, or for a sparse row the range of its elements.
     span: Range<usize>,
     pub(crate) sparse: Option<Sparse<'a>>,
-    /// How many of the level's axes are the row's own, and how many slots the others make an item.
+    /// How many of the level's axes are ragged. The others make up one item of `per_item` slots.
     axes: usize,
     per_item: usize,
 }
 
 impl<'a> RaggedRow<'a> {
-    /// `None` if the row is null. A fault's slot is not the row's.
+    /// Finds a row, or `None` if it is null. The caller has to [relocate](crate::column::fault) a fault.
     #[inline(always)]
     pub(crate) fn find(rows: Place<'a>, row: usize) -> Outcome<Option<Self>> {
         rows.list_at(row)?.map(|(level, slot)| Self::new(level, slot)).transpose()
@@ -60,7 +60,7 @@ impl<'a> RaggedRow<'a> {
         self.level.child
     }
 
-    /// The slots of some of the items there.
+    /// The slots of some of the row's `items` in [`place`](Self::place).
     #[inline]
     pub(crate) fn slots(&self, items: Range<usize>) -> Range<usize> {
         self.span.start + items.start * self.per_item..self.span.start + items.end * self.per_item

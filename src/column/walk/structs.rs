@@ -81,21 +81,14 @@ impl<'a> Level<'a> {
         let is_null = lists.nulls().is_some_and(|nulls| nulls.is_null(skip + slot));
         let indices =
             if is_null { 0..0 } else { Slots::new(link, lists, skip).span(slot, node.len())? };
-        if indices.len() != values.len() {
+        let (count, found) = (values.len(), indices.len());
+        if found != count {
             return malformed(
-                format!(
-                    "a sparse vector has {} indices for {} values",
-                    indices.len(),
-                    values.len()
-                ),
+                format!("a sparse vector has {found} indices for {count} values"),
                 slot,
             );
         }
-        Ok(Some(Sparse {
-            len,
-            indices: (node, indices.start),
-            values: (values.start, values.len()),
-        }))
+        Ok(Some(Sparse { len, indices: (node, indices.start), values: (values.start, count) }))
     }
 
     /// The shape that the data gives a slot, if the type stores one.
@@ -116,9 +109,9 @@ impl<'a> Level<'a> {
                     .collect()
             }
         };
-        shape.map_or_else(
-            || malformed("a tensor's shape has a null or negative length", slot),
-            |shape| Ok(Some(shape)),
-        )
+        let Some(shape) = shape else {
+            return malformed("a tensor's shape has a null or negative length", slot);
+        };
+        Ok(Some(shape))
     }
 }

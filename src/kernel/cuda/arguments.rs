@@ -1,4 +1,5 @@
-//! The twins of the kernels' structs, which the `.cu` files explain. Addresses are those of a device.
+//! The kernels' structs in Rust. `GpuLevel` is `Level` in the `.cu` files, which explain each field.
+//! Addresses are those of a device.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -21,39 +22,39 @@ macro_rules! twins {
 }
 
 twins! {
-    Number { kind, size: u32; }
-    Cast { from, to: Number; is_pair: u64; }
-    Bitmap { address, offset: u64; }
-    Axis { extent, stride, result_stride: u64; }
-    Strided { report, source, target, count, team_shift, rank: u64; cast: Cast; axes: [Axis; 65]; }
-    Bits { report, count: u64; bitmap: Bitmap; }
-    Mask {
+    GpuNumber { kind, size: u32; }
+    GpuCast { from, to: GpuNumber; is_pair: u64; }
+    GpuBitmap { address, offset: u64; }
+    GpuAxis { extent, stride, result_stride: u64; }
+    GpuStrided { report, source, target, count, team_shift, rank: u64; cast: GpuCast; axes: [GpuAxis; 65]; }
+    GpuBits { report, count: u64; bitmap: GpuBitmap; }
+    GpuMask {
         report, flags, count, length, sums, spans: u64;
         source, item_bytes, target, kept, offsets, offset_size, shares, team_shift: u64;
     }
-    Integers { address: u64; number: Number; }
-    Buffer { address, len: u64; }
-    Link { kind, size, offset, limit, buffers: u64; starts, sizes: Integers; }
-    Extents { integers: Integers; valid: Bitmap; }
-    Shape { kind, rank, declared, known: u64; list: Link; extents: [Extents; 3]; }
-    Level { valid: Bitmap; nulls, size, cells, child_cells, is_dense, shape: u64; link: Link; }
-    Chunk {
+    GpuIntegers { address: u64; number: GpuNumber; }
+    GpuBuffer { address, len: u64; }
+    GpuLink { kind, size, offset, limit, buffers: u64; starts, sizes: GpuIntegers; }
+    GpuExtents { integers: GpuIntegers; valid: GpuBitmap; }
+    GpuShape { kind, rank, declared, known: u64; list: GpuLink; extents: [GpuExtents; 3]; }
+    GpuLevel { valid: GpuBitmap; nulls, size, cells, child_cells, is_dense, shape: u64; link: GpuLink; }
+    GpuChunk {
         levels, depth, cells, lists, per_item, values, bit, nulls: u64;
-        valid: Bitmap;
-        cast: Cast;
+        valid: GpuBitmap;
+        cast: GpuCast;
         fill: [u64; 2];
     }
-    Column { chunks, starts, count, width, key: u64; }
-    Rows { table, report, first, count, target, pitch, team_shift: u64; indices: Integers; column: Column; }
-    Gather { rows: Rows; group, expected, expected_pitch: u64; }
-    Line { column, cell, target: u64; }
-    Matrix { table, report, first, count, lines, line_count, size, pitch, by_columns: u64; }
-    RaggedAxis { room, limit, stride: u64; }
-    Ragged { rows: Rows; axes, rank, width, cells, cut, pads_left, marks_items, offsets: u64; }
+    GpuColumn { chunks, starts, count, width, key: u64; }
+    GpuRows { table, report, first, count, target, pitch, team_shift: u64; indices: GpuIntegers; column: GpuColumn; }
+    GpuGather { rows: GpuRows; group, expected, expected_pitch: u64; }
+    GpuLine { column, cell, target: u64; }
+    GpuMatrix { table, report, first, count, lines, line_count, size, pitch, by_columns: u64; }
+    GpuRaggedAxis { room, limit, stride: u64; }
+    GpuRagged { rows: GpuRows; axes, rank, width, cells, cut, pads_left, marks_items, offsets: u64; }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Kind {
+pub(crate) enum GpuKind {
     Raw,
     Bit,
     One,
@@ -65,7 +66,7 @@ pub(crate) enum Kind {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum LinkKind {
+pub(crate) enum GpuLinkKind {
     Fixed,
     List,
     ListView,
@@ -77,90 +78,86 @@ pub(crate) enum LinkKind {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum ShapeKind {
+pub(crate) enum GpuShapeKind {
     Length,
     List,
     Fields,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Nulls {
+pub(crate) enum GpuNulls {
     Faulty,
     Filled,
     Masked,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Cut {
+pub(crate) enum GpuCut {
     None,
     Left,
     Right,
 }
 
-impl Number {
-    pub(crate) fn new(kind: Kind, size: usize) -> Self {
+impl GpuNumber {
+    pub(crate) fn new(kind: GpuKind, size: usize) -> Self {
         Self { kind: kind as u32, size: size as u32 }
     }
 
     /// `dtype` is a real number that the host converts, or `bool`.
     pub(crate) fn of(dtype: DType) -> Self {
         let kind = match dtype {
-            DType::Bool => Kind::Bool,
-            DType::U8 | DType::U16 | DType::U32 | DType::U64 => Kind::UInt,
-            DType::BF16 => Kind::BFloat,
-            _ if dtype.is_integer() => Kind::Int,
-            _ => Kind::Float,
+            DType::Bool => GpuKind::Bool,
+            DType::U8 | DType::U16 | DType::U32 | DType::U64 => GpuKind::UInt,
+            DType::BF16 => GpuKind::BFloat,
+            _ if dtype.is_integer() => GpuKind::Int,
+            _ => GpuKind::Float,
         };
         Self::new(kind, dtype.size())
     }
 }
 
-impl Cast {
-    /// The twin of a cast that the host has. `None` if an element is not one or two numbers.
+impl GpuCast {
+    /// The kernels' form of a cast that the host has. `None` if an element is not one or two numbers.
     pub(crate) fn new(from: DType, to: DType) -> Option<Self> {
         if from == to && to != DType::Bool {
             return Self::raw(to.size());
         }
         let parts = from.complex_part().zip(to.complex_part());
         let (from, to) = parts.unwrap_or((from, to));
-        Some(Self { from: Number::of(from), to: Number::of(to), is_pair: parts.is_some().into() })
+        Some(Self {
+            from: GpuNumber::of(from),
+            to: GpuNumber::of(to),
+            is_pair: parts.is_some().into(),
+        })
     }
 
     /// Moves elements of this size as they are.
     pub(crate) fn raw(size: usize) -> Option<Self> {
-        let number = Number::new(Kind::Raw, size.min(8));
+        let number = GpuNumber::new(GpuKind::Raw, size.min(8));
         let cast = Self { from: number, to: number, is_pair: (size == 16).into() };
         matches!(size, 1 | 2 | 4 | 8 | 16).then_some(cast)
     }
 
-    /// The elements of which one thread should have a share.
+    /// How many elements one thread should handle.
     pub(crate) fn thread_share(&self, is_contiguous: bool) -> usize {
-        let is_moved = is_contiguous && self.from.kind == Kind::Raw as u32;
+        let is_moved = is_contiguous && self.from.kind == GpuKind::Raw as u32;
         if is_moved { 64 / ((self.to.size as usize) << self.is_pair) } else { 8 }
     }
 
     /// Whether some value might not fit.
     pub(crate) fn can_fail(&self) -> bool {
-        const KINDS: [Kind; 8] = [
-            Kind::Raw,
-            Kind::Bit,
-            Kind::One,
-            Kind::Bool,
-            Kind::UInt,
-            Kind::Int,
-            Kind::Float,
-            Kind::BFloat,
-        ];
+        use GpuKind::*;
+        const KINDS: [GpuKind; 8] = [Raw, Bit, One, Bool, UInt, Int, Float, BFloat];
         let (from, to) = (self.from, self.to);
         match (KINDS[from.kind as usize], KINDS[to.kind as usize]) {
-            (Kind::Raw | Kind::Bit | Kind::One | Kind::Bool, _) => false,
-            (Kind::UInt, Kind::UInt) | (Kind::Int, Kind::Int) => to.size < from.size,
-            (Kind::UInt, Kind::Int) => to.size <= from.size,
-            (Kind::UInt, Kind::Float) => to.size == 2 && from.size > 1,
-            (Kind::Int, Kind::Float) => to.size == 2 && from.size > 2,
-            (Kind::UInt | Kind::Int, Kind::BFloat) => false,
-            (Kind::Float | Kind::BFloat, Kind::Float) => to.size <= from.size,
-            (Kind::Float, Kind::BFloat) => from.size > 2,
+            (Raw | Bit | One | Bool, _) => false,
+            (UInt, UInt) | (Int, Int) => to.size < from.size,
+            (UInt, Int) => to.size <= from.size,
+            (UInt, Float) => to.size == 2 && from.size > 1,
+            (Int, Float) => to.size == 2 && from.size > 2,
+            (UInt | Int, BFloat) => false,
+            (Float | BFloat, Float) => to.size <= from.size,
+            (Float, BFloat) => from.size > 2,
             _ => true,
         }
     }

@@ -5,7 +5,7 @@ pub(crate) mod arguments;
 use std::ffi::CStr;
 use std::marker::PhantomData;
 
-use self::arguments::{Bits, Gather, Mask, Matrix, Ragged, Strided};
+use self::arguments::{GpuBits, GpuGather, GpuMask, GpuMatrix, GpuRagged, GpuStrided};
 
 pub(crate) const PTX: &CStr = text(concat!(include_str!("kernels.ptx"), "\0"));
 
@@ -42,26 +42,26 @@ impl<A> Kernel<A> {
 macro_rules! kernels {
     ($($constant:ident = $name:literal($argument:ty);)*) => {
         #[expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "they only count")]
-        enum Position { $($constant),* }
+        enum KernelIndex { $($constant),* }
         pub(crate) const NAMES: &[&CStr] = &[$($name),*];
-        $(pub(crate) const $constant: Kernel<$argument> = Kernel(Position::$constant as usize, PhantomData);)*
+        $(pub(crate) const $constant: Kernel<$argument> = Kernel(KernelIndex::$constant as usize, PhantomData);)*
     };
 }
 
 kernels! {
-    COPY_STRIDED = c"copy_strided"(Strided);
-    TRANSPOSE = c"transpose"(Strided);
-    PACK_BITS = c"pack_bits"(Strided);
-    COUNT_BITS = c"count_bits"(Bits);
-    COUNT_FLAGS = c"count_flags"(Mask);
-    SUM_SPANS = c"sum_spans"(Mask);
-    UNPAD = c"unpad"(Mask);
-    GATHER = c"gather"(Gather);
-    JOIN_COLUMNS = c"join_columns"(Matrix);
-    MEASURE_ROWS = c"measure_rows"(Ragged);
-    JOIN_ROWS = c"join_rows"(Ragged);
-    PAD_LISTS = c"pad_lists"(Ragged);
-    PAD_TENSORS = c"pad_tensors"(Ragged);
+    COPY_STRIDED = c"copy_strided"(GpuStrided);
+    TRANSPOSE = c"transpose"(GpuStrided);
+    PACK_BITS = c"pack_bits"(GpuStrided);
+    COUNT_BITS = c"count_bits"(GpuBits);
+    COUNT_FLAGS = c"count_flags"(GpuMask);
+    SUM_SPANS = c"sum_spans"(GpuMask);
+    UNPAD = c"unpad"(GpuMask);
+    GATHER = c"gather"(GpuGather);
+    JOIN_COLUMNS = c"join_columns"(GpuMatrix);
+    MEASURE_ROWS = c"measure_rows"(GpuRagged);
+    JOIN_ROWS = c"join_rows"(GpuRagged);
+    PAD_LISTS = c"pad_lists"(GpuRagged);
+    PAD_TENSORS = c"pad_tensors"(GpuRagged);
 }
 
 /// The exponent of the number of threads that share `elements`, so that each has about `each`.

@@ -26,7 +26,7 @@ pub(super) struct IpcFile {
     schema: SchemaRef,
     batches: Vec<BatchBlock>,
     dictionaries: Vec<DictionaryBlock>,
-    /// What the first so many of `dictionaries` came to.
+    /// A count of `dictionaries` from the first on, and their decoded values.
     decoded: Lock<Option<(usize, Dictionaries)>>,
 }
 
@@ -35,7 +35,8 @@ struct BatchBlock {
     rows: usize,
     /// How many of the file's dictionaries apply.
     dictionaries: usize,
-    /// If it has to be decoded whole, the lanes that read it share one copy. With its process.
+    /// A batch that has to be decoded whole is shared by the lanes that read it. The process id tells a
+    /// forked child not to use the mutex, which one of the parent's threads may have held.
     decoded: Lock<Weak<(u32, Mutex<Option<RecordBatch>>)>>,
 }
 

@@ -106,7 +106,7 @@ impl Message {
         Ok(total)
     }
 
-    fn selection<'a>(&self, file: &'a Handle) -> Result<Selection<'a>> {
+    fn selection<'a>(&self, file: &'a Handle) -> Result<BodySelection<'a>> {
         let (message, missing) = (self.header(), || damaged("a batch lacks its buffers"));
         let batch = message.header_as_record_batch().ok_or_else(missing)?;
         let place = |bytes: &[u8]| {
@@ -114,7 +114,7 @@ impl Message {
             start..start + bytes.len()
         };
         let length = batch._tab.vtable().get(arrow_ipc::RecordBatch::VT_LENGTH);
-        Ok(Selection {
+        Ok(BodySelection {
             file,
             source: self.body.clone(),
             header: self.header.clone(),
@@ -130,7 +130,7 @@ impl Message {
     }
 }
 
-struct Selection<'a> {
+struct BodySelection<'a> {
     file: &'a Handle,
     /// Where the file has the whole body.
     source: Range<u64>,
@@ -148,10 +148,10 @@ struct Selection<'a> {
 }
 
 /// An entry's place in the header, and its two numbers.
-type Entry = (usize, [usize; 2]);
+type HeaderEntry = (usize, [usize; 2]);
 
-impl Selection<'_> {
-    fn next(header: &[u8], entries: &mut Range<usize>) -> Result<Entry> {
+impl BodySelection<'_> {
+    fn next(header: &[u8], entries: &mut Range<usize>) -> Result<HeaderEntry> {
         let at =
             entries.step_by(16).next().ok_or_else(|| damaged("a batch has too few buffers"))?;
         entries.start = at + 16;

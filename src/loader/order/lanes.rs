@@ -15,7 +15,7 @@ const FEWEST_PLACES: usize = 4;
 
 /// Adjacent rows of one fragment.
 #[derive(Clone, Debug)]
-pub(in crate::loader) struct Part {
+pub(in crate::loader) struct FragmentRows {
     pub(in crate::loader) fragment: usize,
     pub(in crate::loader) rows: Range<usize>,
     /// Its lane, and the row up to which that goes on reading this fragment.
@@ -62,7 +62,7 @@ impl Lanes {
     }
 
     /// The parts of the window that follows the run's first `window.start` rows.
-    pub(in crate::loader) fn parts(&self, mut window: Range<usize>) -> Vec<Part> {
+    pub(in crate::loader) fn parts(&self, mut window: Range<usize>) -> Vec<FragmentRows> {
         let (mut parts, len) = (Vec::new(), self.starts[self.pieces.len()]);
         let border = |lane| self.starts[share(self.pieces.len(), lane, self.lanes)];
         for lane in 0..self.lanes {
@@ -73,7 +73,7 @@ impl Lanes {
             window = window.start - from..window.end - to;
             parts.extend(overlaps(&self.starts, start + from..start + to).map(|(index, rows)| {
                 let (fragment, Range { start, end }) = self.pieces[index].clone();
-                Part { fragment, rows: start + rows.start..start + rows.end, lane, end }
+                FragmentRows { fragment, rows: start + rows.start..start + rows.end, lane, end }
             }));
         }
         parts

@@ -8,7 +8,7 @@ mod shuffle;
 mod steps;
 
 pub(super) use self::deal::Deal;
-pub(super) use self::lanes::{Lanes, Part};
+pub(super) use self::lanes::{FragmentRows, Lanes};
 pub(super) use self::shuffle::Shuffle;
 pub(super) use self::steps::Steps;
 

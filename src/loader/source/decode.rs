@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 
 use super::fragments::Batches;
 use crate::error::{Error, Result};
-use crate::loader::order::Part;
+use crate::loader::order::FragmentRows;
 use crate::table::batch::Batch;
 use crate::unwind;
 
@@ -19,7 +19,7 @@ pub(super) type Open = dyn Fn(usize, Range<usize>) -> Result<Batches> + Send + S
 pub(super) type Decoded = Vec<(Batch, Range<usize>)>;
 
 /// An open fragment, which one part hands on to the next of its lane.
-pub(super) struct Cursor {
+pub(super) struct OpenFragment {
     fragment: usize,
     batches: Batches,
     /// The latest batch and its first row in the fragment.
@@ -29,9 +29,9 @@ pub(super) struct Cursor {
 }
 
 struct Task {
-    part: Part,
-    earlier: Option<Receiver<Cursor>>,
-    later: Sender<Cursor>,
+    part: FragmentRows,
+    earlier: Option<Receiver<OpenFragment>>,
+    later: Sender<OpenFragment>,
     result: Sender<Result<Decoded>>,
 }
 
@@ -62,8 +62,8 @@ impl Decoders {
     /// Queues a part. It goes on from the `cursor` of its lane if it can, and leaves its own there.
     pub(super) fn start(
         &mut self,
-        part: Part,
-        cursor: &mut Option<Receiver<Cursor>>,
+        part: FragmentRows,
+        cursor: &mut Option<Receiver<OpenFragment>>,
     ) -> Receiver<Result<Decoded>> {
         let ((later, next), (result, decoded)) = (channel(), channel());
         let task = Task { part, earlier: cursor.replace(next), later, result };
@@ -114,8 +114,12 @@ impl Shared {
         true
     }
 
-    fn read(&self, part: &Part, earlier: Option<Receiver<Cursor>>) -> Result<(Decoded, Cursor)> {
-        let (Part { fragment, rows, end, .. }, mut decoded) = (part.clone(), Vec::new());
+    fn read(
+        &self,
+        part: &FragmentRows,
+        earlier: Option<Receiver<OpenFragment>>,
+    ) -> Result<(Decoded, OpenFragment)> {
+        let (FragmentRows { fragment, rows, end, .. }, mut decoded) = (part.clone(), Vec::new());
         let earlier = earlier.and_then(|earlier| earlier.recv().ok());
         self.check_running()?;
         let mut cursor = match earlier.filter(|it| (it.fragment, it.unread.end) == (fragment, end))
@@ -123,7 +127,7 @@ impl Shared {
             Some(cursor) => cursor,
             None => {
                 let batches = (self.open)(fragment, rows.start..end)?;
-                Cursor { fragment, batches, latest: None, unread: rows.start..end }
+                OpenFragment { fragment, batches, latest: None, unread: rows.start..end }
             }
         };
         loop {
@@ -150,7 +154,7 @@ impl Shared {
     }
 }
 
-impl Cursor {
+impl OpenFragment {
     /// Takes the next batch, and tells whether there was one.
     fn advance(&mut self) -> Result<bool> {
         self.latest = None;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub(super) use self::counted::Counted;
 #[cfg(feature = "files")]
 pub(super) use self::decode::decoder_panic;
-pub(crate) use self::stream::Stream;
+pub(crate) use self::stream::BatchStream;
 pub(super) use self::stream::StreamWindows;
 pub(super) use self::table::TableWindows;
 pub(super) use self::windows::FragmentWindows;
@@ -25,6 +25,6 @@ pub(super) enum Source {
     /// The names are those of the outputs.
     Table(Arc<Opened>, Vec<String>, Steps),
     Fragments(Arc<Counted>, Steps),
-    /// Each epoch brings its own [`Stream`].
+    /// Each epoch brings its own [`BatchStream`].
     Stream(Deal),
 }

@@ -16,12 +16,12 @@ use crate::memory::{Allocator, vec_with_capacity};
 use crate::table::batch::Batch;
 
 /// Record batches as they come, and the fields that they are said to have.
-pub(crate) struct Stream {
+pub(crate) struct BatchStream {
     pub(crate) fields: Fields,
     pub(crate) batches: Box<dyn Iterator<Item = Result<Batch>> + Send>,
 }
 
-impl Stream {
+impl BatchStream {
     pub(in crate::loader) fn new(reader: impl RecordBatchReader + Send + 'static) -> Self {
         let fields = reader.schema().fields().clone();
         Self { fields, batches: Box::new(reader.map(|batch| Ok(batch?.into()))) }
@@ -30,7 +30,7 @@ impl Stream {
 
 pub(in crate::loader) struct StreamWindows {
     /// `None` once it has ended.
-    stream: Option<Stream>,
+    stream: Option<BatchStream>,
     /// How many batches have arrived.
     batches: usize,
     /// What ended it, kept until the rows before that have been yielded.
@@ -45,7 +45,7 @@ pub(in crate::loader) struct StreamWindows {
 
 impl StreamWindows {
     pub(in crate::loader) fn new(
-        (stream, assembler): (Stream, Assembler),
+        (stream, assembler): (BatchStream, Assembler),
         options: LoaderOptions,
         shuffle: Option<Shuffle>,
         scratch: Arc<dyn Allocator>,

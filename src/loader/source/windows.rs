@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::Receiver;
 
 use super::counted::Counted;
-use super::decode::{Cursor, Decoded, Decoders};
+use super::decode::{Decoded, Decoders, OpenFragment};
 use crate::error::{Error, Origin, Result};
 use crate::kernel::threads::max_threads;
 use crate::loader::assemble::Assembler;
 use crate::loader::options::LoaderOptions;
-use crate::loader::order::{Lanes, Part, Shuffle, Steps};
+use crate::loader::order::{FragmentRows, Lanes, Shuffle, Steps};
 use crate::loader::schedule::{Turns, Window, Windows};
 use crate::memory::{Allocator, vec_with_capacity};
 
@@ -22,7 +22,7 @@ const FEWEST_ROWS_OF_A_THREAD: usize = 16 << 10;
 /// A window whose parts are being decoded, run by run.
 struct Ahead {
     number: usize,
-    parts: Vec<(Part, Receiver<Result<Decoded>>)>,
+    parts: Vec<(FragmentRows, Receiver<Result<Decoded>>)>,
 }
 
 pub(in crate::loader) struct FragmentWindows {
@@ -38,7 +38,7 @@ pub(in crate::loader) struct FragmentWindows {
     lanes: Vec<Lanes>,
     window_rows: usize,
     /// By run and lane.
-    cursors: HashMap<(usize, usize), Option<Receiver<Cursor>>>,
+    cursors: HashMap<(usize, usize), Option<Receiver<OpenFragment>>>,
     ahead: VecDeque<Ahead>,
     threads: usize,
     decoders: Decoders,
@@ -97,8 +97,10 @@ impl FragmentWindows {
                 let len = whole.rows.len().div_ceil(count);
                 for start in whole.rows.clone().step_by(len) {
                     cursor.take_if(|_| start != whole.rows.start);
-                    let part =
-                        Part { rows: start..whole.rows.end.min(start + len), ..whole.clone() };
+                    let part = FragmentRows {
+                        rows: start..whole.rows.end.min(start + len),
+                        ..whole.clone()
+                    };
                     parts.push((part.clone(), self.decoders.start(part, cursor)));
                 }
             }

@@ -40,7 +40,7 @@ impl Launch {
         Ok(Module::get(ordinal, PTX, NAMES)?.map(launch))
     }
 
-    /// The same on the device of these buffers, if the kernels can reach them all.
+    /// A launch on the device of these buffers, if the kernels can reach them all.
     pub(crate) fn over(
         buffers: &[&DeviceBuffer],
         stream: Option<&Arc<Stream>>,

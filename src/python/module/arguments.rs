@@ -111,15 +111,8 @@ fn choose<T: Copy>(argument: &str, value: &str, choices: &[(&str, T)]) -> PyResu
 
 pub(super) fn kind(value: &str) -> PyResult<ColumnKind> {
     use ColumnKind::*;
-    choose(
-        "kind",
-        value,
-        &[
-            ("fixed_shape_tensor", FixedShapeTensor),
-            ("fixed_size_list", FixedSizeList),
-            ("list", List),
-        ],
-    )
+    let tensor = ("fixed_shape_tensor", FixedShapeTensor);
+    choose("kind", value, &[tensor, ("fixed_size_list", FixedSizeList), ("list", List)])
 }
 
 pub(super) fn order(value: &str) -> PyResult<Order> {

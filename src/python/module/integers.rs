@@ -5,17 +5,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt, PyString};
 
 use crate::layout::check_rank;
-use crate::python::source::Source;
+use crate::python::source::ArrowData;
 use crate::python::{dlpack, run, tensor, type_name};
 use crate::{Options, Tensor};
 
 /// Integers from a tensor, an Arrow array or a nested sequence.
 pub(super) fn integers(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    let tensor = match Source::find(value)? {
-        Some(source) => run(value.py(), || {
-            let options = Options::new();
-            source.read()?.into_tensor(&options)
-        })?,
+    let tensor = match ArrowData::find(value)? {
+        Some(source) => run(value.py(), || source.read_column()?.to_tensor(&Options::new()))?,
         None if dlpack::is_tensor(value)? => tensor::import(value, true)?.0,
         None => nested_integers(argument, value)?,
     };

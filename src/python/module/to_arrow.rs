@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::python::array::{PyArray, PyBatch};
 use crate::python::capsules::find_field;
 use crate::python::dlpack::is_tensor;
-use crate::python::source::{Chunked, Source};
+use crate::python::source::ArrowData;
 use crate::python::tensor::{PyTensor, import};
 use crate::python::{copy_policy, run};
 use crate::table::batch::columns;
@@ -70,8 +70,8 @@ pub(super) fn to_arrow(
 /// Bools from a tensor, an Arrow array or a sequence.
 fn flags(valid: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     let (py, options) = (valid.py(), Options::new());
-    let flags = match Source::find(valid)? {
-        Some(source) => run(py, || match source.read()?.into_tensor(&options) {
+    let flags = match ArrowData::find(valid)? {
+        Some(source) => run(py, || match source.read_column()?.to_tensor(&options) {
             Err(Error::Null { row, .. }) => Err(Error::invalid(format!(
                 "`valid` is null at row {row}; make that false, as `fill_null(False)` does in pyarrow"
             ))),
@@ -125,11 +125,8 @@ pub(super) fn from_ragged(
     offsets: &Bound<'_, PyAny>,
     shapes: Argument<'_>,
 ) -> PyResult<PyArray> {
-    let (py, offsets, shapes) = (
-        offsets.py(),
-        integers("offsets", offsets)?,
-        shapes.map(|shapes| integers("shapes", &shapes)).transpose()?,
-    );
+    let (py, offsets) = (offsets.py(), integers("offsets", offsets)?);
+    let shapes = shapes.map(|shapes| integers("shapes", &shapes)).transpose()?;
     run(py, || {
         // Copied once, so that what is checked is what Arrow gets.
         let own = |integers: Tensor| {
@@ -156,9 +153,9 @@ pub(super) fn to_device<'py>(
     device: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, device) = (data.py(), arguments::device(device)?);
-    if let Some(source) = Source::find(data)? {
+    if let Some(source) = ArrowData::find(data)? {
         let array = run(py, || {
-            let Chunked { field, chunks } = source.read()?;
+            let (field, chunks) = source.read()?;
             check_readable(&field)?;
             match &chunks[..] {
                 [only] => only.check_field(&field).and_then(|()| only.to_device(device)),

@@ -6,22 +6,20 @@ use super::arguments::{self, Argument};
 use super::integers::integers;
 use super::ragged::PyRagged;
 use crate::array::Holding;
-use crate::column::{ColumnBuilder, ResolvedColumn, RowShapes};
+use crate::column::{Column, RowShapes};
 use crate::error::Result;
-use crate::python::source::Source;
+use crate::python::source::ArrowData;
 use crate::python::tensor::{self, PyTensor};
 use crate::python::{copy_policy, run};
-use crate::{CopyPolicy, CopyReason, Options, Ragged, Tensor};
+use crate::{CopyPolicy, CopyReason, Options, Tensor};
 
-/// Runs `work` on the chunks of a column.
+/// Reads a column and runs `work` on it, both without the GIL.
 fn with_column<T: Send>(
     column: &Bound<'_, PyAny>,
-    shapes: RowShapes,
-    options: &Options,
-    work: impl FnOnce(ColumnBuilder) -> Result<T> + Send,
+    work: impl FnOnce(Column) -> Result<T> + Send,
 ) -> PyResult<T> {
-    let source = Source::new(column)?;
-    run(column.py(), || work(source.read()?.collect(shapes, options)?))
+    let source = ArrowData::new(column)?;
+    run(column.py(), || work(source.read_column()?))
 }
 
 /// An Arrow column as a tensor: a view where the layout allows one, else one copy.
@@ -43,13 +41,13 @@ pub(super) fn to_tensor(
     writable: bool,
 ) -> PyResult<Tensor> {
     let options = for_writing(arguments::options(dtype, fill, shape, stored, copy)?, writable)?;
-    let source = Source::new(column)?;
-    if let Source::Array(array) = &source
+    let source = ArrowData::new(column)?;
+    if let ArrowData::Array(array) = &source
         && let Some(view) = array.dense_view(&options)
     {
         return Ok(view);
     }
-    run(column.py(), || source.read()?.into_tensor(&options))
+    run(column.py(), || source.read_column()?.to_tensor(&options))
 }
 
 /// A view is read-only, so a result that has to be `writable` is a copy.
@@ -73,8 +71,8 @@ pub(super) fn to_masked(
     writable: bool,
 ) -> PyResult<(Tensor, Tensor)> {
     let options = for_writing(arguments::options(dtype, fill, shape, stored, copy)?, writable)?;
-    with_column(column, RowShapes::Uniform, &options, |input| {
-        let column = ResolvedColumn::new(input, &options)?.masked();
+    with_column(column, |column| {
+        let column = column.resolve(RowShapes::Uniform, &options)?.masked();
         let values = column.to_tensor(column.all(), &options)?;
         Ok((values, column.valid_rows(&options)?.to_device(column.input().device())?))
     })
@@ -88,9 +86,7 @@ pub(super) fn validity(
     stored: Argument<'_>,
 ) -> PyResult<Tensor> {
     let options = arguments::options(None, None, shape, stored, None)?;
-    with_column(column, RowShapes::Uniform, &options.for_validity(), |input| {
-        input.validity(&options)
-    })
+    with_column(column, |column| column.validity(&options))
 }
 
 /// Any DLPack object as a read-only tensor over the same memory, or with `copy=True` a writable copy.
@@ -130,9 +126,9 @@ pub(super) fn to_matrix<'py>(
     let (py, options, order) =
         (table.py(), arguments::options(dtype, fill, None, None, None)?, arguments::order(order)?);
     let columns = columns.map(|columns| arguments::names("columns", &columns)).transpose()?;
-    let source = Source::with_columns(table, columns.as_deref(), Holding::Whole)?;
+    let source = ArrowData::with_columns(table, columns.as_deref(), Holding::Whole)?;
     let read = || {
-        let table = source.read()?.into_table()?;
+        let table = source.read_table()?;
         if let Some(columns) = columns { table.select(columns) } else { Ok(table) }
     };
     match out {
@@ -145,10 +141,9 @@ pub(super) fn to_matrix<'py>(
 ///
 /// Rows are padded on `side` to `length`, or else to the longest but at most `max_length`. For tensors,
 /// `length` may have an entry for each axis. `multiple_of` rounds the length up, never past
-/// `max_length`. A longer row is an error unless
+/// `max_length`. A longer row is an error unless `truncate` is "left" or "right" (or True).
 ///
-/// `truncate` is "left" or "right" (or True). `fill` stands for padding and for nulls, and the mask
-/// is false at both.
+/// `fill` stands for padding and for nulls, and the mask is false at both.
 #[pyfunction(signature = (column, *, length=None, max_length=None, multiple_of=None, fill=None, dtype=None, shape=None, stored=None, side="right", truncate=None))]
 #[pyo3(
     text_signature = "(column, *, length=None, max_length=None, multiple_of=None, fill=0, dtype=None, shape=None, stored=None, side='right', truncate=None)"
@@ -166,11 +161,9 @@ pub(super) fn pad(
     side: &str,
     truncate: Argument<'_>,
 ) -> PyResult<(Tensor, Tensor)> {
-    let (options, padding) = (
-        arguments::options(dtype, fill, shape, stored, None)?,
-        arguments::padding([length, max_length, multiple_of], side, truncate)?,
-    );
-    with_column(column, RowShapes::Ragged, &options, |input| input.pad(&padding, &options))
+    let options = arguments::options(dtype, fill, shape, stored, None)?;
+    let padding = arguments::padding([length, max_length, multiple_of], side, truncate)?;
+    with_column(column, |column| column.pad(&padding, &options))
 }
 
 /// A new tensor of a column's rows at `indices`: a tensor, an Arrow array or a sequence of integers.
@@ -187,7 +180,7 @@ pub(super) fn take(
 ) -> PyResult<Tensor> {
     let (options, indices) =
         (arguments::options(dtype, fill, shape, stored, None)?, integers("indices", indices)?);
-    with_column(column, RowShapes::Uniform, &options, |input| input.take_at(&indices, &options))
+    with_column(column, |column| column.take_at(&indices, &options))
 }
 
 /// Ragged lists or variable-shape tensors as read-only values plus offsets.
@@ -203,7 +196,5 @@ pub(super) fn to_ragged(
     copy: Option<bool>,
 ) -> PyResult<PyRagged> {
     let options = arguments::options(dtype, fill, shape, stored, copy)?;
-    with_column(column, RowShapes::Ragged, &options, |input| {
-        Ragged::from_input(input, &options).map(PyRagged)
-    })
+    with_column(column, |column| column.to_ragged(&options).map(PyRagged))
 }

@@ -72,19 +72,19 @@ impl Drop for Mapping<'_> {
     }
 }
 
-pub(super) enum Memory {
+pub(super) enum GroupMemory {
     Buffer(DeviceBuffer),
     Mapped(Box<dyn MappedMemory>),
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
+pub(super) struct Elements<'a> {
     pub(super) dtype: DType,
     pub(super) layout: &'a Layout,
-    pub(super) memory: &'a Memory,
+    pub(super) memory: &'a GroupMemory,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Elements<'a> {
     /// The base address, the layout from there, and the mapping that has to outlive their use.
     fn open<T: Element>(self, mutable: bool) -> Result<(*mut u8, Layout, Option<Mapping<'a>>)> {
         let Self { dtype, layout, .. } = self;
@@ -92,11 +92,11 @@ impl<'a> Place<'a> {
             return Err(Error::WrongDType { expected: T::DTYPE, found: dtype });
         }
         let memory = match self.memory {
-            Memory::Buffer(buffer) => return Ok((buffer.ptr(), layout.clone(), None)),
-            Memory::Mapped(_) if layout.is_empty() => {
+            GroupMemory::Buffer(buffer) => return Ok((buffer.ptr(), layout.clone(), None)),
+            GroupMemory::Mapped(_) if layout.is_empty() => {
                 return Ok((std::ptr::null_mut(), layout.clone(), None));
             }
-            Memory::Mapped(memory) => memory,
+            GroupMemory::Mapped(memory) => memory,
         };
         let span = layout.byte_span(dtype.size())?;
         let (mapping, bytes) = if mutable {
@@ -147,13 +147,13 @@ impl<'a> Place<'a> {
 /// assert_eq!(group.read::<u8>(halves[1])?.view().as_slice()?, [2, 2]);
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
-pub struct Part<'a>(Place<'a>);
+pub struct Part<'a>(Elements<'a>);
 
 impl<'a> Part<'a> {
     /// # Safety
     /// If the memory is a buffer, then for `'a` the elements are distinct, writable on the host,
     /// and accessed through this part alone.
-    pub(super) unsafe fn new(place: Place<'a>) -> Self {
+    pub(super) unsafe fn new(place: Elements<'a>) -> Self {
         Self(place)
     }
 

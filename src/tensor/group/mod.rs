@@ -25,8 +25,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use self::guard::{Elements, GroupMemory};
 pub use self::guard::{MappedMemory, Part, ReadGuard, WriteGuard};
-use self::guard::{Memory, Place};
 use super::Tensor;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Rejected, Result, or_reject};
@@ -49,7 +49,7 @@ use crate::memory::{DeviceBuffer, validate};
 pub struct Group {
     id: u64,
     /// Slots are never reused, so a handle cannot come to name something else.
-    allocations: Vec<Option<Allocation>>,
+    allocations: Vec<Option<GroupMember>>,
     tensors: Vec<Option<Description>>,
 }
 
@@ -66,7 +66,7 @@ pub struct Group {
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct AllocationId(Handle);
+pub struct AllocationId(GroupKey);
 
 /// Names a tensor in one [`Group`].
 ///
@@ -82,16 +82,16 @@ pub struct AllocationId(Handle);
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct TensorId(Handle);
+pub struct TensorId(GroupKey);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Handle {
+struct GroupKey {
     group: u64,
     index: usize,
 }
 
-struct Allocation {
-    memory: Memory,
+struct GroupMember {
+    memory: GroupMemory,
     /// How many descriptions name it.
     tensors: usize,
 }
@@ -115,17 +115,17 @@ impl Group {
 
     /// Adds an allocation. To be written, it needs what [`DeviceBuffer::as_mut_slice`] needs.
     pub fn insert(&mut self, buffer: DeviceBuffer) -> AllocationId {
-        self.push(Memory::Buffer(buffer))
+        self.push(GroupMemory::Buffer(buffer))
     }
 
     /// Adds memory of your own that has to be mapped to be used.
     pub fn insert_mapped(&mut self, memory: impl MappedMemory) -> AllocationId {
-        self.push(Memory::Mapped(Box::new(memory)))
+        self.push(GroupMemory::Mapped(Box::new(memory)))
     }
 
-    fn push(&mut self, memory: Memory) -> AllocationId {
-        self.allocations.push(Some(Allocation { memory, tensors: 0 }));
-        AllocationId(Handle { group: self.id, index: self.allocations.len() - 1 })
+    fn push(&mut self, memory: GroupMemory) -> AllocationId {
+        self.allocations.push(Some(GroupMember { memory, tensors: 0 }));
+        AllocationId(GroupKey { group: self.id, index: self.allocations.len() - 1 })
     }
 
     /// Describes a tensor in an allocation. The layout counts elements of `dtype` from the
@@ -141,16 +141,16 @@ impl Group {
     ) -> Result<TensorId> {
         let slot = self.allocation_mut(allocation)?;
         match &slot.memory {
-            Memory::Mapped(memory) => layout.check_within(dtype.size(), memory.size())?,
-            Memory::Buffer(_) if layout.is_empty() => {}
-            Memory::Buffer(buffer) => {
+            GroupMemory::Mapped(memory) => layout.check_within(dtype.size(), memory.size())?,
+            GroupMemory::Buffer(_) if layout.is_empty() => {}
+            GroupMemory::Buffer(buffer) => {
                 layout.check_within(dtype.size(), buffer.len())?;
                 validate::alignment(buffer.ptr(), dtype.align())?;
             }
         }
         slot.tensors += 1;
         self.tensors.push(Some(Description { allocation, dtype, layout }));
-        Ok(TensorId(Handle { group: self.id, index: self.tensors.len() - 1 }))
+        Ok(TensorId(GroupKey { group: self.id, index: self.tensors.len() - 1 }))
     }
 
     /// A tensor's element type.
@@ -175,7 +175,7 @@ impl Group {
     /// Those of [`Tensor::view`], a mapping's, or a foreign or stale handle.
     pub fn read<T: Element>(&self, tensor: TensorId) -> Result<ReadGuard<'_, T>> {
         let place = self.place(tensor)?;
-        if let Memory::Buffer(buffer) = place.memory {
+        if let GroupMemory::Buffer(buffer) = place.memory {
             buffer.check_readable::<T>()?;
         }
         // SAFETY: the memory is readable as `T`, and the group cannot write it while borrowed.
@@ -216,7 +216,7 @@ impl Group {
             let name = |region: usize| positions[region];
             overlap::check_disjoint(&regions, name)?;
             match self.allocations[index].as_mut().map(|allocation| &mut allocation.memory) {
-                Some(Memory::Buffer(buffer)) => {
+                Some(GroupMemory::Buffer(buffer)) => {
                     buffer.check_host().and_then(|()| buffer.check_writable())?
                 }
                 _ => overlap::check_spans_disjoint(&regions, name)?,
@@ -265,19 +265,19 @@ impl Group {
     pub fn take_mapped<M: MappedMemory>(&mut self, allocation: AllocationId) -> Result<M> {
         let wrong =
             || Error::WrongOwner { expected: type_name::<M>(), found: "another kind of memory" };
-        if !matches!(&self.allocation(allocation)?.memory, Memory::Mapped(memory) if (&**memory as &dyn Any).is::<M>())
+        if !matches!(&self.allocation(allocation)?.memory, GroupMemory::Mapped(memory) if (&**memory as &dyn Any).is::<M>())
         {
             return Err(wrong());
         }
         match self.take_memory(allocation)? {
-            Memory::Mapped(memory) => {
+            GroupMemory::Mapped(memory) => {
                 (memory as Box<dyn Any>).downcast().map(|memory| *memory).map_err(|_| wrong())
             }
-            Memory::Buffer(_) => Err(wrong()),
+            GroupMemory::Buffer(_) => Err(wrong()),
         }
     }
 
-    fn take_memory(&mut self, allocation: AllocationId) -> Result<Memory> {
+    fn take_memory(&mut self, allocation: AllocationId) -> Result<GroupMemory> {
         if self.allocation(allocation)?.tensors > 1 {
             return Err(Error::Shared);
         }
@@ -300,26 +300,26 @@ impl Group {
         Ok(Tensor::new(memory.buffer()?.clone(), description.dtype, description.layout.clone())?)
     }
 
-    fn index(&self, handle: Handle) -> Result<usize> {
+    fn index(&self, handle: GroupKey) -> Result<usize> {
         if handle.group == self.id { Ok(handle.index) } else { Err(Error::ForeignHandle) }
     }
 
-    fn allocation(&self, id: AllocationId) -> Result<&Allocation> {
+    fn allocation(&self, id: AllocationId) -> Result<&GroupMember> {
         self.allocations[self.index(id.0)?].as_ref().ok_or(Error::StaleHandle)
     }
 
-    fn allocation_mut(&mut self, id: AllocationId) -> Result<&mut Allocation> {
+    fn allocation_mut(&mut self, id: AllocationId) -> Result<&mut GroupMember> {
         let index = self.index(id.0)?;
         self.allocations[index].as_mut().ok_or(Error::StaleHandle)
     }
 
-    fn tensor(&self, id: TensorId) -> Result<(&Description, &Memory)> {
+    fn tensor(&self, id: TensorId) -> Result<(&Description, &GroupMemory)> {
         let description = self.tensors[self.index(id.0)?].as_ref().ok_or(Error::StaleHandle)?;
         Ok((description, &self.allocation(description.allocation)?.memory))
     }
 
-    fn place(&self, id: TensorId) -> Result<Place<'_>> {
-        self.tensor(id).map(|(Description { dtype, layout, .. }, memory)| Place {
+    fn place(&self, id: TensorId) -> Result<Elements<'_>> {
+        self.tensor(id).map(|(Description { dtype, layout, .. }, memory)| Elements {
             dtype: *dtype,
             layout,
             memory,
@@ -327,7 +327,7 @@ impl Group {
     }
 }
 
-impl Memory {
+impl GroupMemory {
     fn buffer(&self) -> Result<&DeviceBuffer> {
         match self {
             Self::Buffer(buffer) => Ok(buffer),

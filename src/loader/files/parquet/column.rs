@@ -19,25 +19,25 @@ const GUESSED_STRING_BYTES: i64 = 1024;
 
 /// Parquet's own columns are the leaves of the types.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Leaf {
+pub(super) struct LeafId {
     pub(super) index: usize,
     /// The Arrow column that it lies in.
     pub(super) column: usize,
 }
 
-pub(super) struct Column {
-    pub(super) leaf: Leaf,
+pub(super) struct ColumnPages {
+    pub(super) leaf: LeafId,
     rows: usize,
     chunk: ColumnChunkMetaData,
     locations: Option<Vec<PageLocation>>,
 }
 
-impl Column {
+impl ColumnPages {
     pub(super) fn new(
         file: &Handle,
         metadata: &ParquetMetaData,
         group: usize,
-        leaf: Leaf,
+        leaf: LeafId,
     ) -> Result<Self> {
         let (rows, chunk) =
             (metadata.row_group(group).num_rows(), metadata.row_group(group).column(leaf.index));

@@ -13,7 +13,7 @@ use parquet::column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader}
 use parquet::data_type::DataType as Physical;
 use parquet::errors::ParquetError;
 
-use super::column::Column;
+use super::column::ColumnPages;
 use crate::loader::files::handle::Handle;
 
 /// Appends the repetition levels of so many rows, and returns their values unless any is missing.
@@ -31,7 +31,7 @@ impl Lists {
     /// A column from the row `start` on, if its field is of this kind.
     pub(super) fn open(
         field: &Field,
-        column: &Column,
+        column: &ColumnPages,
         file: &Arc<Handle>,
         start: usize,
     ) -> Result<Option<Self>, ParquetError> {

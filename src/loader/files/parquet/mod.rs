@@ -15,7 +15,7 @@ use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::basic::ConvertedType;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetStatisticsPolicy};
 
-use self::column::{Column, Leaf};
+use self::column::{ColumnPages, LeafId};
 use self::pages::Pages;
 use self::row_group::{RowGroup, RowGroupReader};
 use super::handle::{Handle, damaged};
@@ -49,10 +49,10 @@ impl ParquetFile {
         for (index, group) in metadata.row_groups().iter().enumerate() {
             let rows = usize::try_from(group.num_rows()).map_err(damaged)?;
             let chosen = leaves.iter().filter(|_| rows > 0);
-            let columns = chosen.map(|&leaf| Column::new(file, metadata, index, leaf));
+            let columns = chosen.map(|&leaf| ColumnPages::new(file, metadata, index, leaf));
             let columns = columns.collect::<Result<Vec<_>>>()?;
             total += rows as i128;
-            memory_size += columns.iter().map(Column::memory_size).sum::<usize>();
+            memory_size += columns.iter().map(ColumnPages::memory_size).sum::<usize>();
             groups.push(Arc::new(RowGroup {
                 schema: schema.clone(),
                 fields: fields.clone(),
@@ -78,7 +78,8 @@ impl ParquetFile {
         self.memory_size
     }
 
-    /// Whether pages can be passed over without being decoded. One writer treats all lists alike.
+    /// Whether pages can be passed over without being decoded. A file's writer starts the pages of all list
+    /// columns in the same way, so only the first such column is looked at.
     pub(super) fn seeks(&self, file: &Arc<Handle>) -> bool {
         let mut columns = self.groups.iter().take(1).flat_map(|group| &group.columns);
         columns.find(|column| column.is_list()).is_none_or(|lists| lists.counts_rows(file))
@@ -118,7 +119,7 @@ fn check_interval(metadata: &ParquetMetaData, field: &FieldRef, leaf: usize) -> 
 }
 
 /// The leaves under `paths`, in rising order. A path that is missing is reported by whatever wants it.
-fn leaves(fields: &Fields, paths: Option<&[String]>) -> Vec<Leaf> {
+fn leaves(fields: &Fields, paths: Option<&[String]>) -> Vec<LeafId> {
     fn count(data_type: &DataType) -> usize {
         match data_type {
             DataType::Dictionary(..) | DataType::RunEndEncoded(..) => 1,
@@ -136,7 +137,7 @@ fn leaves(fields: &Fields, paths: Option<&[String]>) -> Vec<Leaf> {
             start += children[..position].iter().copied().map(count).sum::<usize>();
             data_type = children[position];
         }
-        leaves.extend((start..start + count(data_type)).map(|index| Leaf { index, column }));
+        leaves.extend((start..start + count(data_type)).map(|index| LeafId { index, column }));
     };
     match paths {
         Some(paths) => paths.iter().flat_map(|it| index.path(fields, it)).for_each(|it| add(&it)),

@@ -12,7 +12,7 @@ use parquet::column::page::{PageIterator, PageReader};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
-use super::column::{Column, Leaf};
+use super::column::{ColumnPages, LeafId};
 use super::lists::Lists;
 use crate::error::Result;
 use crate::loader::files::handle::{Handle, damaged};
@@ -27,22 +27,23 @@ pub(super) struct RowGroup {
     pub(super) fields: Fields,
     pub(super) rows: usize,
     /// The chosen ones, by rising leaves.
-    pub(super) columns: Vec<Column>,
+    pub(super) columns: Vec<ColumnPages>,
 }
 
 pub(super) struct RowGroupReader {
-    group: Opened,
+    group: OpenRowGroup,
     batch_rows: usize,
-    /// Those that are still to come.
+    /// The rows that have not been read yet.
     rows: Range<usize>,
-    lists: Vec<(Leaf, Lists)>,
+    lists: Vec<(LeafId, Lists)>,
     /// The reader of all columns that are not among `lists`, once it is open.
     others: Option<ParquetRecordBatchReader>,
 }
 
 impl RowGroupReader {
     pub(super) fn new(file: Arc<Handle>, group: Arc<RowGroup>, rows: Range<usize>) -> Result<Self> {
-        let bytes = group.columns.iter().map(Column::decoded_size).fold(0, usize::saturating_add);
+        let bytes =
+            group.columns.iter().map(ColumnPages::decoded_size).fold(0, usize::saturating_add);
         let batch_bytes = BATCH_BYTES.max(COLUMN_BYTES * group.columns.len());
         let batch_rows = (batch_bytes / bytes.div_ceil(group.rows).max(8)).max(1);
         let mut lists = Vec::new();
@@ -50,7 +51,7 @@ impl RowGroupReader {
             let own = Lists::open(&group.fields[column.leaf.column], column, &file, rows.start);
             lists.extend(own.map_err(damaged)?.map(|own| (column.leaf, own)));
         }
-        Ok(Self { group: Opened(file, group), batch_rows, rows, lists, others: None })
+        Ok(Self { group: OpenRowGroup(file, group), batch_rows, rows, lists, others: None })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<RecordBatch>> {
@@ -90,7 +91,7 @@ impl RowGroupReader {
 
     fn open_others(&self) -> Result<ParquetRecordBatchReader, ParquetError> {
         let (group, Range { start, end }) = (&self.group.1, self.rows.clone());
-        let is_other = |leaf: &Leaf| self.lists.binary_search_by_key(leaf, |it| it.0).is_err();
+        let is_other = |leaf: &LeafId| self.lists.binary_search_by_key(leaf, |it| it.0).is_err();
         let leaves = group.columns.iter().map(|it| it.leaf).filter(is_other).map(|it| it.index);
         let schema = group.schema.file_metadata().schema_descr();
         let mask = ProjectionMask::leaves(schema, leaves);
@@ -107,9 +108,9 @@ impl RowGroupReader {
 }
 
 /// A row group as the Arrow reader asks for it.
-struct Opened(Arc<Handle>, Arc<RowGroup>);
+struct OpenRowGroup(Arc<Handle>, Arc<RowGroup>);
 
-impl RowGroups for Opened {
+impl RowGroups for OpenRowGroup {
     fn num_rows(&self) -> usize {
         self.1.rows
     }

@@ -14,7 +14,7 @@ use super::errors::explain;
 use crate::array::DeviceArray;
 use crate::loader::Epoch;
 use crate::loader::epoch::Progress;
-use crate::loader::opened::Value;
+use crate::loader::opened::BatchValue;
 use crate::loader::prepared::Prepared;
 use crate::loader::state::Position;
 use crate::python::array::PyArray;
@@ -131,13 +131,13 @@ impl PyEpoch {
 fn to_dict<'py>(
     py: Python<'py>,
     names: &[String],
-    values: Vec<Value>,
+    values: Vec<BatchValue>,
 ) -> PyResult<Bound<'py, PyDict>> {
     let batch = PyDict::new(py);
     for (name, value) in names.iter().zip(values) {
         match value {
-            Value::Tensor(tensor) => batch.set_item(name, tensor)?,
-            Value::Arrow(field, array) => {
+            BatchValue::Tensor(tensor) => batch.set_item(name, tensor)?,
+            BatchValue::Arrow(field, array) => {
                 batch.set_item(name, PyArray(DeviceArray::from_arrow(field, array)?))?
             }
         }

@@ -17,7 +17,7 @@ use self::errors::explain;
 use crate::array::Holding;
 use crate::loader::state::{Position, default_seed};
 use crate::loader::{Loader, files};
-use crate::python::source::Source;
+use crate::python::source::ArrowData;
 use crate::python::{frames, lock, pools, run};
 
 #[pyclass(name = "Loader", module = "arrow_device._native")]
@@ -37,8 +37,9 @@ impl PyLoader {
         let wanted = options.columns();
         let loader = match kind {
             "table" => {
-                let table = Source::with_columns(source, wanted.as_deref(), Holding::EachColumn)?;
-                run(py, || Ok(Loader::from_table(table.read()?.into_table()?, options)))?
+                let table =
+                    ArrowData::with_columns(source, wanted.as_deref(), Holding::EachColumn)?;
+                run(py, || Ok(Loader::from_table(table.read_table()?, options)))?
             }
             "tables" => {
                 let rest =

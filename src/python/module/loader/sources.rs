@@ -10,11 +10,11 @@ use pyo3::types::PyIterator;
 use crate::array::{DeviceArray, Holding};
 use crate::device::Device;
 use crate::error::Result;
-use crate::loader::source::Stream;
+use crate::loader::source::BatchStream;
 use crate::loader::source::fragments::{Batches, Catalog, Fragment, Wanted};
 use crate::python::capsules::find_field;
 use crate::python::feed::{Feed, FeedState, attached, park_if_ended};
-use crate::python::source::Source;
+use crate::python::source::ArrowData;
 use crate::table::batch::{Batch, columns};
 
 /// One epoch's batches, and the Python iterator behind them if there is one. With `rest`, `stream`
@@ -23,20 +23,20 @@ pub(super) fn open(
     stream: &Bound<'_, PyAny>,
     rest: Option<Bound<'_, PyIterator>>,
     wanted: Option<&[String]>,
-) -> PyResult<(Stream, Option<Arc<FeedState>>)> {
+) -> PyResult<(BatchStream, Option<Arc<FeedState>>)> {
     let source = match rest {
-        Some(_) => Source::Stream(Feed::import(stream, wanted)?),
-        None => Source::with_columns(stream, wanted, Holding::EachColumn)?,
+        Some(_) => ArrowData::Stream(Feed::import(stream, wanted)?),
+        None => ArrowData::with_columns(stream, wanted, Holding::EachColumn)?,
     };
     let rest = rest.map(|rest| Feed::new(rest, wanted));
     let (field, stream, feed) = match source {
-        Source::Array(array) => (array.field().clone(), Some(array.into_stream()), rest),
-        Source::Stream(stream) => (stream.field().clone(), Some(stream), rest),
-        Source::Reader(field, feed) => (field, None, Some(feed)),
+        ArrowData::Array(array) => (array.field().clone(), Some(array.into_stream()), rest),
+        ArrowData::Stream(stream) => (stream.field().clone(), Some(stream), rest),
+        ArrowData::Reader(field, feed) => (field, None, Some(feed)),
     };
     let (fields, state) = (columns(&field)?.clone(), feed.as_ref().map(Feed::state));
     let batches = stream.into_iter().flatten().chain(feed.into_iter().flatten());
-    Ok((Stream { fields, batches: on_host(batches) }, state))
+    Ok((BatchStream { fields, batches: on_host(batches) }, state))
 }
 
 fn on_host(arrays: impl Iterator<Item = Result<DeviceArray>> + Send + 'static) -> Batches {
