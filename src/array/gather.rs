@@ -274,8 +274,12 @@ impl<'a> Gather<'a> {
         let (mut ends, mut parts, mut end) =
             (vec_with_capacity(self.len + 1)?, Vec::<Span<S>>::new(), 0_usize);
         ends.push(0);
+        // Leaving out what lies under a null would make a gap, and so a copy.
+        let keeps_nulls = self.keep != Keep::Nothing
+            && matches!(self.spans, [(array, _)] if self.arrays[*array].data_type == self.wanted.data_type())
+            && offset_type(self.wanted.data_type()).is_some();
         self.rows().try_for_each(|(array, row, is_valid)| {
-            let (source, range) = find(array, row, is_valid)?;
+            let (source, range) = find(array, row, is_valid || keeps_nulls)?;
             end = end.saturating_add(range.len());
             ends.push(end);
             match parts.last_mut() {

@@ -78,13 +78,13 @@ pub(super) enum GroupMemory {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Elements<'a> {
+pub(super) struct GroupTensor<'a> {
     pub(super) dtype: DType,
     pub(super) layout: &'a Layout,
     pub(super) memory: &'a GroupMemory,
 }
 
-impl<'a> Elements<'a> {
+impl<'a> GroupTensor<'a> {
     /// The base address, the layout from there, and the mapping that has to outlive their use.
     fn open<T: Element>(self, mutable: bool) -> Result<(*mut u8, Layout, Option<Mapping<'a>>)> {
         let Self { dtype, layout, .. } = self;
@@ -147,13 +147,13 @@ impl<'a> Elements<'a> {
 /// assert_eq!(group.read::<u8>(halves[1])?.view().as_slice()?, [2, 2]);
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
-pub struct Part<'a>(Elements<'a>);
+pub struct Part<'a>(GroupTensor<'a>);
 
 impl<'a> Part<'a> {
     /// # Safety
     /// If the memory is a buffer, then for `'a` the elements are distinct, writable on the host,
     /// and accessed through this part alone.
-    pub(super) unsafe fn new(place: Elements<'a>) -> Self {
+    pub(super) unsafe fn new(place: GroupTensor<'a>) -> Self {
         Self(place)
     }
 

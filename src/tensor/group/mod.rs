@@ -25,7 +25,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use self::guard::{Elements, GroupMemory};
+use self::guard::{GroupMemory, GroupTensor};
 pub use self::guard::{MappedMemory, Part, ReadGuard, WriteGuard};
 use super::Tensor;
 use crate::dtype::{DType, Element};
@@ -318,8 +318,8 @@ impl Group {
         Ok((description, &self.allocation(description.allocation)?.memory))
     }
 
-    fn place(&self, id: TensorId) -> Result<Elements<'_>> {
-        self.tensor(id).map(|(Description { dtype, layout, .. }, memory)| Elements {
+    fn place(&self, id: TensorId) -> Result<GroupTensor<'_>> {
+        self.tensor(id).map(|(Description { dtype, layout, .. }, memory)| GroupTensor {
             dtype: *dtype,
             layout,
             memory,
