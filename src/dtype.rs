@@ -175,17 +175,8 @@ impl DType {
     }
 
     pub(crate) const fn is_integer(self) -> bool {
-        matches!(
-            self,
-            Self::I8
-                | Self::I16
-                | Self::I32
-                | Self::I64
-                | Self::U8
-                | Self::U16
-                | Self::U32
-                | Self::U64
-        )
+        use DType::*;
+        matches!(self, I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64)
     }
 
     pub(crate) const fn is_float(self) -> bool {

@@ -48,11 +48,8 @@ pub fn allocate(request: &Request) -> Result<Block> {
 /// # Errors
 /// Those of [`Request::new`], [`allocate`] and [`Block::into_zeroed`].
 pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
-    Tensor::row_major(
-        allocate(&Request::new(shape, dtype, device)?.zeroed())?.into_zeroed()?,
-        dtype,
-        shape,
-    )
+    let block = allocate(&Request::new(shape, dtype, device)?.zeroed())?;
+    Tensor::row_major(block.into_zeroed()?, dtype, shape)
 }
 
 /// This thread's allocator for a C library such as tvm-ffi, or null if there is none.

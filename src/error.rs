@@ -335,6 +335,11 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn limit(what: &'static str, limit: usize, found: usize) -> Self {
+        Self::Limit { what, limit, found }
+    }
+
+    #[cold]
     pub(crate) fn in_fragment(self, name: &str) -> Self {
         Self::Fragment { name: name.into(), error: Box::new(self) }
     }

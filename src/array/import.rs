@@ -187,16 +187,12 @@ impl Importer {
         }
         let extra = usize::from(offset_type(data_type).is_some());
         for (index, kind) in spec.buffers.iter().enumerate() {
-            node.buffers.push(buffer(
-                first + index,
-                match kind {
-                    BufferSpec::FixedWidth { byte_width, .. } => {
-                        (end + extra).checked_mul(*byte_width)
-                    }
-                    BufferSpec::BitMap => Some(end.div_ceil(8)),
-                    BufferSpec::VariableWidth | BufferSpec::AlwaysNull => Some(0),
-                },
-            )?);
+            let len = match kind {
+                BufferSpec::FixedWidth { byte_width, .. } => (end + extra).checked_mul(*byte_width),
+                BufferSpec::BitMap => Some(end.div_ceil(8)),
+                BufferSpec::VariableWidth | BufferSpec::AlwaysNull => Some(0),
+            };
+            node.buffers.push(buffer(first + index, len)?);
         }
         if let (Some(dtype), 0, Device::Cpu) = (offset_type(data_type), len, self.device) {
             // Arrow C++ lets an empty array lack its one offset too.

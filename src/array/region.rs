@@ -102,7 +102,7 @@ impl Region {
     /// The bytes, which have to be [readable](Self::is_readable).
     ///
     /// Python cannot be kept from writing them, so no check of them may be trusted later. Offsets and
-    /// keys are read through `Integers`, and Arrow's kernels get the copies that `gather.rs` makes.
+    /// keys are read through `Integers`, and Arrow's kernels get the copies that `gather/` makes.
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         if self.is_empty() {
@@ -162,12 +162,8 @@ impl From<Buffer> for Region {
 impl From<DeviceBuffer> for Region {
     fn from(buffer: DeviceBuffer) -> Self {
         let (ptr, len) = (SharedPtr::new(buffer.ptr()), buffer.len());
-        Self {
-            ptr,
-            len,
-            is_readable: buffer.device() == Device::Cpu,
-            holder: Holder::Owner(buffer),
-        }
+        let is_readable = buffer.device() == Device::Cpu;
+        Self { ptr, len, is_readable, holder: Holder::Owner(buffer) }
     }
 }
 

@@ -47,11 +47,8 @@ impl DeviceStream {
     /// The batches of `reader`, each moved to `device` when it is asked for.
     pub fn from_reader(reader: impl RecordBatchReader + Send + 'static, device: Device) -> Self {
         let field = batch_field(&reader.schema());
-        Self::new(
-            field,
-            device,
-            reader.map(move |batch| DeviceArray::from_record_batch(batch?)?.to_device(device)),
-        )
+        let upload = move |batch| DeviceArray::from_record_batch(batch)?.to_device(device);
+        Self::new(field, device, reader.map(move |batch| upload(batch?)))
     }
 
     /// The field of every array.

@@ -11,7 +11,7 @@ const MAX_NESTING: usize = 64;
 
 pub(crate) fn check_nesting(found: usize) -> Result<()> {
     if found > MAX_NESTING {
-        return Err(Error::Limit { what: "the nesting of the type", limit: MAX_NESTING, found });
+        return Err(Error::limit("the nesting of the type", MAX_NESTING, found));
     }
     Ok(())
 }

@@ -122,11 +122,7 @@ impl PadOptions {
     pub(crate) fn check(&self, column: &str, axes: usize) -> Result<()> {
         let reason = match self.axes {
             Some(found) if found > MAX_LENGTHS => {
-                return Err(Error::Limit {
-                    what: "the number of lengths",
-                    limit: MAX_LENGTHS,
-                    found,
-                });
+                return Err(Error::limit("the number of lengths", MAX_LENGTHS, found));
             }
             Some(found) if found != axes => {
                 format!(

@@ -141,25 +141,14 @@ pub(crate) unsafe fn describe<M: ManagedTensorBase>(
     } else {
         // SAFETY: the caller vouches for the pointer, and `prototype` checked the rank.
         let strides = unsafe { read_axes(tensor.strides, shape.len()) };
-        Layout::from_lowest(
-            &shape,
-            &strides
-                .map(isize::try_from)
-                .collect::<Result<Axes<_>, _>>()
-                .map_err(|_| Error::Overflow)?,
-        )?
+        let strides: Result<Axes<_>, _> = strides.map(isize::try_from).collect();
+        Layout::from_lowest(&shape, &strides.map_err(|_| Error::Overflow)?)?
     };
 
     let (data, len) = (tensor.data.cast::<u8>(), layout.byte_span(dtype.size())?.end);
     if len == 0 {
-        return Ok(CheckedDescriptor {
-            dtype,
-            device,
-            layout,
-            data,
-            lowest: std::ptr::null_mut(),
-            len,
-        });
+        let lowest = std::ptr::null_mut();
+        return Ok(CheckedDescriptor { dtype, device, layout, data, lowest, len });
     }
     if data.is_null() {
         return Err(Error::descriptor("it has elements and a null data pointer"));

@@ -193,17 +193,12 @@ impl Out<'_> {
         // Whole cache lines and whole words of a bitmap, unless rows are too long to care.
         let grain = if row_bytes < 1024 { 64 } else { 1 };
         let written = AtomicUsize::new(0);
-        threads::for_parts(
-            rows,
-            row_bytes.saturating_mul(weight),
-            grain,
-            &mut part,
-            &|rows, part| {
-                let part = Self::fill(part.unwrap_or_default(), |out| write(rows, out))?;
-                written.fetch_add(part.len(), Ordering::Relaxed);
-                Ok(())
-            },
-        )?;
+        let fill = |rows, part: Option<_>| {
+            let part = Self::fill(part.unwrap_or_default(), |out| write(rows, out))?;
+            written.fetch_add(part.len(), Ordering::Relaxed);
+            Ok(())
+        };
+        threads::for_parts(rows, row_bytes.saturating_mul(weight), grain, &mut part, &fill)?;
         assert_eq!(written.into_inner(), rows * row_bytes);
         self.position += rows * row_bytes;
         Ok(())

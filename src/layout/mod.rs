@@ -248,7 +248,7 @@ pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
 
 pub(crate) fn check_rank(found: usize) -> Result<()> {
     if found > MAX_RANK {
-        return Err(Error::Limit { what: "the rank", limit: MAX_RANK, found });
+        return Err(Error::limit("the rank", MAX_RANK, found));
     }
     Ok(())
 }

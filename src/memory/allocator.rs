@@ -143,14 +143,8 @@ impl Block {
             let (ptr, len) = (heap.ptr, len.min(heap.layout.size()));
             release(Self { ptr, len, device, zeroed: false, backing, allocator })
         };
-        Self {
-            ptr,
-            len,
-            device,
-            zeroed,
-            backing: Backing::Hooked(Hooked::new(backing, hook)),
-            allocator: None,
-        }
+        let backing = Backing::Hooked(Hooked::new(backing, hook));
+        Self { ptr, len, device, zeroed, backing, allocator: None }
     }
 
     /// [`on_release`](Self::on_release), for memory that must never become a `Vec`.

@@ -61,12 +61,8 @@ impl From<Buffer> for DeviceBuffer {
     fn from(buffer: Buffer) -> Self {
         let (base, offset, len) = (buffer.data_ptr().as_ptr(), buffer.ptr_offset(), buffer.len());
         Self::find(buffer, base, offset, len, Device::Cpu).unwrap_or_else(|buffer| {
-            Self::whole(Owner::new(
-                base.wrapping_add(offset),
-                len,
-                Device::Cpu,
-                Backing::Arrow(buffer),
-            ))
+            let start = base.wrapping_add(offset);
+            Self::whole(Owner::new(start, len, Device::Cpu, Backing::Arrow(buffer)))
         })
     }
 }

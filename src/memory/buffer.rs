@@ -162,12 +162,8 @@ impl DeviceBuffer {
         device: Device,
         release: impl FnOnce() + Send + 'static,
     ) -> Self {
-        Self::whole(Owner::new(
-            ptr,
-            len,
-            device,
-            Backing::External(Arc::new(Release::new(release))),
-        ))
+        let backing = Backing::External(Arc::new(Release::new(release)));
+        Self::whole(Owner::new(ptr, len, device, backing))
     }
 
     /// # Safety

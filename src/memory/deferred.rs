@@ -84,13 +84,8 @@ impl Waiting {
 pub(super) fn push(backing: Backing, group: PoolId, bytes: usize, events: Vec<Arc<Event>>) {
     QUEUE.with(|queue| {
         (queue.bytes, queue.next_number) = (queue.bytes + bytes, queue.next_number + 1);
-        queue.blocks.push_back(Waiting {
-            number: queue.next_number,
-            events,
-            backing,
-            group,
-            bytes,
-        });
+        let number = queue.next_number;
+        queue.blocks.push_back(Waiting { number, events, backing, group, bytes });
     });
     keep_within_bound();
 }

@@ -32,14 +32,8 @@ impl Request {
     /// axes.
     pub fn new(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let size = checked_size(element_count(shape)?.checked_mul(dtype.size()))?;
-        Ok(Self {
-            shape: Axes::from_slice(shape),
-            dtype,
-            device,
-            size,
-            align: dtype.align(),
-            zeroed: false,
-        })
+        let (shape, align) = (Axes::from_slice(shape), dtype.align());
+        Ok(Self { shape, dtype, device, size, align, zeroed: false })
     }
 
     pub(crate) fn bytes(size: usize, device: Device) -> Result<Self> {

@@ -39,8 +39,11 @@ fn check_last_offsets(object: &Bound<'_, PyAny>, field: &Field) -> PyResult<()> 
         matches!(data_type, Utf8 | LargeUtf8 | Binary | LargeBinary)
             || (!data_type.is_primitive() && child_types(data_type).into_iter().any(has_bytes))
     }
+    let is_pyarrow = |class: Bound<'_, PyAny>| {
+        class.getattr("__module__").is_ok_and(|name| name.to_string().starts_with("pyarrow"))
+    };
     if has_bytes(field.data_type())
-        && object.get_type().module()?.to_cow()?.starts_with("pyarrow")
+        && object.get_type().mro().iter().any(is_pyarrow)
         && object.getattr_opt("is_cpu")?.map_or(Ok(true), |it| it.is_truthy())?
     {
         call(object, intern!(object.py(), "validate"))?;

@@ -235,15 +235,11 @@ impl PyTensor {
 
     /// The values as nested lists of Python's numbers, from any device.
     fn tolist<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        indexing::to_list(py, &self.tensor)?.map_or_else(
-            || {
-                run(py, || self.tensor.to_device(Device::Cpu))?
-                    .into_pyobject(py)?
-                    .call_method0("numpy")?
-                    .call_method0("tolist")
-            },
-            Ok,
-        )
+        if let Some(list) = indexing::to_list(py, &self.tensor)? {
+            return Ok(list);
+        }
+        let on_host = run(py, || self.tensor.to_device(Device::Cpu))?.into_pyobject(py)?;
+        on_host.call_method0("numpy")?.call_method0("tolist")
     }
 
     fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {

@@ -4,7 +4,7 @@ use super::{Options, Tensor, move_bytes};
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernel::{Isa, bits};
-use crate::memory::{DeviceBuffer, Request, scope};
+use crate::memory::{DeviceBuffer, Request};
 
 impl Tensor {
     /// One bit for each element of a `bool` tensor, in row-major order and on its own device.
@@ -21,7 +21,7 @@ impl Tensor {
             return move_bytes(bits, self.device(), options);
         }
         let (isa, request) = (Isa::best(), Request::bytes(self.len().div_ceil(8), Device::Cpu)?);
-        let block = scope::allocate(&request, options.allocator.as_ref(), self.buffer.allocator())?;
+        let block = self.allocate_result(&request, options)?;
         block.fill(|out| {
             if let Ok(bytes) = self.bytes() {
                 return out.share_rows(out.remaining(), 8, |range, out| {

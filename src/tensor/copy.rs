@@ -65,11 +65,12 @@ impl Tensor {
         dtype: DType,
         options: &Options,
     ) -> Result<Block> {
-        scope::allocate(
-            &Request::new(self.shape(), dtype, device)?,
-            options.allocator.as_ref(),
-            self.buffer.allocator(),
-        )
+        self.allocate_result(&Request::new(self.shape(), dtype, device)?, options)
+    }
+
+    /// Memory for something that is computed from this tensor, whose allocator it inherits.
+    pub(crate) fn allocate_result(&self, request: &Request, options: &Options) -> Result<Block> {
+        scope::allocate(request, options.allocator.as_ref(), self.buffer.allocator())
     }
 
     /// The row-major bytes of a host tensor, on another device that the host can write.
@@ -132,12 +133,8 @@ impl Tensor {
         let convert = |start: usize, source: &[u8], out: &mut Out<'_>| {
             let misfit = (!cast.run(source, out)).then(|| cast.first_misfit(source, |_| true));
             misfit.flatten().map_or(Ok(()), |(index, value)| {
-                Err(Error::Cast {
-                    column: None,
-                    row: (start + index) / row_len,
-                    value,
-                    dtype: cast.to,
-                })
+                let row = (start + index) / row_len;
+                Err(Error::Cast { column: None, row, value, dtype: cast.to })
             })
         };
         if let Ok(source) = self.bytes() {

@@ -12,7 +12,7 @@ use crate::kernel::cuda::{
 };
 use crate::layout::Axes;
 use crate::memory::cuda::{Launch, Report, staging};
-use crate::memory::{Block, DeviceBuffer, Request, scope};
+use crate::memory::{Block, DeviceBuffer, Request};
 
 impl Tensor {
     /// The row-major bytes as `dtype`, on the same device. The tensor has elements. It waits only if a
@@ -102,11 +102,7 @@ impl Tensor {
             return Ok(None);
         };
         let request = Request::bytes(self.len().div_ceil(8), self.device())?;
-        let (bits, target) = launch.fill(scope::allocate(
-            &request,
-            options.allocator.as_ref(),
-            self.buffer.allocator(),
-        )?);
+        let (bits, target) = launch.fill(self.allocate_result(&request, options)?);
         let job = GpuStrided {
             target,
             count: self.len() as u64,
@@ -182,11 +178,7 @@ impl Tensor {
         let (rows, item_bytes) = ([mask.shape()[0] + 1], source.len() / mask.len());
         let dtype = if i32::try_from(kept).is_ok() { DType::I32 } else { DType::I64 };
         let allocate = |shape: &[usize], dtype| -> Result<Block> {
-            scope::allocate(
-                &Request::new(shape, dtype, device)?,
-                options.allocator.as_ref(),
-                self.buffer.allocator(),
-            )
+            self.allocate_result(&Request::new(shape, dtype, device)?, options)
         };
         let (values, target) = copying.fill(allocate(&shape, self.dtype)?);
         let (offsets, address) = copying.fill(allocate(&rows, dtype)?);

@@ -87,12 +87,8 @@ impl Tensor {
     /// If `shape` has another number of elements, or more than 64 axes.
     pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self, Rejected<Vec<T>>> {
         let layout = or_reject!(layout_of(shape, values.len()), values);
-        Ok(Self {
-            buffer: DeviceBuffer::from_vec(values),
-            dtype: dtype_of::<T>(),
-            layout,
-            names: None,
-        })
+        let buffer = DeviceBuffer::from_vec(values);
+        Ok(Self { buffer, dtype: dtype_of::<T>(), layout, names: None })
     }
 
     /// Takes over a `Vec` of arrays, such as pixels, that holds exactly those of `shape`. The tensor has

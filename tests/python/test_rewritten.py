@@ -195,15 +195,34 @@ def test_a_loader_refuses_a_last_offset_that_has_grown(levels, leaf, last):
     assert [sum(map(len, call())) for call in calls] == [2 * ROWS] * 3
     structure[0][-1] = last
     for call in calls:
-        with pytest.raises(ValueError, match='column "x".*outside its values'):
+        with pytest.raises(ValueError, match=r'column "x".*outside its values'):
             call()
+
+
+class BlobArray(pa.ExtensionArray):
+    pass
+
+
+class Blob(pa.ExtensionType):
+    def __init__(self):
+        super().__init__(pa.large_binary(), "tests.blob")
+
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage, serialized):
+        return cls()
+
+    def __arrow_ext_class__(self):
+        return BlobArray
 
 
 def test_pyarrow_is_asked_whether_a_last_offset_fits():
     array, structure = make((), "large_binary")
-    table = pa.table({"x": array})
+    table, subclassed = pa.table({"x": array}), Blob().wrap_array(array)
     structure[0][-1] = 60_000_000
-    for data in (array, table, table["x"]):
+    for data in (array, table, table["x"], subclassed):
         with pytest.raises(ValueError, match="larger than values array"):
             ad.pad(data, stored="uint8")
 

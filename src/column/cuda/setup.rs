@@ -48,12 +48,8 @@ pub(super) fn reading(column: &ResolvedColumn, content: Content) -> Reading {
     let (dims, ragged_axes) =
         (column.dims().iter().copied().map(Some).collect(), column.input().ragged_axes());
     if content == Content::Validity {
-        return Reading {
-            dims,
-            ragged_axes,
-            nulls: [GpuNulls::Filled; 2],
-            yields: Yield::Validity,
-        };
+        let nulls = [GpuNulls::Filled; 2];
+        return Reading { dims, ragged_axes, nulls, yields: Yield::Validity };
     }
     let nulls = [0, 1]
         .map(|axis| if column.fill(axis).is_some() { GpuNulls::Filled } else { GpuNulls::Faulty });

@@ -4,7 +4,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
 use crate::kernel::Out;
-use crate::memory::{Request, scope, vec_with_capacity};
+use crate::memory::{Request, vec_with_capacity};
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// The items `values[i, j]` for which `mask[i, j]` is true, and their offsets, on the device of `values`.
@@ -52,7 +52,7 @@ fn on_host(values: &Tensor, mask: &Tensor, options: &Options) -> Result<[Tensor;
     let shape = [&[offsets[rows] as usize], &values.shape()[2..]].concat();
     let item_bytes = source.len().checked_div(mask.len()).unwrap_or(0);
     let request = Request::new(&shape, values.dtype, Device::Cpu)?;
-    let block = scope::allocate(&request, options.allocator.as_ref(), values.buffer.allocator())?;
+    let block = values.allocate_result(&request, options)?;
 
     let write = |items: std::ops::Range<usize>, out: &mut Out<'_>| {
         let first = offsets.partition_point(|&offset| offset as usize <= items.start) - 1;

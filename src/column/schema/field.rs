@@ -176,9 +176,6 @@ impl RowType {
 }
 
 pub(crate) fn list_size(found: usize) -> Result<i32> {
-    i32::try_from(found).map_err(|_| Error::Limit {
-        what: "the size of a fixed-size list",
-        limit: i32::MAX as usize,
-        found,
-    })
+    i32::try_from(found)
+        .map_err(|_| Error::limit("the size of a fixed-size list", i32::MAX as usize, found))
 }

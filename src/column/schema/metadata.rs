@@ -147,11 +147,7 @@ impl TensorMetadata {
 
 pub(crate) fn check_size(json: &str) -> Result<()> {
     if json.len() > MAX_BYTES {
-        return Err(Error::Limit {
-            what: "the size of the extension metadata",
-            limit: MAX_BYTES,
-            found: json.len(),
-        });
+        return Err(Error::limit("the size of the extension metadata", MAX_BYTES, json.len()));
     }
     Ok(())
 }

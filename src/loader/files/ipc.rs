@@ -158,14 +158,9 @@ impl IpcFile {
             let (header, body) = (message.header(), file.read(message.body.start, block.len)?);
             let batch =
                 header.header_as_dictionary_batch().ok_or_else(|| damaged("it has changed"))?;
-            read_dictionary(
-                &Buffer::from_vec(body),
-                batch,
-                &self.schema,
-                &mut values,
-                &header.version(),
-            )
-            .map_err(damaged)?;
+            let body = Buffer::from_vec(body);
+            read_dictionary(&body, batch, &self.schema, &mut values, &header.version())
+                .map_err(damaged)?;
         }
         let values = Arc::new(values);
         self.decoded.with(|decoded| decoded.replace((count, Arc::clone(&values))));

@@ -155,11 +155,7 @@ impl Queue<'_> {
             0 => return Ok(()),
             1..=MOST => [found as u32, THREADS as u32],
             _ => {
-                return Err(Error::Limit {
-                    what: "a kernel's number of blocks",
-                    limit: MOST,
-                    found,
-                });
+                return Err(Error::limit("a kernel's number of blocks", MOST, found));
             }
         };
         let Launch { module, stream, .. } = self.launch;

@@ -56,12 +56,8 @@ impl ColumnPages {
 
     pub(super) fn pages(&self, file: &Arc<Handle>) -> Result<Box<dyn PageReader>, ParquetError> {
         let pages = Arc::new(Pages::of(file, &self.chunk, self.locations.as_deref()));
-        Ok(Box::new(SerializedPageReader::new(
-            pages,
-            &self.chunk,
-            self.rows,
-            self.locations.clone(),
-        )?))
+        let locations = self.locations.clone();
+        Ok(Box::new(SerializedPageReader::new(pages, &self.chunk, self.rows, locations)?))
     }
 
     pub(super) fn is_list(&self) -> bool {

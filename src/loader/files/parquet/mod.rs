@@ -53,12 +53,8 @@ impl ParquetFile {
             let columns = columns.collect::<Result<Vec<_>>>()?;
             total += rows as i128;
             memory_size += columns.iter().map(ColumnPages::memory_size).sum::<usize>();
-            groups.push(Arc::new(RowGroup {
-                schema: schema.clone(),
-                fields: fields.clone(),
-                rows,
-                columns,
-            }));
+            let (schema, fields) = (schema.clone(), fields.clone());
+            groups.push(Arc::new(RowGroup { schema, fields, rows, columns }));
         }
         if total != i128::from(metadata.file_metadata().num_rows()) {
             return Err(damaged("its row groups do not add up to its number of rows"));

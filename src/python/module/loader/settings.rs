@@ -51,24 +51,13 @@ fn output(name: String, spec: &Bound<'_, PyAny>) -> PyResult<Output> {
         }
         (_, Some(padding)) => {
             let (length, side, truncate): (_, String, _) = padding.extract()?;
-            Output::padded(
-                column()?,
-                arguments::padding(
-                    [length, optional("_max_length")?, optional("_multiple_of")?],
-                    &side,
-                    truncate,
-                )?,
-            )
+            let lengths = [length, optional("_max_length")?, optional("_multiple_of")?];
+            Output::padded(column()?, arguments::padding(lengths, &side, truncate)?)
         }
         _ => Output::column(column()?),
     };
-    output.options = arguments::options(
-        optional("_dtype")?,
-        optional("_fill")?,
-        optional("_shape")?,
-        optional("_stored")?,
-        None,
-    )?;
+    let [dtype, fill, shape, stored] = ["_dtype", "_fill", "_shape", "_stored"].map(optional);
+    output.options = arguments::options(dtype?, fill?, shape?, stored?, None)?;
     output = match spec.getattr("_mask")? {
         name if name.is_instance_of::<pyo3::types::PyString>() => {
             output.mask(Some(name.extract()?))

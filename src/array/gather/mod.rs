@@ -3,7 +3,8 @@
 //! Another library may be writing the arrays, and Arrow's kernels trust offsets and keys. So they are given
 //! only what comes from here: each offset and key is read once and checked, and the result has its own.
 
-use std::collections::HashMap;
+mod dictionary;
+
 use std::ops::Range;
 
 use arrow_array::{Array, ArrayRef, BinaryViewArray, make_array, new_empty_array, new_null_array};
@@ -11,14 +12,14 @@ use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer, bit_mask, bit_util};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field, FieldRef, UnionMode};
 
-use super::integers::run_of;
+use super::integers::{add_to_each, run_of};
 use super::node::Node;
 use super::region::Region;
-use super::trim::outside;
+use super::trim::{outside, within};
 use super::typed::TypedNode;
 use super::types::{
-    child_fields, child_types, contradict, fixed_width, native_dtype, offset_type, slots_per_row,
-    stands_for, view_type,
+    child_fields, contradict, fixed_width, native_dtype, offset_type, slots_per_row, stands_for,
+    view_type,
 };
 use crate::dtype::DType;
 use crate::error::{Error, Result, brief};
@@ -26,9 +27,6 @@ use crate::memory::vec_with_capacity;
 
 /// Adjacent rows or bytes of a source, which by default is the index of an array.
 pub(crate) type Span<S = usize> = (S, Range<usize>);
-
-/// Unordered dictionaries of up to this many values are compared and copied, to keep one that serves all.
-const MOST_COMPARED: usize = 4096;
 
 /// What the result has in common with the arrays.
 #[derive(Clone, Copy, PartialEq)]
@@ -110,35 +108,6 @@ pub(crate) fn gather(
     gather.run()
 }
 
-impl Node {
-    /// Gives each dictionary offsets of its own, so that batches can share it without a check of its size.
-    /// A dictionary that the `earlier` chunk of the same type has too stays one array.
-    pub(crate) fn own_dictionaries(
-        &mut self,
-        data_type: &DataType,
-        earlier: Option<&Self>,
-    ) -> Result<()> {
-        for (index, child_type) in child_types(data_type).into_iter().enumerate() {
-            let (child, earlier) =
-                (&mut self.children[index], earlier.map(|it| &it.children[index]));
-            if !matches!(data_type, DataType::Dictionary(..)) {
-                child.own_dictionaries(child_type, earlier)?;
-            } else if child.any_buffer(&mut Region::may_change) {
-                let typed = |node| TypedNode { node, data_type: child_type };
-                let own = Self::from_array("", &rows_of(typed(child), 0..child.len)?)?;
-                *child =
-                    earlier.filter(|it| typed(it).is_same(typed(&own))).unwrap_or(&own).clone();
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Some rows of one array, in its own type.
-fn rows_of(array: TypedNode<'_>, rows: Range<usize>) -> Result<ArrayRef> {
-    gather(&Field::new("", array.data_type.clone(), true), &[array], &[(0, rows)], Keep::All)
-}
-
 struct Gather<'a> {
     wanted: &'a Field,
     arrays: &'a [TypedNode<'a>],
@@ -176,10 +145,7 @@ impl<'a> Gather<'a> {
             RunEndEncoded(ends, _) => self.runs(ends.data_type()),
             other => {
                 let Some(width) = fixed_width(other) else { return self.lists() };
-                let parts = self.spans.iter().map(|span| self.stored(span, width));
-                let parts =
-                    parts.map(|(array, bytes)| (&self.arrays[array].node.buffers[0], bytes));
-                self.build(vec![self.join(&parts.collect::<Vec<_>>())?], Vec::new())
+                self.build(vec![self.entries(width, self.keep)?], Vec::new())
             }
         }
     }
@@ -217,17 +183,42 @@ impl<'a> Gather<'a> {
         Ok(BooleanBuffer::new(Buffer::from_vec(all), 0, len))
     }
 
-    /// These bytes of buffers, end to end.
-    fn join(&self, parts: &[Span<&Region>]) -> Result<Buffer> {
-        if let ([(region, bytes)], true) = (parts, self.keep != Keep::Nothing) {
-            return region.slice(bytes.clone()).to_arrow();
+    /// The rows' entries of `width` bytes in each array's first buffer.
+    fn entries(&self, width: usize, keep: Keep) -> Result<Buffer> {
+        let parts = self.spans.iter().map(|span| self.stored(span, width));
+        let parts = parts.map(|(array, bytes)| (&self.arrays[array].node.buffers[0], bytes));
+        join(&parts.collect::<Vec<_>>(), keep)
+    }
+
+    /// Whether the rows may keep their structure, and so be taken a span at a time and not one by one.
+    fn keeps_structure(&self) -> bool {
+        let kind = std::mem::discriminant::<DataType>;
+        self.keep != Keep::Nothing
+            && self.arrays.iter().all(|it| kind(it.data_type) == kind(self.wanted.data_type()))
+    }
+
+    /// New offsets for arrays that have offsets of `dtype` too, and each span's contents, which `find`
+    /// checks. The offsets inside a span are checked by [`build`](Self::build), once they are ours.
+    fn shift_offsets<S>(
+        &self,
+        dtype: DType,
+        find: impl Fn(usize, usize) -> Result<Span<S>>,
+    ) -> Result<(Buffer, Vec<Span<S>>)> {
+        let (size, mut parts, mut end) = (dtype.size(), Vec::new(), 0_usize);
+        let mut all = vec_with_capacity::<u8>((self.len + 1).saturating_mul(size))?;
+        all.resize(size, 0);
+        for (array, rows) in self.spans {
+            let (first, (source, last)) =
+                (find(*array, rows.start)?.1, find(*array, rows.end - 1)?);
+            let (contents, start) = (within(&(first.start..last.end), last.end)?, all.len());
+            let bytes = self.stored(&(*array, rows.start + 1..rows.end), size).1;
+            all.extend_from_slice(&self.arrays[*array].node.buffers[0].bytes()[bytes]);
+            add_to_each(&mut all[start..], size, end.wrapping_sub(contents.start));
+            end = end.saturating_add(contents.len());
+            all.extend_from_slice(&self.integers(&[end], dtype)?);
+            parts.push((source, contents));
         }
-        let mut all =
-            vec_with_capacity(parts.iter().map(|it| it.1.len()).fold(0, usize::saturating_add))?;
-        parts
-            .iter()
-            .for_each(|(region, bytes)| all.extend_from_slice(&region.bytes()[bytes.clone()]));
-        Ok(Buffer::from_vec::<u8>(all))
+        Ok((Buffer::from_vec(all), parts))
     }
 
     /// These `spans` of each array's child at `index`.
@@ -274,21 +265,11 @@ impl<'a> Gather<'a> {
         let (mut ends, mut parts, mut end) =
             (vec_with_capacity(self.len + 1)?, Vec::<Span<S>>::new(), 0_usize);
         ends.push(0);
-        // Leaving out what lies under a null would make a gap, and so a copy.
-        let keeps_nulls = self.keep != Keep::Nothing
-            && matches!(self.spans, [(array, _)] if self.arrays[*array].data_type == self.wanted.data_type())
-            && offset_type(self.wanted.data_type()).is_some();
         self.rows().try_for_each(|(array, row, is_valid)| {
-            let (source, range) = find(array, row, is_valid || keeps_nulls)?;
+            let (source, range) = find(array, row, is_valid)?;
             end = end.saturating_add(range.len());
             ends.push(end);
-            match parts.last_mut() {
-                _ if range.is_empty() => {}
-                Some(last) if is_same(last.0, source) && last.1.end == range.start => {
-                    last.1.end = range.end
-                }
-                _ => parts.push((source, range)),
-            }
+            append(&mut parts, (source, range), &is_same);
             Ok::<_, Error>(())
         })?;
         Ok((ends, parts))
@@ -300,17 +281,28 @@ impl<'a> Gather<'a> {
             false => Ok((&self.arrays[array].node.buffers[0], 0..0)),
         };
         if let Some(dtype) = offset_type(self.wanted.data_type()) {
-            let (ends, parts) = self.lay_out(|a, b| std::ptr::eq(a, b), find)?;
-            return self.build(vec![self.integers(&ends, dtype)?, self.join(&parts)?], Vec::new());
+            let (offsets, parts) = if self.keeps_structure() {
+                self.shift_offsets(dtype, |array, row| find(array, row, true))?
+            } else {
+                let (ends, parts) = self.lay_out(|a, b| std::ptr::eq(a, b), find)?;
+                (self.integers(&ends, dtype)?, parts)
+            };
+            return self.build(vec![offsets, join(&parts, self.keep)?], Vec::new());
         }
         // Whole arrays and their slices keep their data, and a batch of scattered rows gets its own.
-        if let ([span], true) = (self.spans, self.keep != Keep::Nothing)
-            && let TypedNode { node, data_type } = self.arrays[span.0]
-            && data_type == self.wanted.data_type()
-        {
-            let views = Buffer::from_slice_ref(&node.buffers[0].bytes()[self.stored(span, 16).1]);
-            let buffers =
-                [Ok(views)].into_iter().chain(node.buffers[1..].iter().map(Region::to_arrow));
+        if self.keeps_structure() && (self.keep == Keep::All || self.spans.len() == 1) {
+            let (mut views, mut data) = (vec_with_capacity::<u128>(self.len)?, Vec::new());
+            for (array, bytes) in self.spans.iter().map(|span| self.stored(span, 16)) {
+                let (own, earlier) = (&self.arrays[array].node.buffers, data.len() as u128);
+                // A view of more than 12 bytes has its buffer's index in its third word.
+                let renumber = |view: u128| {
+                    view.wrapping_add(if view as u32 > 12 { earlier << 64 } else { 0 })
+                };
+                let own_views = own[0].bytes()[bytes].as_chunks().0;
+                views.extend(own_views.iter().map(|&it| renumber(u128::from_ne_bytes(it))));
+                data.extend(own[1..].iter().map(Region::to_arrow));
+            }
+            let buffers = [Ok(Buffer::from_vec(views))].into_iter().chain(data);
             return self.build(buffers.collect::<Result<_>>()?, Vec::new());
         }
         let rows = self.rows().map(|(array, row, is_valid)| find(array, row, is_valid));
@@ -332,7 +324,12 @@ impl<'a> Gather<'a> {
             let spans: Vec<_> = self.spans.iter().map(|span| self.stored(span, size)).collect();
             return self.build(Vec::new(), vec![self.child(0, &spans)?]);
         }
-        let (ends, spans) = self.lay_out(|a, b| a == b, |array, row, is_valid| {
+        if let Some(dtype) = offset_type(wanted).filter(|_| self.keeps_structure()) {
+            let find = |array: usize, row| Ok((array, self.arrays[array].slots(row)?));
+            let (offsets, spans) = self.shift_offsets(dtype, find)?;
+            return self.build(vec![offsets], vec![self.child(0, &spans)?]);
+        }
+        let (mut ends, mut spans) = self.lay_out(|a, b| a == b, |array, row, is_valid| {
             if !is_valid {
                 return Ok((self.arrays.len(), 0..size.unwrap_or(0)));
             }
@@ -348,6 +345,9 @@ impl<'a> Gather<'a> {
             Vec::from_iter(offset_type(wanted).map(|it| self.integers(&ends, it)).transpose()?);
         if let Some(dtype) = view_type(wanted) {
             let sizes: Vec<_> = ends.windows(2).map(|it| it[1] - it[0]).collect();
+            if self.keeps_structure() {
+                share_items(&mut ends[..self.len], &mut spans);
+            }
             buffers = vec![self.integers(&ends[..self.len], dtype)?, self.integers(&sizes, dtype)?];
         }
         self.build(buffers, vec![self.child(0, &spans)?])
@@ -356,12 +356,16 @@ impl<'a> Gather<'a> {
     fn union(&self, ids: &[usize], mode: UnionMode) -> Result<ArrayRef> {
         let (mut chosen, mut offsets, mut spans) =
             (Vec::new(), Vec::new(), vec![Vec::new(); ids.len()]);
+        let mut counts = vec![0; ids.len()];
         for (array, row, _) in self.rows() {
             let (child, slot) = self.arrays[array].union_slot(row).ok_or_else(outside)?;
             chosen.push(ids[child]);
-            offsets.push(spans[child].len());
+            offsets.push(counts[child]);
+            counts[child] += 1;
             let holders = if mode == UnionMode::Dense { child..child + 1 } else { 0..ids.len() };
-            spans[holders].iter_mut().for_each(|spans| spans.push((array, slot..slot + 1)));
+            spans[holders]
+                .iter_mut()
+                .for_each(|spans| append(spans, (array, slot..slot + 1), |a, b| a == b));
         }
         let mut buffers = vec![self.integers(&chosen, DType::I8)?];
         buffers.extend(
@@ -392,87 +396,50 @@ impl<'a> Gather<'a> {
         let ends = make_array(ends.add_buffer(self.integers(&new_ends, dtype)?).build()?);
         self.build(Vec::new(), vec![ends, self.child(1, &spans)?])
     }
+}
 
-    /// Keeps the longest dictionary if it has the values of the others in their order, and otherwise
-    /// makes one of their values.
-    fn dictionary(&self, key_type: &DataType, value_type: &DataType) -> Result<ArrayRef> {
-        // The distinct dictionaries, and for each array the position of its own.
-        let (mut values, mut by_address) = (Vec::<TypedNode<'_>>::new(), HashMap::new());
-        let position = |own: TypedNode<'a>| {
-            let known = by_address.entry(own.address()).or_insert(values.len());
-            if values.get(*known).is_none_or(|it| !it.is_same(own)) {
-                *known = values.len();
-                values.push(own);
-            }
-            *known
-        };
-        let positions: Vec<_> =
-            self.arrays.iter().map(|array| array.child(0)).map(position).collect();
-        let longest = (0..values.len()).rev().max_by_key(|&it| values[it].node.len).unwrap_or(0);
-        let (whole, dtype) = (values[longest], native_dtype(key_type).expect("keys are integers"));
-        let (is_ordered, len) = (self.wanted.dict_is_ordered() == Some(true), whole.node.len);
-        let may_compare = is_ordered || len <= MOST_COMPARED;
-        // For each dictionary, the new key of each value, or no keys if they stay as they are.
-        let in_longest = |it: usize| match it == longest {
-            false if may_compare || values[it].node.len == 0 => places_in(values[it], whole),
-            is_longest => is_longest.then(Vec::new),
-        };
-        let may_keep =
-            (self.keep != Keep::Nothing || may_compare) && len as u128 <= count_of(dtype);
-        let mut new_keys: Option<Vec<_>> =
-            may_keep.then(|| (0..values.len()).map(in_longest).collect()).flatten();
-        let is_kept = new_keys.is_some();
-        if is_ordered && !is_kept && self.keep != Keep::All {
-            return Err(Error::invalid(
-                "its dictionaries are ordered, and none has all their values in one order; give every chunk the same dictionary, or make it unordered",
-            ));
-        }
+/// These bytes of buffers, end to end.
+fn join(parts: &[Span<&Region>], keep: Keep) -> Result<Buffer> {
+    if let ([(region, bytes)], true) = (parts, keep != Keep::Nothing) {
+        return region.slice(bytes.clone()).to_arrow();
+    }
+    let len = parts.iter().map(|it| it.1.len()).fold(0, usize::saturating_add);
+    let mut all = vec_with_capacity::<u8>(len)?;
+    parts.iter().for_each(|(region, bytes)| all.extend(&region.bytes()[bytes.clone()]));
+    Ok(Buffer::from_vec(all))
+}
 
-        let (mut used, mut known) = (Vec::new(), HashMap::new());
-        // Values that have no bytes to compare are told apart by their place.
-        let mut merge = |it: usize, key: usize| {
-            *known.entry(values[it].value(key).ok_or((it, key))).or_insert_with(|| {
-                used.push((it, key..key + 1));
-                used.len() - 1
-            })
-        };
-        let total: u128 = values.iter().map(|it| it.node.len as u128).sum();
-        if !is_kept && self.keep == Keep::All && total <= count_of(dtype) {
-            let all = |it: usize| (0..values[it].node.len).map(|key| merge(it, key)).collect();
-            new_keys = Some((0..values.len()).map(all).collect());
-        }
-        let mut keys = vec_with_capacity(self.len)?;
-        for (array, row, is_valid) in self.rows() {
-            let own = positions[array];
-            keys.push(
-                match (is_valid.then(|| self.arrays[array].key(row)).transpose()?, &new_keys) {
-                    (None, _) => 0,
-                    (Some(key), Some(new_keys)) => new_keys[own].get(key).copied().unwrap_or(key),
-                    (Some(key), None) => merge(own, key),
-                },
-            );
-        }
-        let is_shared = is_kept && self.keep == Keep::Memory && whole.data_type == value_type;
-        let values = if is_shared && !whole.node.any_buffer(&mut Region::may_change) {
-            make_array(whole.node.to_data(value_type)?)
-        } else {
-            let spans = if is_kept { vec![(longest, 0..len)] } else { used };
-            gather(&Field::new("", value_type.clone(), true), &values, &spans, self.keep)?
-        };
-        self.build(vec![self.integers(&keys, dtype)?], vec![values])
+/// Adds a span to a list, as a part of the last one if it follows that directly.
+fn append<S: Copy>(spans: &mut Vec<Span<S>>, new: Span<S>, is_same: impl Fn(S, S) -> bool) {
+    match spans.last_mut() {
+        _ if new.1.is_empty() => {}
+        Some(last) if is_same(last.0, new.0) && last.1.end == new.1.start => last.1.end = new.1.end,
+        _ => spans.push(new),
     }
 }
 
-/// Where each value of `part` is in `whole`, if that has them all in the same order.
-fn places_in(part: TypedNode<'_>, whole: TypedNode<'_>) -> Option<Vec<usize>> {
-    let (mut places, one) = (0..whole.node.len, |array, row| rows_of(array, row..row + 1).ok());
-    let find = |row| match part.value(row) {
-        None => {
-            one(part, row).and_then(|own| places.find(|&it| one(whole, it).as_ref() == Some(&own)))
+/// List views may overlap, as sliding windows do. Given where rows start when their `spans` lie end to end,
+/// this takes each array's items once instead, if those are fewer.
+fn share_items(starts: &mut [usize], spans: &mut Vec<Span>) {
+    let (mut shared, mut places, mut taken) = (Vec::new(), Vec::new(), 0);
+    for alike in spans.chunk_by(|a, b| a.0 == b.0) {
+        let all = alike
+            .iter()
+            .fold(alike[0].1.clone(), |all, (_, it)| all.start.min(it.start)..all.end.max(it.end));
+        places.extend(alike.iter().map(|(_, it)| (it.len(), taken + it.start - all.start)));
+        taken += all.len();
+        shared.push((alike[0].0, all));
+    }
+    if taken <= places.iter().map(|it| it.0).fold(0, usize::saturating_add) {
+        let (mut span, mut before) = (0, 0);
+        for start in starts.iter_mut().filter(|_| !places.is_empty()) {
+            while span + 1 < places.len() && *start >= before + places[span].0 {
+                (before, span) = (before + places[span].0, span + 1);
+            }
+            *start = *start - before + places[span].1;
         }
-        bytes => places.find(|&place| bytes == whole.value(place)),
-    };
-    (0..part.node.len).map(find).collect()
+        *spans = shared;
+    }
 }
 
 /// How many values from 0 on an integer type has.
