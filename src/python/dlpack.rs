@@ -60,6 +60,10 @@ pub(super) fn import_foreign(
             "DLPack cannot carry a mask; use its `filled(value)`, or `pyarrow.array` for nulls",
         ));
     }
+    // Each attribute that is missing costs an exception, so other libraries are asked for only one.
+    if !object.hasattr(intern!(py, "is_conj"))? {
+        return negotiate(object, may_copy);
+    }
     let resolved = pytorch::resolve(object, may_copy)?;
     let object = resolved.as_ref().unwrap_or(object);
     let (tensor, writable) = negotiate(object, may_copy)?;
