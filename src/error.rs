@@ -127,17 +127,16 @@ pub enum Error {
     #[non_exhaustive]
     InvalidArgument { reason: String },
 
-    /// No view is possible, for `reason`, and the call does not copy or was told not to.
-    #[error(
-        "a copy is needed because {reason}; allow one with the `copy` option, or make it with `contiguous`"
-    )]
+    /// No view is possible, for `reason`, and the call does not copy or was told not to. `hint` says
+    /// what to do.
+    #[error("a copy is needed because {reason}; {hint}")]
     #[non_exhaustive]
-    CopyRequired { reason: CopyReason },
+    CopyRequired { reason: CopyReason, hint: &'static str },
 
-    /// `row` of `column` is or holds a null.
-    #[error("{} has a null in row {row}; give a `fill` value, or drop such rows", Label(column))]
+    /// `row` of `column` is or holds a null. `hint` says what to do.
+    #[error("{} has a null in row {row}; {hint}", Label(column))]
     #[non_exhaustive]
-    Null { column: String, row: usize },
+    Null { column: String, row: usize, hint: &'static str },
 
     /// `value` does not fit `dtype`. A tensor has no `column`, and its `row` is along axis 0.
     #[error(
@@ -490,17 +489,25 @@ pub enum CopyReason {
     /// The memory is on another device.
     #[error("the memory is on another device")]
     Device,
+    /// Arrow is to own the memory, which is shared or is not a whole `Vec`.
+    #[error("Arrow can own only a whole Vec that nothing else holds")]
+    NotNative,
 }
 
 impl From<CopyReason> for Error {
     fn from(reason: CopyReason) -> Self {
-        Self::CopyRequired { reason }
+        let hint = match reason {
+            CopyReason::NotNative => "allow one with the `copy` option, or leave `native` out",
+            _ => "allow one with the `copy` option, or make it with `contiguous`",
+        };
+        Self::CopyRequired { reason, hint }
     }
 }
 
 /// The error of a call that consumes its input: the cause, and the input back.
 ///
-/// `?` turns it into an [`Error`], an [`ArrowError`] or a boxed error.
+/// `?` turns it into an [`Error`], an [`ArrowError`] or a boxed error. Its message is the cause's, after the
+/// name of the column and the buffer if the input has several.
 ///
 /// ```
 /// use arrow_device::{DeviceBuffer, Error};
@@ -514,7 +521,14 @@ impl From<CopyReason> for Error {
 /// assert_eq!(rejected.into_inner().into_vec::<u8>()?, [1, 2, 3]);
 /// # Ok::<(), Error>(())
 /// ```
-pub struct Rejected<T>(Box<(T, Error)>);
+pub struct Rejected<T>(Box<Refusal<T>>);
+
+struct Refusal<T> {
+    input: T,
+    error: Error,
+    /// Which part of the input the error is about, if the error itself cannot say.
+    context: Option<String>,
+}
 
 impl<T> Rejected<T> {
     /// For a consuming call of your own that hands its input back.
@@ -532,38 +546,48 @@ impl<T> Rejected<T> {
     /// ```
     #[cold]
     pub fn new(input: T, error: Error) -> Self {
-        Self(Box::new((input, error)))
+        Self(Box::new(Refusal { input, error, context: None }))
     }
 
     /// Why the input was refused.
     pub fn error(&self) -> &Error {
-        &self.0.1
+        &self.0.error
     }
 
     /// The input.
     pub fn into_inner(self) -> T {
-        self.0.0
+        self.0.input
     }
 
     /// The input and the cause.
     pub fn into_parts(self) -> (T, Error) {
-        *self.0
+        (self.0.input, self.0.error)
     }
 
     pub(crate) fn map<U>(self, restore: impl FnOnce(T) -> U) -> Rejected<U> {
-        let (input, error) = self.into_parts();
-        error.reject(restore(input))
+        let Refusal { input, error, context } = *self.0;
+        Rejected(Box::new(Refusal { input: restore(input), error, context }))
+    }
+
+    /// Starts the message with `context`.
+    pub(crate) fn within(mut self, context: String) -> Self {
+        self.0.context = Some(context);
+        self
     }
 }
 
 impl<T> fmt::Debug for Rejected<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Rejected").field("error", self.error()).finish_non_exhaustive()
+        let mut fields = f.debug_struct("Rejected");
+        fields.field("error", self.error());
+        self.0.context.iter().for_each(|context| _ = fields.field("context", context));
+        fields.finish_non_exhaustive()
     }
 }
 
 impl<T> fmt::Display for Rejected<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.context.iter().try_for_each(|context| write!(f, "{context}: "))?;
         self.error().fmt(f)
     }
 }

@@ -12,7 +12,9 @@
 //!
 //! | To do this | Start at |
 //! |---|---|
-//! | put a `Vec` or any other owner into Arrow, and get it back | [`DeviceBuffer`], [`IntoVec`] |
+//! | make any column or batch from `Vec`s, and get them back | [`vecs`], [`IntoVec`] |
+//! | have `Vec`s come back by themselves, for the next batch | [`VecPool`] |
+//! | put any other owner into Arrow, and get it back | [`DeviceBuffer`] |
 //! | view, rearrange, cast or export strided elements | [`Tensor`] |
 //! | turn a column into a tensor, pad it, or take rows | [`Column`], [`Ragged`] |
 //! | learn a column's element type and shape from its field | [`RowType`] |
@@ -56,6 +58,7 @@ pub mod python;
 mod table;
 mod tensor;
 mod unwind;
+pub mod vecs;
 
 pub use arrow_array;
 pub use arrow_buffer;
@@ -81,7 +84,7 @@ pub use self::kernel::threads::set_max_threads;
 pub use self::layout::Layout;
 pub use self::memory::{
     AlignedAllocator, Allocator, Block, DeviceBuffer, OwnerKind, Pool, PoolStats, Request,
-    VecAllocator,
+    VecAllocator, VecPool,
 };
 pub use self::table::{Order, Table};
 pub use self::tensor::{CopyPolicy, Options, Tensor, View, ViewMut, group};

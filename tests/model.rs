@@ -16,7 +16,7 @@ use arrow_array::ffi::FFI_ArrowSchema;
 use arrow_device::ffi::ArrowDeviceArray;
 use arrow_device::{
     Allocator, ArrowOptions, Block, CopyPolicy, DType, Device, DeviceArray, DeviceBuffer, Error,
-    Options, Pool, Request, Tensor,
+    Options, Pool, Request, Tensor, VecPool,
 };
 use fastrand::Rng;
 
@@ -54,6 +54,10 @@ unsafe impl GlobalAlloc for CountingFrees {
 enum Kind {
     Vec,
     Typed,
+    /// A `Vec` whose callback uses the crate, and now and then panics.
+    Homing,
+    /// A `Vec` that is lent from a pool, which has room for a few.
+    Lent,
     Callback,
     Block,
 }
@@ -72,7 +76,8 @@ struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        assert!(self.releases.load(Relaxed) == 1 || std::thread::panicking(), "{self:?}");
+        let expected = usize::from(self.kind != Kind::Lent);
+        assert!(self.releases.load(Relaxed) == expected || std::thread::panicking(), "{self:?}");
     }
 }
 
@@ -157,19 +162,45 @@ fn adopt(tensor: Tensor, kind: Kind, first: u64, releases: Arc<AtomicUsize>) -> 
     Expected { owner, first, range: 0..tensor.len() }.hold(Form::Tensor(tensor))
 }
 
-fn wrap(rng: &mut Rng) -> Handle {
+/// Takes a `Vec` from its last holder, on whichever thread that was.
+fn come_home(values: Vec<u64>, panics: bool) {
+    let arrow = DeviceBuffer::from_vec(values).into_arrow().unwrap();
+    let values = DeviceBuffer::from(arrow).into_vec::<u64>();
+    // A failed assertion here would go no further, but a `Vec` that is not freed fails the test.
+    match values {
+        Ok(values) if values.len() == LEN => drop(values),
+        other => std::mem::forget(other),
+    }
+    if panics {
+        std::panic::resume_unwind(Box::new("on purpose"));
+    }
+}
+
+fn wrap(pool: &VecPool, rng: &mut Rng) -> Handle {
     let (first, releases) = (rng.u64(..1 << 60), Arc::new(AtomicUsize::new(0)));
     let values = first..first + LEN as u64;
-    let kind = rng.choice([Kind::Vec, Kind::Vec, Kind::Typed, Kind::Callback]).unwrap();
+    let kind =
+        rng.choice([Kind::Vec, Kind::Homing, Kind::Lent, Kind::Typed, Kind::Callback]).unwrap();
     let lender = || Lender(values.clone().collect(), releases.clone());
     let buffer = match kind {
-        Kind::Vec => {
+        Kind::Lent => {
+            let mut pooled = pool.vec(LEN);
+            pooled.extend(values);
+            // The pool's memory is reused and not freed, so its release is not counted. A release that
+            // came too early would show as another owner's values.
+            pool.lend(pooled)
+        }
+        Kind::Vec | Kind::Homing => {
             let mut roomy = Vec::<u64>::with_capacity(CAPACITY);
             let last = roomy.spare_capacity_mut()[CAPACITY - 1].as_mut_ptr();
             // SAFETY: the last word is spare, and has room for a pointer.
             unsafe { last.cast::<*const AtomicUsize>().write(Arc::as_ptr(&releases)) };
             roomy.extend(values);
-            DeviceBuffer::from_vec(roomy)
+            let panics = rng.u8(..8) == 0;
+            match kind {
+                Kind::Vec => DeviceBuffer::from_vec(roomy),
+                _ => DeviceBuffer::from_vec_with(roomy, move |values| come_home(values, panics)),
+            }
         }
         Kind::Typed => DeviceBuffer::from_owner(lender()),
         _ => {
@@ -233,7 +264,8 @@ fn recover(tensor: Tensor, mut expected: Expected) -> Option<Handle> {
         }
         _ => tensor.into_vec::<u64>().map(|values| (values.as_ptr().addr(), Err(values))),
     };
-    let can = owner.kind == Kind::Typed || (owner.kind == Kind::Vec && expected.range.start == 0);
+    let is_vec = matches!(owner.kind, Kind::Vec | Kind::Homing | Kind::Lent);
+    let can = owner.kind == Kind::Typed || (is_vec && expected.range.start == 0);
     match outcome {
         Ok((address, recovered)) => {
             assert!(can && address == owner.address && owner.holders.load(Relaxed) == 1);
@@ -253,6 +285,7 @@ struct World {
     /// Threads swap holders through these.
     shared: [Mutex<Option<Handle>>; 8],
     pools: Vec<(Device, Arc<Pool>)>,
+    vecs: VecPool,
     recovered: AtomicUsize,
     written: AtomicUsize,
 }
@@ -260,7 +293,7 @@ struct World {
 impl World {
     fn step(&self, own: &mut Vec<Handle>, rng: &mut Rng) {
         if own.len() < 3 || rng.u8(..10) == 0 {
-            return own.push(wrap(rng));
+            return own.push(wrap(&self.vecs, rng));
         }
         let handle = own.swap_remove(rng.usize(..own.len()));
         let choice = if own.len() > 6 { 0 } else { rng.u8(..12) };
@@ -322,6 +355,7 @@ fn each_owner_is_released_exactly_once() {
     let world = World {
         shared: Default::default(),
         pools: pools.collect(),
+        vecs: VecPool::new(4 * 8 * LEN),
         recovered: 0.into(),
         written: 0.into(),
     };
@@ -334,9 +368,10 @@ fn each_owner_is_released_exactly_once() {
             });
         }
     });
-    let World { shared, pools, recovered, written } = world;
+    let World { shared, pools, vecs, recovered, written } = world;
     drop(shared);
     assert!(pools.into_iter().all(|(_, pool)| pool.stats().used_bytes == 0));
+    assert!(vecs.stats().used_bytes == 0 && vecs.stats().hits > steps as u64 / 200);
     let counts = [recovered, written].map(AtomicUsize::into_inner);
     assert!(counts.iter().all(|&count| count > steps / 200), "too few successes: {counts:?}");
     #[cfg(all(feature = "cuda", target_os = "linux"))]

@@ -79,7 +79,7 @@ impl Node {
         Ok(data)
     }
 
-    fn to_unchecked_data(&self, data_type: &DataType) -> Result<ArrayData> {
+    pub(super) fn to_unchecked_data(&self, data_type: &DataType) -> Result<ArrayData> {
         let mut buffers = self.buffers.iter().map(Region::to_arrow).collect::<Result<Vec<_>>>()?;
         // No type asks for more than 16, and Arrow's own check allocates.
         let misaligned = buffers.iter().any(|buffer| !buffer.as_ptr().addr().is_multiple_of(16));
@@ -95,7 +95,10 @@ impl Node {
             buffers.iter_mut().for_each(|type_ids| *type_ids = type_ids.slice(start));
         } else if let Some(offsets) = offset_type(data_type).filter(|_| self.len == 0) {
             // Producers leave anything in the one offset of an empty array.
-            (offset, buffers[0]) = (0, zero_offset(offsets.size()));
+            let zero = zero_offset(offsets.size());
+            if self.buffers[0].may_change() || offset != 0 || buffers[0] != zero {
+                (offset, buffers[0]) = (0, zero);
+            }
         }
         let children = children.iter().zip(child_types(data_type));
         let children = children.map(|(child, data_type)| child.to_unchecked_data(data_type));
@@ -106,9 +109,10 @@ impl Node {
             .buffers(buffers)
             .child_data(children.collect::<Result<_>>()?)
             .align_buffers(misaligned);
-        // SAFETY: a node has one of three origins: a valid array of this type, each of whose children
+        // SAFETY: a node has one of four origins: a valid array of this type, each of whose children
         // `check_child` has compared with the type that it gets here; a tensor whose column was built
-        // for this type; or an import whose caller vouched for its data and that nothing writes it.
+        // for this type; `Vec`s that `vecs` has validated for it; or an import whose caller vouched for its
+        // data and that nothing writes it.
         // Slicing, trimming and moving keep what each offset and key refers to.
         Ok(unsafe { builder.skip_validation(true) }.build()?)
     }
@@ -127,7 +131,7 @@ fn check_child(column: &str, expected: &DataType, found: &DataType) -> Result<()
 }
 
 /// The offsets of an empty array.
-pub(super) fn zero_offset(width: usize) -> Buffer {
+pub(crate) fn zero_offset(width: usize) -> Buffer {
     Buffer::from_vec(vec![0_i64]).slice_with_length(0, width)
 }
 

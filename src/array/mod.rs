@@ -1,6 +1,7 @@
 //! One tree of Arrow buffers on any device, its transfers, and the C interfaces.
 
 mod arrow;
+pub(crate) mod detach;
 mod export;
 pub mod ffi;
 pub(crate) mod gather;
@@ -27,6 +28,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, StructArray, make_array};
 use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
 
+pub(crate) use self::arrow::zero_offset;
 pub(crate) use self::import::Holding;
 pub(crate) use self::integers::{Integers, run_of};
 use self::names::NameIndex;
@@ -286,7 +288,8 @@ impl DeviceArray {
             return Err(Error::unsupported(&self.field, "only a struct is a record batch"));
         };
         if let Some(row) = array.nulls().and_then(|nulls| nulls.iter().position(|valid| !valid)) {
-            return Err(Error::Null { column: self.field.name().clone(), row });
+            let hint = "a record batch has no null rows, so use `to_arrow`, or drop such rows";
+            return Err(Error::Null { column: self.field.name().clone(), row, hint });
         }
         let schema =
             Schema::new_with_metadata(array.fields().clone(), self.field.metadata().clone());

@@ -151,6 +151,19 @@ impl Node {
         Self { null_count, validity: Some((bits, 0)), ..self }
     }
 
+    /// This node's length and nulls, with these buffers and children.
+    pub(crate) fn with_contents(
+        self,
+        buffers: impl IntoIterator<Item = Region>,
+        children: Vec<Self>,
+    ) -> Self {
+        Self {
+            null_count: self.null_count,
+            validity: self.validity,
+            ..Self::new(self.len, buffers, children)
+        }
+    }
+
     /// A struct of these fields, with this struct's nulls.
     pub(crate) fn with_fields(&self, fields: Vec<Self>) -> Self {
         let (null_count, validity) = (self.null_count, self.validity.clone());
@@ -187,11 +200,6 @@ impl Node {
             self.validity = None;
         }
         self.children.iter_mut().for_each(Self::count_nulls);
-    }
-
-    /// The first buffer of the descendant that these children's positions lead to.
-    pub(crate) fn buffer_mut(&mut self, path: impl Iterator<Item = usize>) -> &mut Region {
-        &mut path.fold(self, |node, child| &mut node.children[child]).buffers[0]
     }
 
     /// Waits for transfers into pinned or managed memory. Device memory is an error.
@@ -235,6 +243,12 @@ impl<'a> Nulls<'a> {
     pub(crate) fn valid_runs(self, slots: Range<usize>) -> impl Iterator<Item = Range<usize>> + 'a {
         BitSliceIterator::new(self.bits, self.offset + slots.start, slots.len())
             .map(move |(start, end)| slots.start + start..slots.start + end)
+    }
+
+    /// The null slots among `slots`.
+    pub(crate) fn nulls(self, slots: Range<usize>) -> impl Iterator<Item = usize> + 'a {
+        let after = move |start| self.first_null(start..slots.end);
+        std::iter::successors(after(slots.start), move |&slot| after(slot + 1))
     }
 
     #[inline]

@@ -140,6 +140,16 @@ impl Region {
         whole.narrow(start, self.len)
     }
 
+    /// The buffer of [`to_buffer`](Self::to_buffer), which from now on is the region's only hold on the
+    /// memory. The caller may ask about its owner, but must not replace it.
+    pub(super) fn owner_mut(&mut self) -> &mut DeviceBuffer {
+        // An empty range has no owner to find, and may hold an import that holds other buffers.
+        let empty = || DeviceBuffer::from_vec(Vec::<u8>::new());
+        *self = if self.is_empty() { empty() } else { self.to_buffer() }.into();
+        let Holder::Owner(buffer) = &mut self.holder else { unreachable!("it was just set") };
+        buffer
+    }
+
     /// The same memory as an Arrow buffer, if the host can read it.
     pub(crate) fn to_arrow(&self) -> Result<Buffer> {
         match &self.holder {

@@ -75,7 +75,9 @@ impl Fault {
     pub(crate) fn into_error(self, column: &str, first_row: usize) -> Error {
         let (row, column) = (first_row + self.slot, column.into());
         match self.problem {
-            Problem::Null => Error::Null { column, row },
+            Problem::Null => {
+                Error::Null { column, row, hint: "give a `fill` value, or drop such rows" }
+            }
             Problem::Misfit { value, dtype } => {
                 Error::Cast { column: Some(column), row, value, dtype }
             }

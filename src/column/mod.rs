@@ -43,6 +43,7 @@ pub use self::padding::{PadOptions, Side};
 pub use self::ragged::Ragged;
 pub use self::recover::IntoVec;
 pub use self::row_type::RowType;
+pub(crate) use self::schema::metadata::{element_storage, extension_dtype};
 pub use self::schema::{ArrowOptions, ColumnKind};
 pub(crate) use self::schema::{is_bare_tensor, record_fields};
 use crate::array::DeviceArray;

@@ -272,11 +272,14 @@ impl Ragged {
     /// # Errors
     /// Those of `into_arrow` and [`Tensor::into_arrow_with`].
     pub fn into_arrow_with(
-        self,
+        mut self,
         name: &str,
         options: &ArrowOptions,
     ) -> Result<(Field, ArrayRef), Rejected<Self>> {
-        Ok(or_reject!(self.to_arrow(name, options), self))
+        or_reject!(options.check_handover(&mut self.values, 1), self);
+        let (field, array) = or_reject!(self.to_arrow(name, options), self);
+        drop(self);
+        Ok((field, options.handover.apply(array)))
     }
 
     /// Like [`into_arrow_with`](Self::into_arrow_with), on the device of the values.

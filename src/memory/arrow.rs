@@ -1,6 +1,7 @@
 //! [`DeviceBuffer`] to and from Arrow's buffers and `Bytes`.
 
 use arrow_buffer::{ArrowNativeType, Buffer, ScalarBuffer};
+use bytemuck::Pod;
 use bytes::Bytes;
 
 use super::DeviceBuffer;
@@ -52,6 +53,47 @@ impl DeviceBuffer {
                 self.into_arrow().map(|buffer| Bytes::from_owner(ScalarBuffer::<u8>::from(buffer)))
             }
         }
+    }
+}
+
+/// Calls a generic function with an integer type that has this alignment.
+macro_rules! by_alignment {
+    ($align:expr, $function:ident($($argument:expr),*)) => {
+        match $align {
+            1 => $function::<u8>($($argument),*),
+            2 => $function::<u16>($($argument),*),
+            4 => $function::<u32>($($argument),*),
+            8 => $function::<u64>($($argument),*),
+            _ => $function::<i128>($($argument),*),
+        }
+    };
+}
+pub(super) use by_alignment;
+
+impl DeviceBuffer {
+    /// A buffer that Arrow owns, as if made from a `Vec` of values with this alignment. The memory is
+    /// moved if this is the only holder of such a `Vec`, and otherwise copied.
+    pub(crate) fn into_native(self, align: usize) -> Result<Buffer, Rejected<Self>> {
+        fn with<U: ArrowNativeType + Pod>(
+            buffer: DeviceBuffer,
+        ) -> Result<Buffer, Rejected<DeviceBuffer>> {
+            buffer.into_vec_or_copy::<U>().map(Buffer::from_vec)
+        }
+        by_alignment!(self.native_alignment(align), with(self))
+    }
+
+    /// Whether [`into_native`](Self::into_native) would leave the bytes from `offset` on where they are.
+    pub(crate) fn can_be_native(&mut self, offset: usize, align: usize) -> bool {
+        fn with<U>(buffer: &mut DeviceBuffer) -> bool {
+            buffer.can_move::<U>()
+        }
+        self.offset + offset == 0 && by_alignment!(self.native_alignment(align), with(self))
+    }
+
+    /// Arrow asks for no alignment of fixed-size binary values, whose `Vec` may have any.
+    fn native_alignment(&self, align: usize) -> usize {
+        let own = self.owner.backing.heap().map(|heap| heap.layout.align());
+        own.filter(|&own| align == 1 && self.len.is_multiple_of(own)).unwrap_or(align)
     }
 }
 

@@ -66,6 +66,8 @@ pub(crate) enum Backing {
     Deferrable(#[expect(dead_code, reason = "held for its drop")] Box<Backing>, PoolId),
     /// A block with a release hook, whose memory could still become a `Vec`.
     Hooked(Box<Hooked>),
+    /// A `Vec` whose memory goes to a hook. If the `Vec` is handed back first, the hook gets `None`.
+    Lent(Box<Hooked>),
     Arrow(Buffer),
     Bytes(Bytes),
     /// An `Arc` keeps the value in place; moving a `Box` would invalidate pointers into it.
@@ -90,14 +92,33 @@ impl Backing {
         }
     }
 
+    /// The memory of a `Vec`, whether it is lent or not.
+    pub(super) fn heap(&self) -> Option<&Heap> {
+        let backing = if let Self::Lent(lent) = self { &lent.inner } else { self };
+        if let Self::Vec(heap) = backing { Some(heap) } else { None }
+    }
+
     /// The block of the global allocator that holds the memory, under any hooks.
     #[inline]
     pub(super) fn heap_mut(&mut self) -> Option<&mut Heap> {
         let mut backing = self;
-        while let Self::Hooked(hooked) = backing {
+        while let Self::Hooked(hooked) | Self::Lent(hooked) = backing {
             backing = &mut hooked.inner;
         }
         if let Self::Vec(heap) = backing { Some(heap) } else { None }
+    }
+
+    /// Takes the memory of a `Vec`, whether it is lent or not.
+    #[inline]
+    pub(super) fn take_heap(&mut self) -> Option<Heap> {
+        let backing = if let Self::Lent(lent) = self { &mut lent.inner } else { self };
+        match std::mem::take(backing) {
+            Self::Vec(heap) => Some(heap),
+            other => {
+                *backing = other;
+                None
+            }
+        }
     }
 }
 

@@ -425,8 +425,7 @@ impl DeviceBuffer {
     pub fn claim(&self, pool: &dyn arrow_buffer::MemoryPool) {
         let size = match &self.owner.backing {
             Backing::Arrow(buffer) => return buffer.claim(pool),
-            Backing::Vec(heap) => heap.layout.size(),
-            _ => self.owner.len,
+            backing => backing.heap().map_or(self.owner.len, |heap| heap.layout.size()),
         };
         let replace = |new| {
             let slot = self.owner.reservation.lock();

@@ -25,6 +25,19 @@ impl Heap {
             Self { ptr: SharedPtr::new(ptr), layout }
         })
     }
+
+    /// A `Vec` of `len` elements over the block.
+    ///
+    /// # Safety
+    /// The layout is that of a whole number of `T`s, which are not zero-sized, and the block starts with
+    /// `len` valid ones.
+    pub(super) unsafe fn into_vec<T>(self, len: usize) -> Vec<T> {
+        let heap = std::mem::ManuallyDrop::new(self);
+        // SAFETY: the block is the global allocator's and has been forgotten. The caller vouches for the rest.
+        unsafe {
+            Vec::from_raw_parts(heap.ptr.get().cast(), len, heap.layout.size() / size_of::<T>())
+        }
+    }
 }
 
 impl Drop for Heap {

@@ -11,6 +11,8 @@ pub(crate) mod deferred;
 pub(crate) mod fork;
 mod heap;
 mod host;
+mod ledger;
+mod lend;
 mod owner;
 mod pool;
 mod recover;
@@ -26,11 +28,13 @@ pub use self::buffer::DeviceBuffer;
 #[cfg(feature = "extension-module")]
 pub(crate) use self::heap::trim_heap;
 pub use self::host::{AlignedAllocator, VecAllocator};
+pub use self::ledger::PoolStats;
+pub use self::lend::VecPool;
 #[cfg(feature = "python")]
 pub(crate) use self::owner::AROUND_WAITING_DELETER;
 pub(crate) use self::owner::Lease;
+pub use self::pool::Pool;
 pub(crate) use self::pool::Room;
-pub use self::pool::{Pool, PoolStats};
 pub use self::request::Request;
 
 /// A fork that is already under way when a lock is first used does not wait for it. Python forks only with

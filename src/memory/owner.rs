@@ -75,7 +75,7 @@ impl Owner {
     #[inline]
     pub(super) fn kind(&self) -> OwnerKind {
         match self.backing {
-            Backing::None | Backing::Vec(_) => OwnerKind::Vec,
+            Backing::None | Backing::Vec(_) | Backing::Lent(_) => OwnerKind::Vec,
             Backing::Block(_) | Backing::Deferrable(..) | Backing::Hooked(_) => {
                 OwnerKind::Allocator
             }
@@ -158,9 +158,9 @@ impl Owner {
         if let Backing::Arrow(buffer) = &self.backing {
             return buffer.slice_with_length(offset, len);
         }
-        // The registry is asked for the buffer's base, so it has to be the owner's. An import is
-        // not in the registry, and may have gaps outside this range that must stay unseen.
-        let skip = if self.is_recoverable() { offset } else { 0 };
+        // The registry is asked for the buffer's base, and Arrow counts the size that it is given, so both
+        // are the owner's. An import is not in the registry, and may have gaps that must stay unseen.
+        let (skip, size) = if self.is_recoverable() { (offset, self.len) } else { (0, len) };
         let base = NonNull::new(self.base.get().wrapping_add(offset - skip));
         let Some(base) = base.filter(|_| len != 0) else {
             return Buffer::default();
@@ -168,9 +168,8 @@ impl Owner {
         self.publish();
         // SAFETY: the range is initialised host memory of the owner, which the buffer keeps alive.
         // Nothing writes it meanwhile, because the owner is not unique.
-        let mut buffer = unsafe { Buffer::from_custom_allocation(base, skip + len, self) };
-        buffer.advance(skip);
-        buffer
+        let buffer = unsafe { Buffer::from_custom_allocation(base, size, self) };
+        if len == size { buffer } else { buffer.slice_with_length(skip, len) }
     }
 
     /// Whether this is the only handle. Every alias made from it holds one, however wrapped.
@@ -186,14 +185,30 @@ impl Owner {
     /// nobody can find it meanwhile.
     #[inline]
     pub(super) fn get_mut(self: &mut Arc<Self>) -> Result<&mut Self> {
-        if self.is_unique() && self.registered.load(Ordering::Acquire) {
-            registry::remove_if_unique(self);
+        let is_hidden =
+            || !self.registered.load(Ordering::Acquire) || registry::remove_if_unique(self);
+        if !(self.is_unique() && is_hidden()) {
+            return Err(Error::Shared);
         }
-        let Some(owner) = Arc::get_mut(self) else { return Err(Error::Shared) };
+        // SAFETY: there was no other handle, so a new one could have come only from the registry's weak
+        // reference. That did not exist, or was dropped under the lock while there still was no other.
+        let owner = unsafe { self.assume_sole() };
         if let Some(fence) = &owner.fence {
             fence.wait_until_unused()?;
         }
         Ok(owner)
+    }
+
+    /// [`Arc::get_mut`] without its atomic operation.
+    ///
+    /// # Safety
+    /// This is the only handle, and the owner is not in the registry.
+    #[inline]
+    pub(super) unsafe fn assume_sole(self: &mut Arc<Self>) -> &mut Self {
+        debug_assert!(Arc::get_mut(self).is_some());
+        // SAFETY: nothing else can reach the owner, and the handle is borrowed mutably. The pointer has the
+        // `Arc`'s own permission to write.
+        unsafe { &mut *Arc::as_ptr(self).cast_mut() }
     }
 
     /// Checks that a unique owner may write its memory.

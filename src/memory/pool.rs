@@ -1,6 +1,5 @@
 //! An allocator that reuses another's blocks.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -8,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use super::backing::{Backing, PoolId};
 use super::deferred::{self, Limit};
 use super::fork::Lock;
+use super::ledger::{Ledger, PoolStats};
 use super::{AlignedAllocator, Allocator, Block, Request};
 use crate::error::{Error, Result};
 
@@ -31,48 +31,11 @@ use crate::error::{Error, Result};
 /// ```
 pub struct Pool {
     source: Arc<dyn Allocator>,
-    state: Arc<Lock<PoolState>>,
+    state: Arc<Lock<Ledger<Block>>>,
     /// Whether it has handed out a block whose release can be put off. Other pools never call CUDA.
     defers: AtomicBool,
     /// Whether its blocks never leave the crate, so that our own events tell when they are free.
     is_internal: bool,
-}
-
-/// What a [`Pool`] holds and has done.
-///
-/// ```
-/// use std::sync::Arc;
-/// use arrow_device::{DType, Device, Pool, Tensor};
-///
-/// let pool = Arc::new(Pool::new(1 << 20));
-/// let tensor = Tensor::zeros_in(&[1024], DType::U8, Device::Cpu, pool.clone())?;
-/// assert_eq!((pool.stats().used_bytes, pool.stats().idle_bytes), (1024, 0));
-/// drop(tensor);
-/// assert_eq!((pool.stats().used_bytes, pool.stats().idle_bytes), (0, 1024));
-/// # Ok::<(), arrow_device::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PoolStats {
-    /// The bytes waiting to be reused, never more than the cap.
-    pub idle_bytes: usize,
-    /// The bytes handed out and not yet released.
-    pub used_bytes: usize,
-    /// The requests that reused a block.
-    pub hits: u64,
-    /// The requests that needed a new block.
-    pub misses: u64,
-}
-
-#[derive(Default)]
-struct PoolState {
-    /// By size, each with the time of its release, oldest first. No queue is empty.
-    idle: BTreeMap<usize, VecDeque<(u64, Block)>>,
-    /// The cap is the greater of these: the caller's, and the sum of all [`Room`]s.
-    cap: usize,
-    reserved: usize,
-    clock: u64,
-    stats: PoolStats,
 }
 
 impl Pool {
@@ -93,7 +56,7 @@ impl Pool {
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
     pub fn with_source(cap: usize, source: Arc<dyn Allocator>) -> Self {
-        let state = Arc::new(Lock::new(PoolState { cap, ..PoolState::default() }));
+        let state = Arc::new(Lock::new(Ledger::new(cap)));
         Self { source, state, defers: AtomicBool::new(false), is_internal: false }
     }
 
@@ -165,13 +128,12 @@ impl Pool {
 
 impl Allocator for Pool {
     fn allocate(&self, request: &Request) -> Result<Block> {
-        // Eight sizes to each power of two waste at most an eighth. What cannot be kept is exact.
-        let size = request.size().max(64);
-        let rounded = size.next_multiple_of((1 << size.ilog2()) / 8);
         self.collect();
         let (size, idle) = self.state.with(|state| {
-            let size = if rounded <= state.cap() { rounded } else { size };
-            (size, state.take(size, request))
+            let size = state.rounded(request.size());
+            let idle = state.take(size..=size, |block| block.suits(request));
+            state.stats.used_bytes += idle.as_ref().map_or(0, Block::len);
+            (size, idle)
         });
         let block = idle.map_or_else(|| self.fresh(size, request), Ok)?;
         // Another source's block may have a callback of the user's, which has to run before a drop returns.
@@ -180,7 +142,10 @@ impl Allocator for Pool {
         let state = Arc::downgrade(&self.state);
         let block = block.always_released_to(move |block| {
             if let Some(state) = state.upgrade() {
-                drop(state.with(|state| state.put(block)));
+                drop(state.with(|state| {
+                    state.stats.used_bytes -= block.len();
+                    state.put(block.len(), block)
+                }));
             }
         });
         if !defers {
@@ -227,55 +192,8 @@ impl Drop for Room {
         deferred::keep_within_bound();
         drop(self.pool.state.with(|state| {
             state.reserved -= bytes;
-            state.evict(state.cap())
+            state.evict(state.limit())
         }));
-    }
-}
-
-/// Methods return the blocks to free, because freeing may be slow or come back to the pool.
-impl PoolState {
-    fn cap(&self) -> usize {
-        self.cap.max(self.reserved)
-    }
-
-    /// The newest suitable block, which is the likeliest to be in the cache.
-    fn take(&mut self, size: usize, request: &Request) -> Option<Block> {
-        let index = self.idle.get(&size)?.iter().rposition(|(_, block)| block.suits(request))?;
-        self.stats.hits += 1;
-        self.stats.used_bytes += size;
-        self.remove(size, index)
-    }
-
-    fn put(&mut self, block: Block) -> Vec<Block> {
-        self.stats.used_bytes -= block.len();
-        let Some(room) = self.cap().checked_sub(block.len()) else {
-            return vec![block];
-        };
-        let evicted = self.evict(room);
-        self.clock += 1;
-        self.stats.idle_bytes += block.len();
-        self.idle.entry(block.len()).or_default().push_back((self.clock, block));
-        evicted
-    }
-
-    fn evict(&mut self, keep: usize) -> Vec<Block> {
-        let mut evicted = Vec::new();
-        while self.stats.idle_bytes > keep
-            && let Some((&size, _)) = self.idle.iter().min_by_key(|(_, queue)| queue[0].0)
-        {
-            evicted.extend(self.remove(size, 0));
-        }
-        evicted
-    }
-
-    fn remove(&mut self, size: usize, index: usize) -> Option<Block> {
-        let queue = self.idle.get_mut(&size)?;
-        let (_, block) = queue.remove(index)?;
-        if queue.is_empty() {
-            self.idle.remove(&size);
-        }
-        self.stats.idle_bytes -= size;
-        Some(block)
     }
 }
 

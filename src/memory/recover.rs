@@ -2,12 +2,14 @@
 
 use std::alloc::Layout;
 use std::any::{Any, type_name};
-use std::mem::{ManuallyDrop, replace, take};
+use std::mem::{replace, take};
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow_buffer::{ArrowNativeType, Buffer};
-use bytemuck::CheckedBitPattern;
+use bytemuck::{CheckedBitPattern, Pod};
 
+use super::arrow::by_alignment;
 use super::backing::{Backing, OwnerKind};
 use super::heap::Heap;
 use super::owner::Owner;
@@ -18,7 +20,8 @@ impl DeviceBuffer {
     /// The `Vec` that owns the memory, with its pointer and capacity. This never copies.
     ///
     /// `T` may differ from the type that went in, if the allocation has `T`'s alignment and a whole
-    /// number of them. An empty buffer always succeeds.
+    /// number of them. An empty buffer always succeeds. The callback of
+    /// [`from_vec_with`](Self::from_vec_with) is dropped without a call.
     ///
     /// ```
     /// use arrow_device::DeviceBuffer;
@@ -68,9 +71,7 @@ impl DeviceBuffer {
     pub fn into_vec_or_copy<T: CheckedBitPattern + 'static>(
         mut self,
     ) -> Result<Vec<T>, Rejected<Self>> {
-        // A release hook may rely on getting its own block, so only `into_vec` takes that from it.
-        if matches!(self.owner.backing, Backing::Hooked(_)) || self.check_allocation::<T>().is_err()
-        {
+        if !self.can_move::<T>() {
             return Ok(or_reject!(self.to_vec(), self));
         }
         let len = self.len;
@@ -165,7 +166,10 @@ impl DeviceBuffer {
         }
         let owner = or_reject!(self.owner.get_mut(), self);
         // No other handle exists and no device is at work, so the block alone reaches the memory.
-        let (allocator, backing) = (owner.allocator().cloned(), take(&mut owner.backing));
+        // A block can be left uninitialised, so a callback that expects the `Vec`'s values must not get it.
+        let backing =
+            owner.backing.take_heap().map_or_else(|| take(&mut owner.backing), Backing::Vec);
+        let allocator = owner.allocator().cloned();
         Ok(Block {
             ptr: owner.base,
             len: owner.len,
@@ -199,29 +203,75 @@ impl DeviceBuffer {
     /// starts with `len` bytes of valid `T`s. [`check_vec`](Self::check_vec) checks both.
     #[inline]
     pub(crate) unsafe fn take_vec<T>(mut self, len: usize) -> Vec<T> {
-        let owner = Arc::get_mut(&mut self.owner).expect("the owner was checked to be unique");
-        let layout = match take(&mut owner.backing) {
-            Backing::Vec(heap) => Some(ManuallyDrop::new(heap).layout),
-            // The hooks run when the owner is dropped, which is after the `Vec` has been made.
-            mut hooked @ Backing::Hooked(_) => {
-                let layout = hooked.heap_mut().map(exchange);
-                owner.backing = hooked;
-                layout
+        // SAFETY: `check_allocation` had sole access, and no handle has been made since.
+        let owner = unsafe { self.owner.assume_sole() };
+        // Any hooks run when the owner is dropped, which is after the `Vec` has been made.
+        let heap = owner.backing.take_heap().or_else(|| owner.backing.heap_mut().map(exchange));
+        let heap = heap.or_else(|| owner.take_from_arrow(align_of::<T>()));
+        // SAFETY: the caller has checked the layout and the values.
+        unsafe { heap.expect("the backing was checked").into_vec(len / size_of::<T>()) }
+    }
+
+    /// The whole `Vec` that owns the memory, whichever part of it the buffer is.
+    pub(crate) fn into_whole_vec<T: Pod>(mut self) -> Result<Vec<T>, Rejected<Self>> {
+        let len = self.owner.len;
+        match self.check_allocation::<T>().and_then(|()| validate::count::<T>(len)) {
+            // SAFETY: the allocation was checked. Such an owner's bytes start it and are all initialised.
+            Ok(_) => Ok(unsafe { self.take_vec(len) }),
+            Err(_) if len == 0 => Ok(Vec::new()),
+            Err(error) => Err(error.reject(self)),
+        }
+    }
+
+    /// The memory, if nothing else holds it and some `Vec` could. A block with a release hook is not taken.
+    pub(super) fn into_heap(mut self) -> Option<Heap> {
+        let owner = self.owner.get_mut().ok()?;
+        let heap = owner.backing.take_heap().or_else(|| {
+            owner.check_exclusive().ok()?;
+            [1, 2, 4, 8, 16].into_iter().find_map(|align| owner.take_from_arrow(align))
+        });
+        heap.filter(|heap| heap.layout.align() <= align_of::<u128>())
+    }
+
+    /// Whether any part of the buffer can become a `Vec<T>` within its own allocation.
+    pub(super) fn can_move<T>(&mut self) -> bool {
+        // A release hook may rely on getting its own block, so only `into_vec` takes that from it.
+        !matches!(self.owner.backing, Backing::Hooked(_)) && self.check_allocation::<T>().is_ok()
+    }
+
+    /// The first half of taking several `Vec`s at once, which can fail and changes nothing: these `bytes`
+    /// as a buffer for [`into_prepared_vec`](Self::into_prepared_vec). It is a copy only if `may_copy`.
+    pub(crate) fn prepare_vec<T: CheckedBitPattern + 'static>(
+        &mut self,
+        bytes: Range<usize>,
+        may_copy: bool,
+    ) -> Result<Self> {
+        let (start, len) = (bytes.start, bytes.len());
+        match may_copy {
+            _ if len == 0 => return Ok(Self::from_vec(Vec::<u8>::new())),
+            false => self.check_vec::<T>(start, len)?,
+            true if self.can_move::<T>() => self.check_values::<T>(start, len)?,
+            true => {
+                let heap: Arc<dyn Allocator> = Arc::new(VecAllocator);
+                let copy = self.slice(bytes)?.copy(align_of::<T>(), Some(&heap))?;
+                return copy.check_values::<T>(0, len).map(|()| copy);
             }
-            Backing::Arrow(buffer) => release(buffer, align_of::<T>(), true).ok().map(|it| it.1),
-            _ => None,
-        };
-        let capacity = layout.expect("the backing was checked").size() / size_of::<T>();
-        // SAFETY: the block is the global allocator's, has the layout of `capacity` elements, and
-        // starts with `len` bytes of valid ones. Its former owner has forgotten it.
-        unsafe { Vec::from_raw_parts(owner.base.get().cast(), len / size_of::<T>(), capacity) }
+        }
+        Ok(self.clone().narrow(start, len))
+    }
+
+    /// The second half, once the buffer that this one was prepared from has been dropped.
+    pub(crate) fn into_prepared_vec<T: CheckedBitPattern + 'static>(self) -> Vec<T> {
+        let values = if self.offset == 0 { self.into_vec() } else { self.into_vec_or_copy() };
+        values.expect("the buffer was checked")
     }
 
     /// Checks that this is the only handle to an allocation that a `Vec<T>` could free.
     #[inline]
     pub(crate) fn check_allocation<T>(&mut self) -> Result<()> {
         self.check_host()?;
-        if !matches!(self.owner.backing, Backing::Vec(_) | Backing::Hooked(_) | Backing::Arrow(_)) {
+        use Backing::{Arrow, Hooked, Lent, Vec};
+        if !matches!(self.owner.backing, Vec(_) | Lent(_) | Hooked(_) | Arrow(_)) {
             return Err(self.wrong_owner(OwnerKind::Vec.describe()));
         }
         let owner = self.owner.get_mut()?;
@@ -241,12 +291,19 @@ impl DeviceBuffer {
     }
 }
 
-/// Forgets a heap block and returns its layout. A zeroed one takes its place, since a release hook may
-/// count or reuse what it is given.
-fn exchange(heap: &mut Heap) -> Layout {
+/// Takes a heap block. A zeroed one takes its place, since a release hook may count or reuse what it is given.
+fn exchange(heap: &mut Heap) -> Heap {
     let fresh =
         Heap::allocate(heap.layout, true).or_else(|| Heap::allocate(Layout::new::<()>(), false));
-    ManuallyDrop::new(replace(heap, fresh.expect("an empty block needs no memory"))).layout
+    replace(heap, fresh.expect("an empty block needs no memory"))
+}
+
+impl Owner {
+    /// The allocation of an untracked Arrow buffer, if Arrow releases it with `align`. The owner then has no memory.
+    fn take_from_arrow(&mut self, align: usize) -> Option<Heap> {
+        let layout = self.ask_arrow(|buffer| release(buffer, align, true))?;
+        Some(Heap { ptr: self.base, layout })
+    }
 }
 
 /// The layout of an untracked Arrow buffer's allocation, if Arrow would release it with `align`.
@@ -281,11 +338,5 @@ fn release(buffer: Buffer, align: usize, keep: bool) -> Result<(Buffer, Layout),
         }
         Ok((Buffer::from_vec(values), layout))
     }
-    match align {
-        1 => with::<u8>(buffer, keep),
-        2 => with::<u16>(buffer, keep),
-        4 => with::<u32>(buffer, keep),
-        8 => with::<u64>(buffer, keep),
-        _ => with::<i128>(buffer, keep),
-    }
+    by_alignment!(align, with(buffer, keep))
 }

@@ -5,9 +5,11 @@
 //! No owner is dropped under a shard's lock, since that runs the user's code and takes the lock.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use hashbrown::HashTable;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
+use spin::relax::Yield;
 
 use super::fork;
 use super::owner::Owner;
@@ -30,11 +32,14 @@ pub(super) struct Shard {
 }
 
 /// Aligned so that two shards never share a pair of cache lines.
+///
+/// The lock is held for a few nanoseconds and is rarely contended, so a waiter yields and does not sleep. That
+/// makes unlocking a plain store, where a `Mutex` needs a second atomic operation to look for sleepers.
 #[repr(align(128))]
-struct Slot(Mutex<Shard>);
+struct Slot(SpinMutex<Shard, Yield>);
 
 static SHARDS: [Slot; 1 << SHARD_BITS] =
-    [const { Slot(Mutex::new(Shard { near: [const { None }; 4], far: HashTable::new() })) };
+    [const { Slot(SpinMutex::new(Shard { near: [const { None }; 4], far: HashTable::new() })) };
         1 << SHARD_BITS];
 
 /// Folds a wide product, so that every bit of the hash depends on the address' middle bits.
@@ -45,11 +50,11 @@ fn hash(address: usize) -> u64 {
 }
 
 #[inline]
-fn lock(address: usize) -> MutexGuard<'static, Shard> {
+fn lock(address: usize) -> SpinMutexGuard<'static, Shard, Yield> {
     fork::install_handlers::<Shard>();
     // The table inside uses the lowest bits and the highest seven.
     let index = (hash(address) >> (57 - SHARD_BITS)) as usize % SHARDS.len();
-    SHARDS[index].0.lock().unwrap_or_else(PoisonError::into_inner)
+    SHARDS[index].0.lock()
 }
 
 impl fork::ForkLocks for Shard {
@@ -61,15 +66,16 @@ impl fork::ForkLocks for Shard {
 
     /// Always in the same order.
     fn lock_all() -> Box<dyn std::any::Any> {
-        let lock = |slot: &'static Slot| slot.0.lock().unwrap_or_else(PoisonError::into_inner);
-        Box::new(SHARDS.iter().map(lock).collect::<Vec<_>>())
+        Box::new(SHARDS.iter().map(|slot| slot.0.lock()).collect::<Vec<_>>())
     }
 }
 
 impl Shard {
-    #[inline]
-    fn for_each_at(&self, address: usize, mut visit: impl FnMut(&Entry)) {
-        self.near.iter().flatten().filter(|entry| entry.address == address).for_each(&mut visit);
+    #[inline(always)]
+    fn for_each_at<'a>(&'a self, address: usize, mut visit: impl FnMut(&'a Entry)) {
+        for entry in self.near.iter().flatten().filter(|entry| entry.address == address) {
+            visit(entry);
+        }
         if !self.far.is_empty() {
             self.far
                 .iter_hash(hash(address))
@@ -94,6 +100,7 @@ impl Shard {
     }
 }
 
+#[inline]
 pub(super) fn insert(owner: &Arc<Owner>) {
     let address = owner.base.get().addr();
     let mut shard = lock(address);
@@ -128,11 +135,13 @@ pub(super) fn forget(address: usize) {
 }
 
 /// Under the lock nobody can be upgrading the entry, so a count of one stays one.
-pub(super) fn remove_if_unique(owner: &Arc<Owner>) {
-    let mut shard = lock(owner.base.get().addr());
-    if Arc::strong_count(owner) == 1 {
+#[inline]
+pub(super) fn remove_if_unique(owner: &Arc<Owner>) -> bool {
+    let (mut shard, is_unique) = (lock(owner.base.get().addr()), owner.is_unique());
+    if is_unique {
         shard.remove(owner);
     }
+    is_unique
 }
 
 /// The owner at `address` that `fits`, in place of `wrapper`, which comes back if there is none.
@@ -142,15 +151,16 @@ pub(super) fn find_owner<W>(
     address: usize,
     fits: impl Fn(&Owner) -> bool,
 ) -> Result<Arc<Owner>, W> {
-    let (mut first, mut rivals) = (None, Vec::new());
-    lock(address).for_each_at(address, |entry| match first {
-        None => first = entry.owner.upgrade(),
-        Some(_) => rivals.extend(entry.owner.upgrade()),
-    });
-    if rivals.is_empty() {
-        return first.filter(|owner| fits(owner)).ok_or(wrapper);
+    let (mut first, mut count, shard) = (None, 0, lock(address));
+    shard.for_each_at(address, |entry| (first, count) = (Some(entry), count + 1));
+    if count <= 1 {
+        let only = first.and_then(|entry| entry.owner.upgrade());
+        drop(shard);
+        return only.filter(|owner| fits(owner)).ok_or(wrapper);
     }
-    rivals.splice(..0, first);
+    let mut rivals = Vec::new();
+    shard.for_each_at(address, |entry| rivals.extend(entry.owner.upgrade()));
+    drop(shard);
     rivals.retain(|owner| fits(owner));
     if rivals.is_empty() { Err(wrapper) } else { Ok(choose(wrapper, &rivals)) }
 }

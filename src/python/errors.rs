@@ -9,7 +9,7 @@ impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
         let message = error.to_string();
         match error {
-            Error::CopyRequired { reason } => PyBufferError::new_err(format!(
+            Error::CopyRequired { reason, .. } => PyBufferError::new_err(format!(
                 "a copy is needed because {reason}; pass copy=None to allow it"
             )),
             Error::Shared

@@ -62,11 +62,15 @@ impl Tensor {
     /// If the tensor is not a matrix on the host with one column for each name, or the options
     /// forbid a copy that is needed.
     pub fn into_record_batch(
-        self,
+        mut self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
         options: &ArrowOptions,
     ) -> Result<RecordBatch, Rejected<Self>> {
-        Ok(or_reject!(self.to_record_batch(&names.into_iter().collect::<Vec<_>>(), options), self))
+        let names: Vec<_> = names.into_iter().collect();
+        or_reject!(options.check_handover(&mut self, names.len()), self);
+        let batch = or_reject!(self.to_record_batch(&names, options), self);
+        drop(self);
+        Ok(options.handover.apply_to_batch(batch))
     }
 
     /// Like [`into_record_batch`](Self::into_record_batch), on the matrix's own device.

@@ -11,6 +11,7 @@ pub mod group;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod options;
+mod owner;
 mod shape;
 mod transfer;
 mod values;
@@ -23,7 +24,7 @@ pub use self::options::{CopyPolicy, Options};
 pub(crate) use self::transfer::move_bytes;
 pub use self::view::{View, ViewMut};
 use crate::device::Device;
-use crate::dtype::{DType, Element, dtype_of};
+use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Rejected, Result, or_reject};
 use crate::layout::Layout;
 use crate::memory::{Allocator, DeviceBuffer, OwnerKind, Request, scope};
@@ -71,49 +72,6 @@ impl Tensor {
     ) -> Result<Self, Rejected<DeviceBuffer>> {
         or_reject!(layout.check_within(dtype.size(), buffer.len()), buffer);
         Ok(Self { buffer, dtype, layout, names: None })
-    }
-
-    /// Takes over a `Vec` that holds the elements of `shape` in row-major order.
-    ///
-    /// ```
-    /// use arrow_device::Tensor;
-    ///
-    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4, 5, 6], &[2, 3])?;
-    /// assert_eq!(matrix.view::<i32>()?[[1, 0]], 4);
-    /// # Ok::<(), arrow_device::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// If `shape` has another number of elements, or more than 64 axes.
-    pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self, Rejected<Vec<T>>> {
-        let layout = or_reject!(layout_of(shape, values.len()), values);
-        let buffer = DeviceBuffer::from_vec(values);
-        Ok(Self { buffer, dtype: dtype_of::<T>(), layout, names: None })
-    }
-
-    /// Takes over a `Vec` of arrays, such as pixels, that holds exactly those of `shape`. The tensor has
-    /// one more axis, and [`into_vec_of_arrays`](Self::into_vec_of_arrays) hands the `Vec` back.
-    ///
-    /// ```
-    /// use arrow_device::Tensor;
-    ///
-    /// let image = Tensor::from_vec_of_arrays(vec![[255_u8, 0, 0]; 6], &[2, 3])?;
-    /// assert_eq!(image.shape(), [2, 3, 3]);
-    /// assert_eq!(image.into_vec_of_arrays::<u8, 3>()?[5], [255, 0, 0]);
-    /// # Ok::<(), arrow_device::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// If `shape` needs another number of arrays.
-    pub fn from_vec_of_arrays<T: Element, const N: usize>(
-        values: Vec<[T; N]>,
-        shape: &[usize],
-    ) -> Result<Self, Rejected<Vec<[T; N]>>> {
-        let layout =
-            layout_of(shape, values.len()).and_then(|_| Layout::row_major(&[shape, &[N]].concat()));
-        let layout = or_reject!(layout, values);
-        let buffer = DeviceBuffer::from_vec(values.into_flattened());
-        Ok(Self { buffer, dtype: dtype_of::<T>(), layout, names: None })
     }
 
     /// Says where copies of its memory come from. See [`DeviceBuffer::with_allocator`].
@@ -339,25 +297,4 @@ impl Tensor {
             Err(Error::WrongRank { expected, found: self.rank() })
         }
     }
-}
-
-impl<T: Element> From<Vec<T>> for Tensor {
-    /// A tensor of rank 1.
-    fn from(values: Vec<T>) -> Self {
-        let len = values.len();
-        Self::from_vec(values, &[len]).expect("a Vec's length is a valid shape")
-    }
-}
-
-/// The row-major layout of `shape`, if that has `count` values.
-#[inline]
-fn layout_of(shape: &[usize], count: usize) -> Result<Layout> {
-    let layout = Layout::row_major(shape)?;
-    if layout.len() != count {
-        let needed = layout.len();
-        return Err(Error::invalid(format!(
-            "the shape {shape:?} needs {needed} values, and {count} were given"
-        )));
-    }
-    Ok(layout)
 }

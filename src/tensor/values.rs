@@ -1,15 +1,12 @@
 //! A tensor's elements as Rust values.
 
-use std::any::Any;
 use std::convert::identity;
-use std::sync::Arc;
 
 use super::{CopyPolicy, Options, Tensor, View, ViewMut};
 use crate::dtype::{Element, dtype_of};
-use crate::error::{Error, Rejected, Result, or_reject};
+use crate::error::Result;
 use crate::kernel::{Grid, Out, strided};
 use crate::layout::{Layout, overlap};
-use crate::memory::{DeviceBuffer, VecAllocator};
 
 impl Tensor {
     /// The elements, in any layout.
@@ -211,128 +208,5 @@ impl Tensor {
         self.check_dtype(dtype_of::<T>())?;
         self.buffer.check_host()?;
         self.buffer.check_writable()
-    }
-
-    /// The `Vec` that owns a contiguous tensor's memory. This never copies.
-    ///
-    /// ```
-    /// use arrow_device::Tensor;
-    ///
-    /// let values = vec![0.5_f32; 6];
-    /// let pointer = values.as_ptr();
-    /// let (field, array) = Tensor::from_vec(values, &[2, 3])?.into_arrow("point")?;
-    /// let values: Vec<f32> = Tensor::from_arrow(&field, array)?.into_vec()?;
-    /// assert_eq!(values.as_ptr(), pointer);
-    /// # Ok::<(), arrow_device::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// [`Error::WrongDType`], [`Error::CopyRequired`] if the tensor is not contiguous, and those of
-    /// [`DeviceBuffer::into_vec`].
-    pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>, Rejected<Self>> {
-        or_reject!(self.check_dtype(dtype_of::<T>()).and_then(|()| self.check_contiguous()), self);
-        let (offset, len) = (self.layout.offset() * size_of::<T>(), self.len() * size_of::<T>());
-        match self.buffer.check_vec::<T>(offset, len) {
-            // SAFETY: just checked.
-            Ok(()) => Ok(unsafe { self.buffer.take_vec(len) }),
-            Err(_) if len == 0 => Ok(Vec::new()),
-            Err(error) => Err(error.reject(self)),
-        }
-    }
-
-    /// Like [`into_vec`](Self::into_vec), with the last axis as arrays of `N` elements, such as pixels.
-    ///
-    /// ```
-    /// use arrow_device::Tensor;
-    ///
-    /// let points = Tensor::from_vec(vec![0.0_f32, 1.0, 2.0, 3.0], &[2, 2])?;
-    /// assert_eq!(points.into_vec_of_arrays::<f32, 2>()?, [[0.0, 1.0], [2.0, 3.0]]);
-    /// # Ok::<(), arrow_device::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// Those of `into_vec`, a last axis that is not `N` long, or a capacity that is no multiple of `N`.
-    pub fn into_vec_of_arrays<T: Element, const N: usize>(
-        mut self,
-    ) -> Result<Vec<[T; N]>, Rejected<Self>> {
-        const { assert!(N > 0, "arrays without elements have no memory to hand back") };
-        or_reject!(self.check_dtype(dtype_of::<T>()).and_then(|()| self.check_contiguous()), self);
-        if self.shape().last() != Some(&N) {
-            let (found, outer) =
-                (self.shape().to_vec(), &self.shape()[..self.rank().saturating_sub(1)]);
-            return Err(Error::WrongShape { expected: [outer, &[N]].concat(), found }.reject(self));
-        }
-        let (offset, len) = (self.layout.offset() * size_of::<T>(), self.len() * size_of::<T>());
-        let checked = self.buffer.check_vec::<T>(offset, len);
-        match checked.and_then(|()| self.buffer.check_allocation::<[T; N]>()) {
-            // SAFETY: the allocation was checked for the arrays. It starts with `len` bytes of valid
-            // elements, which by the shape are a whole number of arrays.
-            Ok(()) => Ok(unsafe { self.buffer.take_vec(len) }),
-            Err(_) if len == 0 => Ok(Vec::new()),
-            Err(error) => Err(error.reject(self)),
-        }
-    }
-
-    /// The elements in row-major order, by the cheapest way. See
-    /// [`DeviceBuffer::into_vec_or_copy`].
-    ///
-    /// ```
-    /// use arrow_device::Tensor;
-    ///
-    /// let matrix = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?;
-    /// assert_eq!(matrix.permute(&[1, 0])?.into_vec_or_copy::<i32>()?, [1, 3, 2, 4]);
-    /// # Ok::<(), arrow_device::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// Those of [`to_vec`](Self::to_vec).
-    pub fn into_vec_or_copy<T: Element>(self) -> Result<Vec<T>, Rejected<Self>> {
-        or_reject!(self.check_dtype(dtype_of::<T>()), self);
-        if !self.is_contiguous() {
-            return Ok(or_reject!(self.to_vec(), self));
-        }
-        let (dtype, layout, names) = (self.dtype, self.layout.rebased(), self.names.clone());
-        let values = self.into_span().into_vec_or_copy();
-        values.map_err(|rejected| rejected.map(|buffer| Self { buffer, dtype, layout, names }))
-    }
-
-    /// A copy of the elements in row-major order.
-    ///
-    /// ```
-    /// use arrow_device::Tensor;
-    ///
-    /// assert_eq!(Tensor::from(vec![1, 2, 3]).slice(0, .., -1)?.to_vec::<i32>()?, [3, 2, 1]);
-    /// # Ok::<(), arrow_device::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// [`Error::WrongDType`], [`Error::NotOnHost`], [`Error::InvalidValue`] or
-    /// [`Error::OutOfMemory`].
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.check_dtype(dtype_of::<T>())?;
-        self.buffer.check_host()?;
-        let options =
-            Options::new().copy(CopyPolicy::Always).allocator(Arc::new(VecAllocator::new()));
-        Ok(self.contiguous_with(&options)?.into_span().into_vec_or_copy()?)
-    }
-
-    /// The value that owns the memory. See [`DeviceBuffer::into_owner`].
-    ///
-    /// ```
-    /// use arrow_device::{DType, DeviceBuffer, Layout, Tensor};
-    ///
-    /// let buffer = DeviceBuffer::from_owner_mut(Box::<[u8]>::from([1, 2, 3, 4]));
-    /// let matrix = Tensor::new(buffer, DType::U8, Layout::row_major(&[2, 2])?)?;
-    /// assert_eq!(*matrix.into_owner::<Box<[u8]>>()?, [1, 2, 3, 4]);
-    /// # Ok::<(), arrow_device::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// [`Error::WrongOwner`] if the owner is not an `O`, and [`Error::Shared`] if something else
-    /// holds it.
-    pub fn into_owner<O: Any + Send + Sync>(self) -> Result<O, Rejected<Self>> {
-        let Self { buffer, dtype, layout, names } = self;
-        DeviceBuffer::into_owner(buffer)
-            .map_err(|rejected| rejected.map(|buffer| Self { buffer, dtype, layout, names }))
     }
 }

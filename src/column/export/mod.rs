@@ -65,11 +65,14 @@ impl Tensor {
     /// Those of `into_arrow`, [`Error::CopyRequired`] if the options forbid a copy that is needed,
     /// and a `kind` that cannot store the elements.
     pub fn into_arrow_with(
-        self,
+        mut self,
         name: &str,
         options: &ArrowOptions,
     ) -> Result<(Field, ArrayRef), Rejected<Self>> {
-        Ok(or_reject!(self.to_arrow(name, options), self))
+        or_reject!(options.check_handover(&mut self, 1), self);
+        let (field, array) = or_reject!(self.to_arrow(name, options), self);
+        drop(self);
+        Ok((field, options.handover.apply(array)))
     }
 
     /// The tensor as a column on its own device, by the rules of

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field};
 
 use super::metadata::{FIXED_SHAPE_TENSOR, TensorMetadata, element_field, element_storage};
+use crate::array::detach::Handover;
 use crate::array::types::extension_field;
 use crate::column::row_type::RowType;
 use crate::dtype::DType;
-use crate::error::{Error, Result};
-use crate::memory::Allocator;
-use crate::tensor::{CopyPolicy, Options};
+use crate::error::{CopyReason, Error, Result};
+use crate::memory::{Allocator, VecPool};
+use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// How the rows of a tensor of rank 2 or more are stored in a column.
 ///
@@ -35,7 +36,8 @@ pub enum ColumnKind {
     List,
 }
 
-/// Options for [`Tensor::into_arrow_with`](crate::Tensor::into_arrow_with) and [`RowType::to_field`].
+/// Options for [`Tensor::into_arrow_with`], [`vecs::into_batch_with`](crate::vecs::into_batch_with) and
+/// [`RowType::to_field`].
 ///
 /// ```
 /// use arrow_device::{ArrowOptions, CopyPolicy, Tensor};
@@ -52,10 +54,11 @@ pub struct ArrowOptions {
     pub(crate) permuted: bool,
     pub(crate) bool8: bool,
     pub(crate) tensor: Options,
+    pub(crate) handover: Handover,
 }
 
 impl ArrowOptions {
-    /// What [`Tensor::into_arrow`](crate::Tensor::into_arrow) does.
+    /// What [`Tensor::into_arrow`] does.
     pub fn new() -> Self {
         Self::default()
     }
@@ -97,6 +100,61 @@ impl ArrowOptions {
         Self { tensor: self.tensor.allocator(allocator), ..self }
     }
 
+    /// Gives the memory to Arrow as buffers of its own, so that its in-place calls such as `unary_mut` and
+    /// `Buffer::into_vec` work. A `Vec` that nothing else holds is moved, and any other memory is copied.
+    ///
+    /// This replaces [`lend`](Self::lend), and has no effect on a [`DeviceArray`](crate::DeviceArray).
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::{cast::AsArray, types::Int32Type};
+    /// use arrow_device::{ArrowOptions, Tensor};
+    ///
+    /// let (_, array) = Tensor::from(vec![1, 2]).into_arrow_with("x", &ArrowOptions::new().native(true))?;
+    /// let numbers = array.as_primitive::<Int32Type>().clone();
+    /// drop(array);
+    /// assert_eq!(numbers.unary_mut(|x| 2 * x).unwrap().values(), &[2, 4]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn native(self, native: bool) -> Self {
+        match (native, &self.handover) {
+            (true, _) => Self { handover: Handover::Native, ..self },
+            (false, Handover::Native) => Self { handover: Handover::Tracked, ..self },
+            (false, _) => self,
+        }
+    }
+
+    /// Has each `Vec` that only the result holds return to `pool` when Arrow is done with it.
+    ///
+    /// This replaces [`native`](Self::native), and has no effect on a [`DeviceArray`](crate::DeviceArray).
+    ///
+    /// ```
+    /// use arrow_device::{ArrowOptions, Tensor, VecPool};
+    ///
+    /// let pool = VecPool::new(1 << 20);
+    /// drop(Tensor::from(vec![0_u8; 100]).into_arrow_with("x", &ArrowOptions::new().lend(&pool))?);
+    /// assert_eq!(pool.stats().idle_bytes, 100);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn lend(self, pool: &VecPool) -> Self {
+        Self { handover: Handover::Lent(pool.clone()), ..self }
+    }
+
+    /// Checks that `values` can be handed over as this many arrays, if the options forbid a copy.
+    pub(crate) fn check_handover(&self, values: &mut Tensor, arrays: usize) -> Result<()> {
+        let (offset, align) =
+            (values.layout.offset() * values.dtype.size(), element_alignment(values.dtype));
+        let is_asked =
+            matches!(self.handover, Handover::Native) && self.tensor.copy == CopyPolicy::Never;
+        if is_asked
+            && !values.is_empty()
+            && (arrays > 1 || !values.buffer.can_be_native(offset, align))
+        {
+            values.buffer.check_host()?;
+            return Err(CopyReason::NotNative.into());
+        }
+        Ok(())
+    }
+
     /// Whether rows of `dtype` go into a tensor type, which keeps their axes' names and order.
     pub(crate) fn keeps_axes(&self, dtype: DType) -> bool {
         self.kind.map_or(!self.needs_extension(dtype), |kind| kind == ColumnKind::FixedShapeTensor)
@@ -108,7 +166,7 @@ impl ArrowOptions {
 }
 
 impl RowType {
-    /// The field called `name` that [`Tensor::into_arrow_with`](crate::Tensor::into_arrow_with)
+    /// The field called `name` that [`Tensor::into_arrow_with`]
     /// gives a tensor of such rows. An axis of unknown length becomes a list.
     ///
     /// ```
@@ -173,6 +231,11 @@ impl RowType {
         let storage = DataType::FixedSizeList(element.into(), size);
         Ok(extension_field(name, storage, FIXED_SHAPE_TENSOR, &metadata.to_json(true)?))
     }
+}
+
+/// The alignment that Arrow asks of the values that store `dtype`.
+fn element_alignment(dtype: DType) -> usize {
+    element_storage(dtype).primitive_width().unwrap_or(1)
 }
 
 pub(crate) fn list_size(found: usize) -> Result<i32> {
