@@ -65,7 +65,19 @@ impl DeviceBuffer {
         let len = size_of_val(values.as_slice());
         let layout = Layout::array::<T>(values.capacity()).expect("a Vec's layout is valid");
         let ptr = SharedPtr::new(values.as_mut_ptr().cast());
-        Self::whole(Owner::new(ptr.get(), len, Device::Cpu, Backing::Vec(Heap { ptr, layout })))
+        // Written in place, since `Arc::new` would build the owner on the stack and stall on copying it.
+        let (owner, backing) = (Arc::<Owner>::new_uninit(), Backing::Vec(Heap { ptr, layout }));
+        // SAFETY: nothing else has the new `Arc`, and this initialises it.
+        let owner = unsafe {
+            Arc::as_ptr(&owner).cast::<Owner>().cast_mut().write(Owner::new(
+                ptr.get(),
+                len,
+                Device::Cpu,
+                backing,
+            ));
+            owner.assume_init()
+        };
+        Self { owner, offset: 0, len }
     }
 
     /// Borrows the memory of any value, such as a memory map or an `Arc<[f32]>`, for reading.

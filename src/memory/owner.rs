@@ -168,8 +168,8 @@ impl Owner {
         self.publish();
         // SAFETY: the range is initialised host memory of the owner, which the buffer keeps alive.
         // Nothing writes it meanwhile, because the owner is not unique.
-        let buffer = unsafe { Buffer::from_custom_allocation(base, size, self) };
-        if len == size { buffer } else { buffer.slice_with_length(skip, len) }
+        let whole = || unsafe { Buffer::from_custom_allocation(base, size, self) };
+        if len == size { whole() } else { whole().slice_with_length(skip, len) }
     }
 
     /// Whether this is the only handle. Every alias made from it holds one, however wrapped.

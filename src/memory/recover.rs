@@ -200,9 +200,10 @@ impl DeviceBuffer {
 
     /// # Safety
     /// `check_allocation::<T>` has passed, the buffer has not been shared since, and the allocation
-    /// starts with `len` bytes of valid `T`s. [`check_vec`](Self::check_vec) checks both.
+    /// starts with `len` bytes of valid `T`s. [`check_vec`](Self::check_vec) checks both. Afterwards
+    /// the buffer has no memory, and is only dropped.
     #[inline]
-    pub(crate) unsafe fn take_vec<T>(mut self, len: usize) -> Vec<T> {
+    pub(crate) unsafe fn take_vec<T>(&mut self, len: usize) -> Vec<T> {
         // SAFETY: `check_allocation` had sole access, and no handle has been made since.
         let owner = unsafe { self.owner.assume_sole() };
         // Any hooks run when the owner is dropped, which is after the `Vec` has been made.
