@@ -7,6 +7,8 @@ use crate::dtype::{Element, dtype_of};
 use crate::error::Result;
 use crate::kernel::{Grid, Out, strided};
 use crate::layout::{Layout, overlap};
+#[cfg(doc)]
+use crate::{DeviceBuffer, Error};
 
 impl Tensor {
     /// The elements, in any layout.
