@@ -225,12 +225,12 @@ pub enum Error {
 
     /// Parts `first` and `second` of a split address the same byte. They are equal if one part
     /// addresses a byte twice.
-    #[error("{} the same memory twice, so it cannot be written; choose disjoint layouts, or make a copy", Parts(*first, *second))]
+    #[error("{} the same memory twice, so it cannot be written; choose disjoint layouts, or make a copy", SplitParts(*first, *second))]
     #[non_exhaustive]
     Overlap { first: usize, second: usize },
 
     /// Whether parts `first` and `second` overlap was not settled in `effort` steps.
-    #[error("whether {} the same memory twice is unknown after {effort} steps; choose simpler strides", Parts(*first, *second))]
+    #[error("whether {} the same memory twice is unknown after {effort} steps; choose simpler strides", SplitParts(*first, *second))]
     #[non_exhaustive]
     OverlapUnknown { first: usize, second: usize, effort: usize },
 
@@ -429,9 +429,9 @@ impl fmt::Display for Named<'_> {
 }
 
 /// The subject and verb of a message about one or two parts of a split.
-struct Parts(usize, usize);
+struct SplitParts(usize, usize);
 
-impl fmt::Display for Parts {
+impl fmt::Display for SplitParts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self(first, second) if first == second => write!(f, "layout {first} addresses"),

@@ -14,7 +14,7 @@ use crate::dtype::{DType, Scalar};
 type CastLoop = fn(Isa, &[u8], &mut Out<'_>) -> bool;
 
 /// The bytes of one element.
-pub(crate) type Value = SmallVec<[u8; 16]>;
+pub(crate) type ElementBytes = SmallVec<[u8; 16]>;
 
 /// A conversion from one element type to another.
 #[derive(Clone, Copy, Debug)]
@@ -87,13 +87,13 @@ impl Cast {
 }
 
 /// `value` as one element of `dtype`, if it fits.
-pub(crate) fn encode(value: Scalar, dtype: DType) -> Option<Value> {
+pub(crate) fn encode(value: Scalar, dtype: DType) -> Option<ElementBytes> {
     let (from, source) = match value {
         Scalar::Int(value) => (DType::I64, value.to_ne_bytes()),
         Scalar::UInt(value) => (DType::U64, value.to_ne_bytes()),
         Scalar::Float(value) => (DType::F64, value.to_ne_bytes()),
     };
-    let mut bytes: Value = smallvec![0; dtype.size()];
+    let mut bytes: ElementBytes = smallvec![0; dtype.size()];
     let real = dtype.complex_part().unwrap_or(dtype);
     if let Some(cast) = Cast::new(Isa::best(), from, real) {
         let fits = Out::overwrite(&mut bytes[..real.size()], |out| cast.run(&source, out));

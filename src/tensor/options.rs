@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::cuda::Stream;
 use crate::dtype::{DType, Scalar};
 use crate::error::{CopyReason, Error, Result};
-use crate::kernel::cast::{self, Value};
+use crate::kernel::cast::{self, ElementBytes};
 use crate::memory::Allocator;
 
 /// Whether a call may copy.
@@ -134,7 +134,7 @@ impl Options {
     }
 
     /// The fill as one element of a `column` that is read as `dtype`.
-    pub(crate) fn encoded_fill(&self, column: &str, dtype: DType) -> Result<Option<Value>> {
+    pub(crate) fn encoded_fill(&self, column: &str, dtype: DType) -> Result<Option<ElementBytes>> {
         // A fill that lost digits on its way into a float would be another integer.
         let is_changed =
             self.fill_is_rounded && !dtype.is_float() && dtype.complex_part().is_none();

@@ -12,7 +12,7 @@ use crate::column::schema::{Binary, ColumnLayout, Encoding, Extents, LevelType, 
 use crate::column::walk::Place;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::kernel::cast::Value;
+use crate::kernel::cast::ElementBytes;
 use crate::kernel::cuda::NONE;
 use crate::kernel::cuda::arguments::{
     GpuBitmap, GpuBuffer, GpuCast, GpuChunk, GpuColumn, GpuExtents, GpuIntegers, GpuKind, GpuLevel,
@@ -37,7 +37,7 @@ pub(super) struct Reading {
 #[derive(Clone, PartialEq)]
 pub(super) enum Yield {
     /// The values, cast to this type, with these bytes in place of a null.
-    Values(DType, Value),
+    Values(DType, ElementBytes),
     /// A byte of 1 for each value, and of 0 for each null.
     Validity,
     /// A byte of 1 for each valid row, and of 0 for each null row.

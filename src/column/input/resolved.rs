@@ -16,7 +16,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Origin, Result};
 use crate::kernel::Isa;
-use crate::kernel::cast::{Cast, Value};
+use crate::kernel::cast::{Cast, ElementBytes};
 use crate::layout::{Axes, checked_size, element_count};
 use crate::memory::vec_with_capacity;
 use crate::tensor::{Options, Tensor};
@@ -63,9 +63,9 @@ pub(crate) struct ResolvedColumn {
     /// The cast from the first chunk's elements. The other chunks' casts have been checked to exist.
     cast: Cast,
     /// What a null becomes, as the bytes of one element of the result.
-    fill: Option<Value>,
+    fill: Option<ElementBytes>,
     /// What a null row is filled with, if null rows are [kept aside](Self::masked).
-    row_fill: Option<Value>,
+    row_fill: Option<ElementBytes>,
     /// How all chunks store their values, if they do so alike.
     encoding: Option<Encoding>,
     /// Whether any chunk has a null among its innermost values.
@@ -226,7 +226,7 @@ impl ResolvedColumn {
 
     /// Keeps null rows aside: a view has whatever lies under them, and a copy the fill or zero.
     pub(crate) fn masked(self) -> Self {
-        Self { row_fill: Some(Value::from_elem(0, self.dtype().size())), ..self }
+        Self { row_fill: Some(ElementBytes::from_elem(0, self.dtype().size())), ..self }
     }
 
     /// Whether a null at the depth of the stored `axis` is kept aside, as only whole rows can be.
