@@ -130,6 +130,16 @@ def resident_bytes():
         return int(file.read().split()[1]) * 4096
 
 
+@pytest.fixture
+def without_huge_pages():
+    """Linux fills earlier tests' huge pages in the background, which would look like a leak."""
+    prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
+    prctl(set_thp_disable, 1, 0, 0, 0)
+    yield
+    prctl(set_thp_disable, 0, 0, 0, 0)
+
+
+@pytest.mark.usefixtures("without_huge_pages")
 def test_a_million_exchanges_leave_memory_and_counts_flat():
     array = np.zeros((2, 3))
     column = pa.array(ad.to_arrow(array))
