@@ -114,16 +114,3 @@ pub(crate) fn run_of(ends: Integers<'_>, runs: usize, row: usize) -> usize {
     }
     run
 }
-
-/// Adds `amount` to integers of 4 or 8 bytes, wrapping around.
-pub(super) fn add_to_each(integers: &mut [u8], size: usize, amount: usize) {
-    let narrow =
-        |it: &mut [u8; 4]| *it = u32::from_ne_bytes(*it).wrapping_add(amount as u32).to_ne_bytes();
-    let wide = |it: &mut [u8; 8]| {
-        *it = i64::from_ne_bytes(*it).wrapping_add(amount as isize as i64).to_ne_bytes()
-    };
-    match size {
-        4 => integers.as_chunks_mut().0.iter_mut().for_each(narrow),
-        _ => integers.as_chunks_mut().0.iter_mut().for_each(wide),
-    }
-}

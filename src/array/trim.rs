@@ -8,7 +8,7 @@ use arrow_data::{BufferSpec, layout};
 use arrow_schema::DataType;
 
 use super::arrow::zero_offset;
-use super::integers::{add_to_each, run_of};
+use super::integers::run_of;
 use super::node::Node;
 use super::region::Region;
 use super::types::{child_types, native_dtype, offset_type, slots_per_row};
@@ -90,11 +90,21 @@ impl Node {
 
     /// Lowers the `count` integers of the first buffer by `amount`.
     fn subtract(&mut self, amount: usize, count: usize, dtype: DType) -> Result<()> {
+        fn collect<T: arrow_buffer::ArrowNativeType>(
+            values: impl ExactSizeIterator<Item = Option<usize>>,
+        ) -> Result<Buffer> {
+            let mut all = vec_with_capacity(values.len())?;
+            for value in values {
+                all.push(value.and_then(T::from_usize).ok_or_else(outside)?);
+            }
+            Ok(Buffer::from_vec(all))
+        }
         if amount > 0 {
-            let mut lowered = vec_with_capacity(count * dtype.size())?;
-            lowered.extend(&self.buffers[0].bytes()[..count * dtype.size()]);
-            add_to_each(&mut lowered, dtype.size(), amount.wrapping_neg());
-            self.buffers[0] = Buffer::from_vec::<u8>(lowered).into();
+            let offsets = self.integers(0, dtype);
+            let lowered = (0..count).map(|index| offsets.get(index)?.checked_sub(amount));
+            let lowered =
+                if dtype == DType::I32 { collect::<i32>(lowered) } else { collect::<i64>(lowered) };
+            self.buffers[0] = lowered?.into();
         }
         Ok(())
     }

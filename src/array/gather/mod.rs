@@ -12,7 +12,7 @@ use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer, bit_mask, bit_util};
 use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field, FieldRef, UnionMode};
 
-use super::integers::{add_to_each, run_of};
+use super::integers::run_of;
 use super::node::Node;
 use super::region::Region;
 use super::trim::{outside, within};
@@ -415,6 +415,19 @@ fn append<S: Copy>(spans: &mut Vec<Span<S>>, new: Span<S>, is_same: impl Fn(S, S
         _ if new.1.is_empty() => {}
         Some(last) if is_same(last.0, new.0) && last.1.end == new.1.start => last.1.end = new.1.end,
         _ => spans.push(new),
+    }
+}
+
+/// Adds `amount` to integers of 4 or 8 bytes, wrapping around.
+fn add_to_each(integers: &mut [u8], size: usize, amount: usize) {
+    let narrow =
+        |it: &mut [u8; 4]| *it = u32::from_ne_bytes(*it).wrapping_add(amount as u32).to_ne_bytes();
+    let wide = |it: &mut [u8; 8]| {
+        *it = i64::from_ne_bytes(*it).wrapping_add(amount as isize as i64).to_ne_bytes()
+    };
+    match size {
+        4 => integers.as_chunks_mut().0.iter_mut().for_each(narrow),
+        _ => integers.as_chunks_mut().0.iter_mut().for_each(wide),
     }
 }
 
