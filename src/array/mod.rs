@@ -5,6 +5,7 @@ pub(crate) mod detach;
 mod export;
 pub mod ffi;
 pub(crate) mod gather;
+pub(crate) mod handover;
 mod import;
 mod integers;
 #[cfg(feature = "python")]

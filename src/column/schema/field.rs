@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field};
 
 use super::metadata::{FIXED_SHAPE_TENSOR, TensorMetadata, element_field, element_storage};
-use crate::array::detach::Handover;
+use crate::array::handover::Handover;
 use crate::array::types::extension_field;
 use crate::column::row_type::RowType;
 use crate::dtype::DType;
