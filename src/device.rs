@@ -7,7 +7,8 @@ use dlpark::ffi::{DLDevice, DLDeviceType};
 /// The place where memory lives.
 ///
 /// It converts to and from DLPack's [`DLDevice`], which is also how to name a device that has no
-/// variant here. It prints as, and parses from, a name such as `cpu` or `cuda:0`.
+/// variant here. It prints as, and parses from, a name such as `cpu` or `cuda:0`, and also
+/// parses from `rocm:1`, `metal`, `vulkan`, `webgpu`, `opencl` or `oneapi`.
 ///
 /// ```
 /// use arrow_device::Device;
@@ -28,8 +29,9 @@ pub enum Device {
     CudaPinned,
     /// CUDA managed memory, which both the host and the devices can read.
     CudaManaged,
-    /// Any other DLPack device, which [`DLDevice::from`] describes. Its memory is passed along and
-    /// never read. A later release may give such a device a variant of its own.
+    /// Any other DLPack device, which [`DLDevice::from`] describes. Its memory is passed along, and
+    /// copied only by a [`Backend`](crate::Backend), unless it is ROCm's pinned host memory. A later
+    /// release may give such a device a variant of its own.
     Other(Unnamed),
 }
 
@@ -45,7 +47,17 @@ impl Device {
     /// Whether the host can read memory on this device through an ordinary pointer.
     #[inline]
     pub const fn is_host_accessible(self) -> bool {
-        matches!(self, Self::Cpu | Self::CudaPinned | Self::CudaManaged)
+        match self {
+            Self::Cpu | Self::CudaPinned | Self::CudaManaged => true,
+            Self::Cuda(_) => false,
+            Self::Other(other) => other.device_type == DLDeviceType::ROCMHOST.0,
+        }
+    }
+
+    /// Whether neither the host nor CUDA can read this device, so that an address on it may be a mere handle.
+    #[inline]
+    pub(crate) const fn is_opaque(self) -> bool {
+        matches!(self, Self::Other(_)) && !self.is_host_accessible()
     }
 
     /// The CPU for any memory that the host can read, and else this device.

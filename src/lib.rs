@@ -20,6 +20,7 @@
 //! | learn a column's element type and shape from its field | [`RowType`] |
 //! | turn a table into a matrix | [`Table`] |
 //! | put Arrow arrays on a GPU, or pass them through C | [`DeviceArray`], [`DeviceStream`] |
+//! | use another device, such as one of wgpu's | [`Backend`] |
 //! | feed a training loop | [`loader`] |
 //! | choose where results are allocated | [`Allocator`], [`Pool`], [`env`](mod@env) |
 //! | fill one allocation from many threads | [`group`] |
@@ -83,7 +84,7 @@ pub use self::error::{CopyReason, Error, Rejected};
 pub use self::kernel::threads::set_max_threads;
 pub use self::layout::Layout;
 pub use self::memory::{
-    AlignedAllocator, Allocator, Block, DeviceBuffer, OwnerKind, Pool, PoolStats, Request,
+    AlignedAllocator, Allocator, Backend, Block, DeviceBuffer, OwnerKind, Pool, PoolStats, Request,
     VecAllocator, VecPool,
 };
 pub use self::table::{Order, Table};

@@ -9,6 +9,7 @@ use arrow_data::{BufferSpec, layout};
 use arrow_schema::DataType;
 
 use super::DeviceArray;
+use super::backend::at_handle;
 use super::ffi::{ArrowDeviceArray, RawArray};
 use super::node::Node;
 use super::region::Region;
@@ -104,6 +105,11 @@ impl Node {
             let columns = (0..self.children.len()).map(|index| self.field(index)).collect();
             return Self::new(self.len, [], columns).export(data_type, device, event, all);
         }
+        if let Some(slice) =
+            data_type.primitive_width().and_then(|width| self.as_slice_of_backend_buffer(width))
+        {
+            return slice.export(data_type, device, event, all);
+        }
         let (spec, first) = (layout(data_type), all.len());
         let mut pointers = Vec::with_capacity(self.buffers.len() + 2);
         match self.validity_at_offset()? {
@@ -115,11 +121,19 @@ impl Node {
         if device != Device::Cpu && spec.buffers.contains(&BufferSpec::VariableWidth) {
             self.buffers[0].to_buffer().synchronize()?;
         }
+        let mut owners = Vec::new();
+        if device.is_opaque() && self.lengths.is_none() {
+            owners.resize(pointers.len(), None);
+            for buffer in &mut all[first..] {
+                *buffer = at_handle(buffer.clone())?;
+                owners.push(Some(buffer.clone()));
+            }
+        }
         // An empty buffer's address may be dangling, unless only its length is unknown.
         pointers.extend(all[first..].iter().map(|buffer| {
             match buffer.is_empty() && self.lengths.is_none() {
                 true => std::ptr::null(),
-                false => buffer.ptr().cast_const().cast(),
+                false => buffer.exported_ptr().cast(),
             }
         }));
         let leases: Vec<Lease> = all[first..].iter().map(DeviceBuffer::lease).collect();
@@ -132,6 +146,7 @@ impl Node {
             children.collect::<Result<_>>()?,
             matches!(data_type, DataType::Dictionary(..)),
             Box::new((leases, Arc::clone(event))),
+            owners,
         );
         let null_count = match (self.null_count, device) {
             _ if data_type == &DataType::Null => Some(self.len),

@@ -13,6 +13,7 @@ use dlpark::ffi::{DLDevice, DLDeviceType};
 use super::types::check_nesting;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::memory::DeviceBuffer;
 
 /// C's `ArrowArray`. Arrow's own `FFI_ArrowArray` has the same layout, and cannot be filled in.
 #[repr(C)]
@@ -33,6 +34,8 @@ pub(crate) struct RawArray {
 /// What one of our exported arrays holds. Each child has its own, since a consumer may move it out.
 struct Exported {
     _holder: Box<dyn Send>,
+    /// The owner of each buffer that is not null, on a device where a handle does not tell it.
+    owners: Vec<Option<DeviceBuffer>>,
     buffers: Vec<*const c_void>,
     _children: Vec<RawArray>,
     child_pointers: Vec<*mut RawArray>,
@@ -46,13 +49,14 @@ impl RawArray {
         mut children: Vec<Self>,
         has_dictionary: bool,
         holder: Box<dyn Send>,
+        owners: Vec<Option<DeviceBuffer>>,
     ) -> Self {
         let first = children.as_mut_ptr();
         let mut child_pointers: Vec<_> =
             (0..children.len()).map(|index| first.wrapping_add(index)).collect();
         let dictionary = if has_dictionary { child_pointers.pop() } else { None };
         let mut private =
-            Exported { _holder: holder, buffers, _children: children, child_pointers };
+            Exported { _holder: holder, owners, buffers, _children: children, child_pointers };
         Self {
             length: 0,
             null_count: 0,
@@ -70,6 +74,12 @@ impl RawArray {
     /// Whether [`export`](Self::export) made it.
     pub(super) fn is_own(&self) -> bool {
         self.release.is_some_and(|release| std::ptr::fn_addr_eq(release, RELEASE))
+    }
+
+    /// The `owners` that [`export`](Self::export) was given, and none for another producer's array.
+    pub(super) fn owners(&self) -> &[Option<DeviceBuffer>] {
+        // SAFETY: an array with our release callback holds an `Exported` until that is called.
+        if self.is_own() { unsafe { &(*self.private_data.cast::<Exported>()).owners } } else { &[] }
     }
 }
 

@@ -166,8 +166,23 @@ impl Importer {
         // SAFETY: the table has `n_buffers` entries, and every index below is less.
         let address =
             |index: usize| unsafe { raw.buffers.add(index).read_unaligned() }.cast::<u8>();
+        // Equal handles need not mean equal memory, so only our own export can tell their owners.
+        let owners = raw.owners();
+        let is_unchanged = |(index, owner): (usize, &Option<DeviceBuffer>)| {
+            let given = owner.as_ref().filter(|it| !it.is_empty());
+            address(index) == given.map_or(std::ptr::null(), DeviceBuffer::exported_ptr)
+        };
+        let has_owners = owners.len() == n_buffers
+            && owners.iter().flatten().next().is_some_and(|it| it.device() == self.device)
+            && owners.iter().enumerate().all(is_unchanged);
         let buffer = |index: usize, bytes: Option<usize>| {
             let bytes = checked_size(bytes)?;
+            if let Some(Some(owner)) = owners.get(index).filter(|_| has_owners) {
+                let is_enough = owner.len() >= bytes || len == 0;
+                return is_enough
+                    .then(|| owner.clone().into())
+                    .ok_or_else(|| malformed("a buffer that is too short"));
+            }
             let ptr = address(index);
             if ptr.is_null() && bytes > 0 && len > 0 {
                 return Err(malformed("a null buffer"));
@@ -207,8 +222,10 @@ impl Importer {
                 .map(Box::new);
         } else if let (Some(dtype), true) = (offset_type(data_type), types.is_empty() && len > 0) {
             node.lengths =
-                Some(node.buffers[0].slice(end * dtype.size()..node.buffers[0].len()).into());
+                Some(node.buffers[0].slice(end * dtype.size()..(end + 1) * dtype.size()).into());
         }
+        // An owner knows its length.
+        node.lengths.take_if(|_| has_owners);
         if let Some(mut lengths) = node.lengths.take_if(|_| self.device.is_host_accessible()) {
             lengths.make_readable()?;
             // SAFETY: these are the lengths that the producer gave for these buffers.
@@ -275,7 +292,12 @@ impl Importer {
         let (len, offset) = (usize::try_from(raw.length).ok()?, usize::try_from(raw.offset).ok()?);
         let bytes = len.checked_add(offset)?.checked_mul(data_type.primitive_width()?)?;
         let is_plain = (raw.null_count, raw.n_buffers, raw.n_children) == (0, 2, 0);
-        if !is_plain || len == 0 || isize::try_from(bytes).is_err() || raw.buffers.is_null() {
+        if !is_plain
+            || self.device.is_opaque()
+            || len == 0
+            || isize::try_from(bytes).is_err()
+            || raw.buffers.is_null()
+        {
             return None;
         }
         // SAFETY: the table has two entries, and the second points to this many bytes.
@@ -302,7 +324,7 @@ impl Importer {
     /// As for [`buffer`](Self::buffer).
     unsafe fn owned_buffer(&self, ptr: *const u8, len: usize, holder: &SharedImport) -> Region {
         // Equal handles on other devices need not mean equal memory.
-        let known = !matches!(self.device, Device::Other { .. });
+        let known = !self.device.is_opaque();
         let own = known.then(|| DeviceBuffer::find((), ptr, 0, len, self.device).ok()).flatten();
         // SAFETY: passed on from the caller.
         let buffer = own.unwrap_or_else(|| unsafe {

@@ -1,4 +1,4 @@
-//! Whole arrays as one valid array on the host, for joining chunks and for pickling.
+//! Whole arrays as one valid array on the host, for joining chunks, for pickling and after a download.
 
 use arrow_array::ArrayRef;
 use arrow_schema::Field;

@@ -1,6 +1,7 @@
 //! One tree of Arrow buffers on any device, its transfers, and the C interfaces.
 
 mod arrow;
+mod backend;
 pub(crate) mod detach;
 mod export;
 pub mod ffi;
@@ -8,7 +9,6 @@ pub(crate) mod gather;
 pub(crate) mod handover;
 mod import;
 mod integers;
-#[cfg(feature = "python")]
 mod join;
 #[cfg(feature = "cuda")]
 mod mirror;

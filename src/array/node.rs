@@ -12,6 +12,7 @@ use super::integers::Integers;
 use super::region::Region;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::memory::AnyBackend;
 
 /// Arrow's `ArrayData` without the type, and with buffers that need not be readable.
 ///
@@ -215,6 +216,16 @@ impl Node {
         let validity = self.validity.iter_mut().map(|(bits, _)| bits);
         validity.chain(&mut self.buffers).try_for_each(&mut *visit)?;
         self.children.iter_mut().try_for_each(|child| child.try_for_each_buffer(visit))
+    }
+
+    /// The backend of the first buffer that has one.
+    pub(crate) fn backend(&self) -> Option<Arc<AnyBackend>> {
+        let mut backend = None;
+        self.any_buffer(&mut |region| {
+            backend = region.backend();
+            backend.is_some()
+        });
+        backend
     }
 
     /// Whether any buffer of the whole tree passes `test`.

@@ -9,7 +9,7 @@ use arrow_buffer::alloc::Allocation;
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::memory::{Backing, DeviceBuffer};
+use crate::memory::{AnyBackend, Backing, DeviceBuffer};
 use crate::ptr::SharedPtr;
 
 /// Bytes on any device, and what keeps them alive.
@@ -74,6 +74,10 @@ impl Region {
             Holder::Owner(buffer) => buffer.device(),
             Holder::Arrow(_) | Holder::Import(_) => Device::Cpu,
         }
+    }
+
+    pub(crate) fn backend(&self) -> Option<Arc<AnyBackend>> {
+        if let Holder::Owner(buffer) = &self.holder { buffer.backend() } else { None }
     }
 
     #[inline]

@@ -135,9 +135,14 @@ impl DeviceStream {
 
 #[cfg(feature = "python")]
 impl DeviceArray {
-    /// A stream of this one array. Pinned memory is labelled as the CPU's, since pyarrow refuses its own name.
+    /// The device that Python is told. CUDA's host memory counts as the CPU's, since pyarrow refuses its own names.
+    pub(crate) fn label(&self) -> Device {
+        if let Device::Other(_) = self.device { self.device } else { self.device.or_cpu() }
+    }
+
+    /// A stream of this one array.
     pub(crate) fn into_stream(self) -> DeviceStream {
-        DeviceStream::new(self.field.clone(), self.device.or_cpu(), [Ok(self)])
+        DeviceStream::new(self.field.clone(), self.label(), [Ok(self)])
     }
 }
 

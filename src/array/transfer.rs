@@ -25,7 +25,8 @@ impl DeviceArray {
     ///
     /// From the host, only the rows in view are carried, except for a dictionary's values, a view
     /// type's data and a dense union's children. An upload is one transfer for each 16 MiB, and may
-    /// still be running when this returns.
+    /// still be running when this returns. On a [`Backend`](crate::Backend), each buffer is one of
+    /// its own, and what comes back from there is validated.
     ///
     /// ```
     /// use std::sync::Arc;
@@ -46,7 +47,7 @@ impl DeviceArray {
         self.to_device_with(device, &Options::new())
     }
 
-    /// Like [`to_device`](Self::to_device), with the options' copy policy, allocator and stream.
+    /// Like [`to_device`](Self::to_device), with the options' copy policy, allocator, stream and backend.
     ///
     /// # Errors
     /// Those of `to_device`, and [`Error::CopyRequired`]. A `dtype` or `fill` is refused, since an
@@ -57,18 +58,41 @@ impl DeviceArray {
                 "an array moves as it is; give the `dtype` or `fill` to `to_tensor`",
             ));
         }
+        options.check_backend()?;
         if !options.copy.decide((!self.device.serves(device)).then_some(CopyReason::Device))? {
             return Ok(self.clone());
         }
-        let mut node = Node::clone(&self.node);
-        if self.device.is_host_accessible() {
+        let (mut node, source) = (Node::clone(&self.node), self.node.backend());
+        let options = &options.inheriting(source.clone(), device);
+        let target = options.backend_for(device);
+        if source.is_some() && target.is_none() {
+            return self.download(device, options);
+        } else if self.device.is_host_accessible() {
             node.make_readable()?;
             node = node.trimmed(self.field.data_type())?;
+        } else if source.is_none() && target.is_some() {
+            return self
+                .to_device_with(Device::Cpu, &options.for_step())?
+                .to_device_with(device, options);
         } else {
             learn_lengths(&mut node, options)?;
         }
-        let device = node.move_buffers(&|_| true, self.device, device, options)?;
+        let device = match target {
+            Some(backend) => node.upload(backend).map(|()| device),
+            None => node.move_buffers(&|_| true, self.device, device, options),
+        }?;
         Ok(Self::new(self.field.clone(), device, node))
+    }
+
+    /// This array of a backend's on a device without one. A backend is safe code, so Arrow must not trust
+    /// the bytes that it gives.
+    fn download(&self, device: Device, options: &Options) -> Result<Self> {
+        let last = if device == Device::Cpu { options.for_upload() } else { options.for_step() };
+        let mut node = Node::clone(&self.node);
+        node.download(&|_| true, &last)?;
+        let unchecked = Self::new(self.field.clone(), Device::Cpu, node);
+        let array = Self::from_arrow(self.field.clone(), Self::join(&self.field, &[unchecked])?)?;
+        array.to_device_with(device, &options.for_upload())
     }
 
     /// This host array in one block of the options' allocator. A dictionary's values and a view type's
@@ -114,6 +138,7 @@ impl Node {
         chosen: RegionFilter<'_>,
         options: &Options,
     ) -> Result<()> {
+        self.download(chosen, &options.for_step())?;
         let mut from = None;
         self.any_buffer(&mut |region| {
             from = (chosen(region) && !region.is_empty()).then(|| region.device());

@@ -323,11 +323,16 @@ impl Ragged {
             (DType::I64, None) => (DataType::LargeList(item), DType::I64),
             _ => (DataType::List(item), DType::I32),
         };
-        let (device, moving) = (device.or_cpu(), options.tensor.clone().copy(CopyPolicy::IfNeeded));
+        let device = device.or_cpu();
+        let moving = options.tensor.inheriting(values.backend(), device).copy(CopyPolicy::IfNeeded);
         let is_frozen = self.from_column || self.offsets.buffer.is_private();
         let copy = if is_frozen { CopyPolicy::IfNeeded } else { CopyPolicy::Always };
         let integers = |dtype, copy| options.tensor.clone().dtype(dtype).copy(copy);
-        let offsets = self.offsets.contiguous_with(&integers(dtype, copy))?;
+        let mut offsets = self.offsets.contiguous_with(&integers(dtype, copy))?;
+        if offsets.device().is_opaque() && offsets.device() != device {
+            // A backend may give other bytes each time, so those that are checked are kept.
+            offsets = offsets.to_device(Device::Cpu)?;
+        }
         // Another holder may have written the offsets since `check` ran, and Arrow will trust them.
         if !is_frozen || offsets.device().is_host_accessible() {
             check_offsets(&offsets.to_device(Device::Cpu)?, values.len())?;

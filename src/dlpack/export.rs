@@ -95,7 +95,7 @@ impl Tensor {
     /// Whether a legacy export shows nothing that the consumer could not have had anyway.
     pub(crate) fn passes_as_legacy(&self) -> bool {
         let came_so = self.buffer.origin().is_ok_and(|import| import.legacy);
-        self.is_empty() || (came_so && !self.device().is_host_accessible())
+        self.is_empty() || (came_so && matches!(self.device(), Device::Cuda(_) | Device::Other(_)))
     }
 
     /// Labels the memory as on `device`. The one allocation here holds the header, the shape and the strides.
@@ -139,9 +139,9 @@ impl Tensor {
         if self.is_empty() {
             return (std::ptr::null_mut(), 0);
         }
-        if let Device::Other { .. } = self.device() {
+        if self.device().is_opaque() {
             let handle = self.buffer.origin().map_or_else(|base| base, |import| import.data.get());
-            if let Some(offset) = self.ptr().addr().checked_sub(handle.addr()) {
+            if let Some(offset) = self.exported_ptr().addr().checked_sub(handle.addr()) {
                 return (handle, offset as u64);
             }
         }

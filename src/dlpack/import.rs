@@ -56,7 +56,7 @@ impl Tensor {
         let found = match own.flatten() {
             Some(buffer) => Ok(buffer),
             // Equal handles on other devices need not mean equal memory.
-            None if matches!(device, Device::Other { .. }) => Err(dlpack),
+            None if device.is_opaque() => Err(dlpack),
             None => DeviceBuffer::find(dlpack, lowest, 0, len, device),
         };
         let buffer = found.unwrap_or_else(|dlpack| {

@@ -16,7 +16,7 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a call failed.
 ///
 /// Each message names the cause and the way out. Variants and their fields may be added, so match
-/// with `..`. An allocator or memory back end of your own reports [`OutOfMemory`](Self::OutOfMemory),
+/// with `..`. An allocator or backend of your own reports [`OutOfMemory`](Self::OutOfMemory),
 /// [`UnsupportedDevice`](Self::UnsupportedDevice), [`Allocator`](Self::Allocator) or
 /// [`External`](Self::External).
 ///
@@ -68,7 +68,7 @@ pub enum Error {
     NotOnHost { device: Device },
 
     /// The allocator or operation does not serve `device`.
-    #[error("this allocator or operation does not serve the device {device}; choose one that does")]
+    #[error("this allocator or operation does not serve the device {device}; choose one that does{}", backend_hint(*device))]
     UnsupportedDevice { device: Device },
 
     /// The address is not a multiple of `align`.
@@ -388,10 +388,19 @@ impl fmt::Display for Origin {
     }
 }
 
+fn backend_hint(device: Device) -> &'static str {
+    match device.is_opaque() {
+        true => {
+            ". Memory goes there through a `Backend` in Rust's options, and comes back only if a backend made it or took it over"
+        }
+        false => "",
+    }
+}
+
 /// How to get at memory that belongs to the owner described as `found`.
 fn recovery(found: &str) -> &'static str {
     match found {
-        "an external owner" | "a CUDA slice" => {
+        "an external owner" | "a CUDA slice" | "a backend's buffer" => {
             "`into_owner` with the type that went in hands that back, and on the host `to_vec` copies the values"
         }
         _ => {

@@ -68,13 +68,17 @@ impl Destination {
             result.stream = Some(cuda::prefetch_stream(ordinal)?);
             assembly = assembly.allocator(pinned.pool().clone());
         }
+        if options.device.is_opaque() {
+            // The upload is the copy that makes a batch writable.
+            (result.backend, assembly.copy) = (options.backend.clone(), CopyPolicy::IfNeeded);
+        }
         let in_flight = options.prefetch.saturating_add(DROPPED + 4);
         Ok(Self { device: options.device, result, assembly, pools, in_flight, tensors: 0 })
     }
 
     /// Prepares a thread that does nothing but make batches.
     pub(super) fn adopt_thread(&self) {
-        if self.device != Device::Cpu {
+        if !matches!(self.device, Device::Cpu | Device::Other(_)) {
             cuda::ignore_other_threads_captures();
         }
     }

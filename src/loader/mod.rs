@@ -260,7 +260,7 @@ impl Loader {
         let start = Position { seed, ..Position::default() };
         Ok(Self {
             identity: Identity::new(&source, &options),
-            pools: Pools::new(Arc::new(scope::result_pool(options.device)?), options.device),
+            pools: Pools::new(Arc::new(scope::result_pool(options.pool_device())?), options.device),
             scratch: Arc::new(scope::result_pool(Device::Cpu)?),
             progress: Progress::new(start),
             open: None,
@@ -379,7 +379,7 @@ impl Loader {
         self,
         pool: impl Fn(Device) -> Result<Arc<crate::Pool>>,
     ) -> Result<Self> {
-        let pools = Pools::new(pool(self.options.device)?, self.options.device);
+        let pools = Pools::new(pool(self.options.pool_device())?, self.options.device);
         Ok(Self { pools, scratch: pool(Device::Cpu)?, ..self })
     }
 

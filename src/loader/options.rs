@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::output::Output;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::memory::Allocator;
+use crate::memory::{Allocator, AnyBackend, Backend};
 
 const MOST_PREFETCHED: usize = 1024;
 const MOST_RUNS_OF_A_RANK: usize = 1 << 16;
@@ -40,6 +40,7 @@ pub struct LoaderOptions {
     pub(super) rows: Option<usize>,
     pub(super) device: Device,
     pub(super) allocator: Option<Arc<dyn Allocator>>,
+    pub(super) backend: Option<Arc<AnyBackend>>,
 }
 
 impl LoaderOptions {
@@ -61,6 +62,7 @@ impl LoaderOptions {
             rows: None,
             device: Device::Cpu,
             allocator: None,
+            backend: None,
         }
     }
 
@@ -195,6 +197,29 @@ impl LoaderOptions {
         Self { device, ..self }
     }
 
+    /// Yields tensors on `backend`'s device. They are assembled on the host, and uploaded by the thread that
+    /// prefetches.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    /// use arrow_device::{Backend, Error, Table};
+    ///
+    /// fn feed(table: Table, gpu: Arc<impl Backend>) -> Result<Loader, Error> {
+    ///     Loader::from_table(table, LoaderOptions::new(256).backend(gpu))
+    /// }
+    /// ```
+    pub fn backend<B: Backend>(self, backend: Arc<B>) -> Self {
+        let backend = AnyBackend::new(backend);
+        Self { device: backend.device(), backend: Some(backend), ..self }
+    }
+
+    /// The device of the loader's own pool. A backend keeps its memory itself.
+    pub(super) fn pool_device(&self) -> Device {
+        let has_backend = self.backend.as_ref().is_some_and(|it| it.device() == self.device);
+        if has_backend { Device::Cpu } else { self.device }
+    }
+
     /// Takes the yielded tensors' memory from this allocator, and not from the loader's own pool.
     pub fn allocator(self, allocator: Arc<dyn Allocator>) -> Self {
         Self { allocator: Some(allocator), ..self }
@@ -222,6 +247,7 @@ impl LoaderOptions {
 
     pub(super) fn check(&self) -> Result<()> {
         let Self { batch_size, rank, world_size, prefetch, .. } = *self;
+        self.backend.as_deref().map_or(Ok(()), AnyBackend::check)?;
         if batch_size == 0 {
             return Err(Error::invalid("the `batch_size` has to be at least 1"));
         }

@@ -37,6 +37,8 @@ pub enum OwnerKind {
     Dlpack,
     /// A device, pinned or managed slice of cudarc's. The buffer's device tells which.
     CudaSlice,
+    /// A buffer of a [`Backend`](super::Backend).
+    Backend,
 }
 
 impl OwnerKind {
@@ -49,6 +51,7 @@ impl OwnerKind {
             Self::External => "an external owner",
             Self::Dlpack => "a DLPack tensor",
             Self::CudaSlice => "a CUDA slice",
+            Self::Backend => "a backend's buffer",
         }
     }
 }
@@ -80,6 +83,7 @@ pub(crate) enum Backing {
     Imported(#[expect(dead_code, reason = "held for its drop")] Arc<dyn Send + Sync>),
     #[allow(dead_code, reason = "only feature `cuda` makes one")]
     Cuda(cuda::Slice),
+    Backend(Box<Resident>),
 }
 
 impl Backing {
@@ -88,6 +92,7 @@ impl Backing {
         match self {
             Self::External(value) => Some(value),
             Self::Cuda(slice) => slice.value(),
+            Self::Backend(resident) => resident.buffer.as_ref(),
             _ => None,
         }
     }
@@ -157,4 +162,13 @@ pub(crate) struct Import {
     /// The producer's `data`, which on some devices is a handle and not an address.
     pub(crate) data: SharedPtr,
     pub(crate) legacy: bool,
+}
+
+/// A backend's buffer.
+pub(crate) struct Resident {
+    /// `None` for an empty upload. It is dropped before its backend.
+    pub(super) buffer: Option<Arc<dyn Any + Send + Sync>>,
+    pub(super) handle: SharedPtr,
+    /// An `AnyBackend`, which is defined on top of this module.
+    pub(super) backend: Arc<dyn Any + Send + Sync>,
 }

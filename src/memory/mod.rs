@@ -2,6 +2,7 @@
 
 mod allocator;
 mod arrow;
+mod backend;
 mod backing;
 mod block;
 mod buffer;
@@ -20,8 +21,11 @@ mod registry;
 mod request;
 pub(crate) mod scope;
 pub(crate) mod validate;
+mod wrap;
 
 pub use self::allocator::{Allocator, Block};
+pub(crate) use self::backend::AnyBackend;
+pub use self::backend::Backend;
 pub use self::backing::OwnerKind;
 pub(crate) use self::backing::{Backing, Import};
 pub use self::buffer::DeviceBuffer;

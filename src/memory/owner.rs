@@ -84,7 +84,14 @@ impl Owner {
             Backing::External(_) | Backing::ExternalMut(_) => OwnerKind::External,
             Backing::Dlpack(_) => OwnerKind::Dlpack,
             Backing::Cuda(_) => OwnerKind::CudaSlice,
+            Backing::Backend(_) => OwnerKind::Backend,
         }
+    }
+
+    /// What other libraries know the first byte by: a backend's handle, or else its address.
+    #[inline]
+    pub(super) fn handle(&self) -> *mut u8 {
+        if let Backing::Backend(it) = &self.backing { it.handle.get() } else { self.base.get() }
     }
 
     #[inline]
@@ -125,7 +132,7 @@ impl Owner {
     #[inline]
     pub(super) fn is_exclusive(&self) -> bool {
         matches!(self.kind(), OwnerKind::Vec | OwnerKind::Allocator | OwnerKind::CudaSlice)
-            || matches!(self.backing, Backing::ExternalMut(_))
+            || matches!(self.backing, Backing::ExternalMut(_) | Backing::Backend(_))
     }
 
     /// Whether nothing outside Rust's borrowing rules can change the bytes.
@@ -139,7 +146,8 @@ impl Owner {
     /// Whether there is something to hand back, and so a reason to be found again.
     #[inline]
     pub(super) fn is_recoverable(&self) -> bool {
-        self.len != 0 && !matches!(self.kind(), OwnerKind::Arrow | OwnerKind::Dlpack)
+        self.len != 0
+            && !matches!(self.kind(), OwnerKind::Arrow | OwnerKind::Dlpack | OwnerKind::Backend)
     }
 
     /// Makes the owner findable by its address. Called whenever memory leaves the crate.

@@ -105,7 +105,7 @@ impl DeviceBuffer {
     }
 
     /// The value given to [`from_owner`](Self::from_owner) or [`from_owner_mut`](Self::from_owner_mut), or
-    /// the CUDA slice that the buffer was made from, whole even if the buffer is a part of it.
+    /// the CUDA slice or backend's buffer that holds the memory, whole even if the buffer is a part of it.
     ///
     /// ```
     /// use arrow_device::DeviceBuffer;

@@ -125,7 +125,7 @@ macro_rules! arrow_methods {
             fn __arrow_c_device_array__<'py>(&self, py: Python<'py>, requested_schema: Option<Bound<'py, PyAny>>, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
                 check_request(&self.0, requested_schema)?;
                 check_keywords(kwargs)?;
-                let array = run(py, || self.0.export(self.0.device().or_cpu()))?;
+                let array = run(py, || self.0.export(self.0.label()))?;
                 Ok((self.__arrow_c_schema__(py)?, capsule(py, array, c"arrow_device_array")?))
             }
 

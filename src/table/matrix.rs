@@ -80,7 +80,8 @@ impl Matrix {
         let span = out.clone().into_span();
         let (start, end) = (span.ptr().addr(), span.ptr().addr() + span.len());
         let mut overlaps = |region: &Region| {
-            region.ptr().addr().max(start) < (region.ptr().addr() + region.len()).min(end)
+            !region.device().is_opaque()
+                && region.ptr().addr().max(start) < (region.ptr().addr() + region.len()).min(end)
         };
         let mut inputs = self.columns.iter().map(ResolvedColumn::input);
         match inputs.find(|input| input.any_buffer(&mut overlaps)) {

@@ -18,7 +18,11 @@ impl Tensor {
             }
             let bits =
                 self.to_device_with(Device::Cpu, &options.for_step())?.pack_bits(&Options::new())?;
-            return move_bytes(bits, self.device(), options);
+            return move_bytes(
+                bits,
+                self.device(),
+                &options.inheriting(self.buffer.backend(), self.device()),
+            );
         }
         let (isa, request) = (Isa::best(), Request::bytes(self.len().div_ceil(8), Device::Cpu)?);
         let block = self.allocate_result(&request, options)?;

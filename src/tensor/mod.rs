@@ -242,7 +242,26 @@ impl Tensor {
 
     /// The address of the element whose indices are all 0, as [`DeviceBuffer::device_ptr`] gives it.
     pub fn device_ptr(&self) -> Option<*const c_void> {
-        self.buffer.device_ptr().map(|_| self.ptr().cast_const().cast())
+        self.buffer.device_ptr().map(|_| self.exported_ptr().cast())
+    }
+
+    /// The [`Backend::Buffer`](crate::Backend::Buffer) that holds the elements, if that is a `T`, and the
+    /// offset in bytes of the element whose indices are all 0.
+    ///
+    /// ```
+    /// use arrow_device::Tensor;
+    ///
+    /// # mod wgpu { pub struct Buffer; }
+    /// assert!(Tensor::from(vec![1, 2]).backend_buffer::<wgpu::Buffer>().is_none()); // it is on the host
+    /// ```
+    pub fn backend_buffer<T: std::any::Any>(&self) -> Option<(&T, usize)> {
+        let (buffer, offset) = self.buffer.backend_buffer()?;
+        Some((buffer, offset + self.layout.offset() * self.dtype.size()))
+    }
+
+    /// [`ptr`](Self::ptr) as other libraries are told it.
+    pub(crate) fn exported_ptr(&self) -> *const u8 {
+        self.buffer.exported_ptr().wrapping_add(self.layout.offset() * self.dtype.size())
     }
 
     /// The bytes of a contiguous tensor's elements, under the same owner.

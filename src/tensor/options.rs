@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use crate::cuda::Stream;
+use crate::device::Device;
 use crate::dtype::{DType, Scalar};
 use crate::error::{CopyReason, Error, Result};
 use crate::kernel::cast::{self, ElementBytes};
-use crate::memory::Allocator;
+use crate::memory::{Allocator, AnyBackend, Backend};
 
 /// Whether a call may copy.
 ///
@@ -66,6 +67,7 @@ pub struct Options {
     pub(crate) copy: CopyPolicy,
     pub(crate) allocator: Option<Arc<dyn Allocator>>,
     pub(crate) stream: Option<Arc<Stream>>,
+    pub(crate) backend: Option<Arc<AnyBackend>>,
 }
 
 impl Options {
@@ -179,13 +181,46 @@ impl Options {
         Self { allocator: Some(allocator), ..self }
     }
 
+    /// Copies to `backend`'s device with it. What is there already remembers its own.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use arrow_device::{Backend, Error, Options, Tensor};
+    ///
+    /// fn upload(tensor: &Tensor, gpu: Arc<impl Backend>) -> Result<Tensor, Error> {
+    ///     tensor.to_device_with(gpu.device(), &Options::new().backend(gpu))
+    /// }
+    /// ```
+    pub fn backend<B: Backend>(self, backend: Arc<B>) -> Self {
+        Self { backend: Some(AnyBackend::new(backend)), ..self }
+    }
+
+    /// The backend, if it serves `device`.
+    pub(crate) fn backend_for(&self, device: Device) -> Option<&Arc<AnyBackend>> {
+        self.backend.as_ref().filter(|backend| backend.device() == device)
+    }
+
+    pub(crate) fn check_backend(&self) -> Result<()> {
+        self.backend.as_deref().map_or(Ok(()), AnyBackend::check)
+    }
+
+    /// These options for a result on `device`. Unless they have a backend for that, it is the `source`'s.
+    pub(crate) fn inheriting(&self, source: Option<Arc<AnyBackend>>, device: Device) -> Self {
+        Self { backend: self.backend_for(device).cloned().or(source), ..self.clone() }
+    }
+
     /// The options for collecting a column whose values are not read, and so may differ in type.
     pub(crate) fn for_validity(&self) -> Self {
         self.clone().dtype(DType::Bool)
     }
 
-    /// The options for a copy that is only a step on the way: nothing but the stream.
+    /// The options for a copy that is only a step on the way: nothing but the stream and the backend.
     pub(crate) fn for_step(&self) -> Self {
-        Self { stream: self.stream.clone(), ..Self::new() }
+        Self { stream: self.stream.clone(), backend: self.backend.clone(), ..Self::new() }
+    }
+
+    /// The options for the upload of a result that the host has made for another device.
+    pub(crate) fn for_upload(&self) -> Self {
+        Self { allocator: self.allocator.clone(), ..self.for_step() }
     }
 }

@@ -6,8 +6,8 @@ use crate::cuda;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Error, Result};
-use crate::memory::DeviceBuffer;
 use crate::memory::cuda::{CHUNK, Transfer};
+use crate::memory::{DeviceBuffer, Request};
 
 impl Tensor {
     /// This tensor if its memory serves `device` already, else a row-major copy there.
@@ -32,7 +32,7 @@ impl Tensor {
     }
 
     /// Like [`to_device`](Self::to_device), and can also cast, force or forbid the copy, and choose
-    /// its allocator and stream.
+    /// its allocator, stream and [backend](Options::backend).
     ///
     /// ```
     /// use arrow_device::{DType, Device, Options, Tensor};
@@ -47,6 +47,7 @@ impl Tensor {
     /// Those of [`to_device`](Self::to_device) and [`contiguous_with`](Self::contiguous_with), and
     /// a stream of neither device.
     pub fn to_device_with(&self, device: Device, options: &Options) -> Result<Self> {
+        options.check_backend()?;
         let obstacle = match options.dtype {
             _ if !self.device().serves(device) => Some(CopyReason::Device),
             Some(dtype) if dtype != self.dtype => Some(CopyReason::Cast),
@@ -69,9 +70,13 @@ impl Tensor {
 
     /// A row-major copy on `device`.
     pub(super) fn copy_to(&self, device: Device, options: &Options) -> Result<Self> {
-        let options = &Options { copy: CopyPolicy::Always, ..options.clone() };
+        let source = self.buffer.backend();
+        let is_on_backend = source.is_some();
+        let options = &options.inheriting(source, device).copy(CopyPolicy::Always);
         let dtype = options.dtype.unwrap_or(self.dtype);
-        let buffer = if self.is_empty() {
+        let buffer = if is_on_backend || options.backend_for(device).is_some() {
+            self.copy_through_backend(device, dtype, options)?
+        } else if self.is_empty() {
             self.cast_to(dtype)?;
             self.allocate(device, dtype, options)?.into_zeroed()?
         } else if self.device().is_host_accessible() && device.is_host_accessible() {
@@ -80,6 +85,39 @@ impl Tensor {
             self.transfer(device, options)?
         };
         Ok(Self { names: self.names.clone(), ..Self::row_major(buffer, dtype, self.shape())? })
+    }
+
+    /// The row-major bytes on `device`, where this tensor's device or that one has a backend.
+    fn copy_through_backend(
+        &self,
+        device: Device,
+        dtype: DType,
+        options: &Options,
+    ) -> Result<DeviceBuffer> {
+        let (span, target) = (self.clone().into_span(), options.backend_for(device));
+        let is_on_backend = span.backend().is_some();
+        if is_on_backend && self.is_contiguous() && dtype == self.dtype {
+            if let Some(target) = target {
+                return target.receive(&span);
+            } else if device.is_host_accessible() {
+                return span.download(
+                    &Request::new(self.shape(), dtype, device)?,
+                    options.allocator.as_ref(),
+                );
+            }
+        }
+        let on_host = if is_on_backend {
+            let request = Request::new(&[span.len() / self.dtype.size()], self.dtype, Device::Cpu)?;
+            Self::new(span.download(&request, None)?, self.dtype, self.layout.rebased())?
+        } else {
+            self.to_device_with(Device::Cpu, &options.for_step())?
+        };
+        match target {
+            Some(target) => {
+                target.receive(&on_host.contiguous_with(&Options::new().dtype(dtype))?.into_span())
+            }
+            None => Ok(on_host.copy_to(device, options)?.buffer),
+        }
     }
 
     /// The row-major bytes on `device`, for a tensor with elements that the host cannot just copy.

@@ -270,8 +270,8 @@ impl DeviceArray {
             _ if nulls.null_count() == 0 => node,
             _ => {
                 let bits = DeviceBuffer::from(nulls.inner().sliced());
-                let bits =
-                    move_bytes(bits.narrow(0, nulls.len().div_ceil(8)), device, &Options::new())?;
+                let options = Options::new().inheriting(node.backend(), device);
+                let bits = move_bytes(bits.narrow(0, nulls.len().div_ceil(8)), device, &options)?;
                 node.with_validity(bits.into(), Some(nulls.null_count()))
             }
         };

@@ -23,6 +23,7 @@ pub(crate) fn nest(
         return Ok(Node::new(rows, [values.into()], Vec::new()));
     };
     let (size, device): (usize, _) = (shape.iter().product(), values.device());
+    let options = &options.inheriting(values.backend(), device);
     let integers = |dtype, count, first, step| -> Result<Region> {
         Ok(sequence(dtype, count, first, step)?.to_device_with(device, options)?.into_span().into())
     };

@@ -17,6 +17,7 @@ use crate::column::walk::Place;
 use crate::device::Device;
 use crate::error::{Error, Label, Origin, Result, brief};
 use crate::layout::{Axes, checked_size, overlaps};
+use crate::memory::AnyBackend;
 use crate::tensor::Options;
 
 /// Whether a column's outermost lists have to be equally long.
@@ -50,6 +51,8 @@ pub(crate) struct ColumnBuilder {
     is_fixed: bool,
     /// Where results belong: the first device that the host cannot read, or else the CPU.
     device: Device,
+    /// That device's backend, if it has one.
+    backend: Option<Arc<AnyBackend>>,
     /// Empty chunks are left out.
     chunks: SmallVec<[Chunk; 1]>,
     /// The first row of each chunk, and then the number of rows.
@@ -78,6 +81,7 @@ impl ColumnBuilder {
             shapes,
             is_fixed: false,
             device: Device::Cpu,
+            backend: None,
             chunks: SmallVec::new(),
             starts: Axes::from_slice(&[0]),
             first_row: 0,
@@ -113,6 +117,9 @@ impl ColumnBuilder {
             self.admit(field, layout, options, origin)?;
         }
         self.device = if self.device == Device::Cpu { device.or_cpu() } else { self.device };
+        if device.is_opaque() && device == self.device && self.backend.is_none() {
+            self.backend = node.backend();
+        }
         if node.len() == 0 {
             return Ok(());
         }
@@ -290,7 +297,8 @@ impl ColumnBuilder {
         }
         let (field, latest, model) = (self.field.clone(), self.latest.clone(), self.model.clone());
         let (row, first_row) = (self.row.clone(), self.first_row + rows.start);
-        Self { field, latest, model, row, chunks: list, starts, first_row, ..*self }
+        let backend = self.backend.clone();
+        Self { field, latest, model, row, backend, chunks: list, starts, first_row, ..*self }
     }
 
     /// Drops the chunks that end by `row`.
@@ -324,6 +332,10 @@ impl ColumnBuilder {
 
     pub(crate) fn device(&self) -> Device {
         self.device
+    }
+
+    pub(crate) fn backend(&self) -> Option<Arc<AnyBackend>> {
+        self.backend.clone()
     }
 
     /// The number of rows.

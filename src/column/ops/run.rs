@@ -19,16 +19,19 @@ impl Job<'_> {
         if device == Device::Cpu {
             return host::to_tensor(self, options);
         }
-        if self.rows.len() == 0 {
-            let empty = self.allocate(device, options)?.into_zeroed()?;
-            return Tensor::row_major(empty, self.dtype, &self.shape);
-        }
-        #[cfg(feature = "cuda")]
-        if let Some(result) = cuda::run(self, options)? {
-            return Ok(result);
+        if let Device::Cuda(_) = device {
+            if self.rows.len() == 0 {
+                let empty = self.allocate(device, options)?.into_zeroed()?;
+                return Tensor::row_major(empty, self.dtype, &self.shape);
+            }
+            #[cfg(feature = "cuda")]
+            if let Some(result) = cuda::run(self, options)? {
+                return Ok(result);
+            }
         }
         // No kernel serves, so the values are downloaded and the result is uploaded.
-        let upload = Options { allocator: options.allocator.clone(), ..options.for_step() };
+        let backend = self.columns.iter().find_map(|column| column.input().backend());
+        let upload = options.for_upload().inheriting(backend, device);
         host::to_tensor(self, &options.for_step())?.to_device_with(device, &upload)
     }
 

@@ -17,7 +17,9 @@ pub(crate) fn unpad(values: &Tensor, mask: &Tensor, options: &Options) -> Result
             found: mask.shape().to_vec(),
         });
     }
-    let (device, step) = (values.device().or_cpu(), options.for_step());
+    let device = values.device().or_cpu();
+    let options = &options.inheriting(values.buffer.backend(), device);
+    let step = options.for_step();
     let flags = mask.contiguous_with(&step.clone().dtype(DType::Bool))?;
     let (values, mask) = (values.contiguous_with(&step)?, flags.to_device_with(device, &step)?);
     if device == Device::Cpu {
@@ -31,7 +33,7 @@ pub(crate) fn unpad(values: &Tensor, mask: &Tensor, options: &Options) -> Result
     }
     let fetch = |tensor: &Tensor| tensor.to_device_with(Device::Cpu, &step);
     let [values, offsets] = on_host(&fetch(&values)?, &fetch(&mask)?, &step)?;
-    let upload = Options { allocator: options.allocator.clone(), ..options.for_step() };
+    let upload = options.for_upload();
     Ok([values.to_device_with(device, &upload)?, offsets.to_device_with(device, &upload)?])
 }
 

@@ -195,7 +195,7 @@ fn bytes_of(
         return Ok(Err(CopyReason::NotContiguous));
     }
     let buffer = region.to_buffer().narrow(bytes.start, bytes.len());
-    let is_checked = dtype == DType::Bool && !matches!(buffer.device(), Device::Other(_));
+    let is_checked = dtype == DType::Bool && (!device.is_opaque() || buffer.backend().is_some());
     if is_checked && !is_boolean(&buffer, options)? {
         return Ok(Err(CopyReason::Booleans));
     }

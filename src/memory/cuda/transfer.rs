@@ -28,7 +28,7 @@ impl Transfer {
         chosen: Option<&Arc<Stream>>,
     ) -> Result<Arc<Stream>> {
         let ordinal = match (from, to) {
-            (device @ Device::Other { .. }, _) | (_, device @ Device::Other { .. }) => {
+            (device, _) | (_, device) if device.is_opaque() => {
                 return Err(Error::UnsupportedDevice { device });
             }
             (_, Device::Cuda(ordinal)) | (Device::Cuda(ordinal), _) => ordinal,
@@ -68,11 +68,11 @@ impl Transfer {
     pub(crate) fn push(&mut self, source: &DeviceBuffer) -> Result<()> {
         match (source.device(), self.target.device()) {
             _ if source.is_empty() => Ok(()),
-            (Device::Cpu, _) => source
+            (Device::Cpu | Device::Other(_), _) => source
                 .as_slice::<u8>()?
                 .chunks(CHUNK)
                 .try_for_each(|chunk| self.push_with(chunk.len(), |out| out.push_large(chunk))),
-            (_, Device::Cpu) => self.download(source),
+            (_, Device::Cpu | Device::Other(_)) => self.download(source),
             _ => {
                 let target = self.take(source.len());
                 copy(&self.stream, source, &target)
