@@ -21,6 +21,7 @@
 //! | turn a table into a matrix | [`Table`] |
 //! | put Arrow arrays on a GPU, or pass them through C | [`DeviceArray`], [`DeviceStream`] |
 //! | use another device, such as one of wgpu's | [`Backend`] |
+//! | pass memory to another process | [`SharedAllocator`] |
 //! | feed a training loop | [`loader`] |
 //! | choose where results are allocated | [`Allocator`], [`Pool`], [`env`](mod@env) |
 //! | fill one allocation from many threads | [`group`] |
@@ -85,7 +86,7 @@ pub use self::kernel::threads::set_max_threads;
 pub use self::layout::Layout;
 pub use self::memory::{
     AlignedAllocator, Allocator, Backend, Block, DeviceBuffer, OwnerKind, Pool, PoolStats, Request,
-    VecAllocator, VecPool,
+    SharedAllocator, VecAllocator, VecPool,
 };
 pub use self::table::{Order, Table};
 pub use self::tensor::{CopyPolicy, Options, Tensor, View, ViewMut, group};

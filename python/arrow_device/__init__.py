@@ -30,6 +30,7 @@ from ._native import (
     validity,
 )
 from ._output import Output
+from ._share import share
 
 __version__: str = _native.__version__
 
@@ -47,6 +48,7 @@ __all__ = [
     "register_pyarrow_types",
     "release_memory",
     "set_max_threads",
+    "share",
     "take",
     "to_arrow",
     "to_device",

@@ -14,6 +14,8 @@ mod join;
 mod mirror;
 pub(crate) mod names;
 mod node;
+#[cfg(feature = "extension-module")]
+mod parts;
 mod region;
 pub(crate) mod schema;
 pub(crate) mod stream;

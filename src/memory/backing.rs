@@ -8,6 +8,7 @@ use bytes::Bytes;
 use dlpark::AllocationDeleter;
 
 use super::heap::Heap;
+use super::mapping::Mapping;
 use crate::cuda;
 use crate::ptr::SharedPtr;
 
@@ -39,6 +40,8 @@ pub enum OwnerKind {
     CudaSlice,
     /// A buffer of a [`Backend`](super::Backend).
     Backend,
+    /// Memory of a [`SharedAllocator`](super::SharedAllocator), in this process or another.
+    SharedMemory,
 }
 
 impl OwnerKind {
@@ -52,6 +55,7 @@ impl OwnerKind {
             Self::Dlpack => "a DLPack tensor",
             Self::CudaSlice => "a CUDA slice",
             Self::Backend => "a backend's buffer",
+            Self::SharedMemory => "shared memory",
         }
     }
 }
@@ -84,6 +88,7 @@ pub(crate) enum Backing {
     #[allow(dead_code, reason = "only feature `cuda` makes one")]
     Cuda(cuda::Slice),
     Backend(Box<Resident>),
+    Shared(Arc<Mapping>),
 }
 
 impl Backing {

@@ -14,12 +14,14 @@ mod heap;
 mod host;
 mod ledger;
 mod lend;
+mod mapping;
 mod owner;
 mod pool;
 mod recover;
 mod registry;
 mod request;
 pub(crate) mod scope;
+mod shared;
 pub(crate) mod validate;
 mod wrap;
 
@@ -34,12 +36,15 @@ pub(crate) use self::heap::trim_heap;
 pub use self::host::{AlignedAllocator, VecAllocator};
 pub use self::ledger::PoolStats;
 pub use self::lend::VecPool;
+#[cfg(feature = "extension-module")]
+pub(crate) use self::mapping::Mapping;
 #[cfg(feature = "python")]
 pub(crate) use self::owner::AROUND_WAITING_DELETER;
 pub(crate) use self::owner::Lease;
 pub use self::pool::Pool;
 pub(crate) use self::pool::Room;
 pub use self::request::Request;
+pub use self::shared::SharedAllocator;
 
 /// A fork that is already under way when a lock is first used does not wait for it. Python forks only with
 /// the GIL, so calling this on import rules that out.

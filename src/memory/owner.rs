@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `is_unique` | no other handle to this owner exists, though borrowed memory may have holders elsewhere |
 //! | `is_exclusive` | we allocated the memory, took it over or hold its only loan, so every holder has a handle to this owner |
-//! | `is_private` | it is exclusive, on the CPU and not exported, so only Rust code can write it |
+//! | `is_private` | it is exclusive, on the CPU, not exported and not shared memory, so only Rust code can write it |
 //! | `is_foreign`, on a buffer | another library holds it, and may use it on CUDA streams that we cannot see |
 
 use std::ffi::c_void;
@@ -85,6 +85,7 @@ impl Owner {
             Backing::Dlpack(_) => OwnerKind::Dlpack,
             Backing::Cuda(_) => OwnerKind::CudaSlice,
             Backing::Backend(_) => OwnerKind::Backend,
+            Backing::Shared(_) => OwnerKind::SharedMemory,
         }
     }
 
@@ -131,14 +132,18 @@ impl Owner {
     /// Whether every holder of the memory has to hold this owner.
     #[inline]
     pub(super) fn is_exclusive(&self) -> bool {
-        matches!(self.kind(), OwnerKind::Vec | OwnerKind::Allocator | OwnerKind::CudaSlice)
-            || matches!(self.backing, Backing::ExternalMut(_) | Backing::Backend(_))
+        match &self.backing {
+            Backing::ExternalMut(_) | Backing::Backend(_) => true,
+            Backing::Shared(mapping) => !mapping.is_lent(),
+            _ => matches!(self.kind(), OwnerKind::Vec | OwnerKind::Allocator | OwnerKind::CudaSlice),
+        }
     }
 
     /// Whether nothing outside Rust's borrowing rules can change the bytes.
     pub(super) fn is_private(&self) -> bool {
-        // A kernel can write pinned or managed memory with no lease on it.
+        // A kernel can write pinned or managed memory with no lease on it, and a forked child shared memory.
         self.device == Device::Cpu
+            && !matches!(self.backing, Backing::Shared(_))
             && self.is_exclusive()
             && self.leases.load(Ordering::Acquire) == 0
     }

@@ -8,6 +8,7 @@ use super::backing::{Backing, PoolId};
 use super::deferred::{self, Limit};
 use super::fork::Lock;
 use super::ledger::{Ledger, PoolStats};
+use super::mapping::Mapping;
 use super::{AlignedAllocator, Allocator, Block, Request};
 use crate::error::{Error, Result};
 
@@ -108,7 +109,7 @@ impl Pool {
     fn fresh(&self, size: usize, request: &Request) -> Result<Block> {
         let rounded = Request::bytes(size, request.device())?.aligned(request.align())?;
         let rounded = if request.is_zeroed() { rounded.zeroed() } else { rounded };
-        let block = match Block::checked(&rounded, &*self.source) {
+        match Block::checked(&rounded, &*self.source) {
             Err(Error::OutOfMemory { .. })
                 if self.wait_until_within(Limit { bytes: 0, blocks: 0 })
                     || self.stats().idle_bytes > 0 =>
@@ -117,12 +118,7 @@ impl Pool {
                 Block::checked(&rounded, &*self.source)
             }
             result => result,
-        }?;
-        self.state.with(|state| {
-            state.stats.misses += 1;
-            state.stats.used_bytes += size;
-        });
-        Ok(block)
+        }
     }
 }
 
@@ -135,7 +131,22 @@ impl Allocator for Pool {
             state.stats.used_bytes += idle.as_ref().map_or(0, Block::len);
             (size, idle)
         });
-        let block = idle.map_or_else(|| self.fresh(size, request), Ok)?;
+        let block = match idle {
+            Some(block) => block,
+            None => {
+                let block = self.fresh(size, request)?;
+                // Another process may still read shared memory after its release here.
+                let is_kept = Mapping::find(block.ptr.get(), size).is_none();
+                self.state.with(|state| {
+                    state.stats.misses += 1;
+                    state.stats.used_bytes += if is_kept { size } else { 0 };
+                });
+                if !is_kept {
+                    return Ok(block);
+                }
+                block
+            }
+        };
         // Another source's block may have a callback of the user's, which has to run before a drop returns.
         let defers = self.is_internal || matches!(block.backing, Backing::Deferrable(..));
         // Weak, so that dropping the pool frees its idle blocks while others are still in use.

@@ -4,6 +4,7 @@ mod arguments;
 mod integers;
 mod loader;
 mod ragged;
+mod share;
 mod to_arrow;
 mod to_tensors;
 mod unpickle;
@@ -22,11 +23,14 @@ struct PyAllocator(Option<Arc<dyn Allocator>>);
 
 #[pymethods]
 impl PyAllocator {
-    /// `framework` is a tensor, its class, or the module that has that class as `Tensor`.
+    /// `framework` is a tensor, its class, or the module that has that class as `Tensor`, or "shared".
     #[new]
     fn new(framework: &Bound<'_, PyAny>) -> PyResult<Self> {
         if framework.is_none() {
             return Ok(Self(None));
+        }
+        if framework.extract::<&str>().is_ok_and(|name| name == "shared") {
+            return Ok(Self(Some(share::allocator()?)));
         }
         Ok(Self(Some(Arc::new(Framework(super::dlpack::allocator_of(framework)?)))))
     }
@@ -84,6 +88,7 @@ mod _native {
         },
         ragged::PyRagged,
         release_memory, set_max_threads,
+        share::{describe_shared, map_shared, share},
         to_arrow::{from_matrix, from_ragged, to_arrow, to_device, unpad},
         to_tensors::{
             from_dlpack, pad, take, to_masked, to_matrix, to_ragged, to_tensor, validity,

@@ -154,28 +154,32 @@ pub(super) fn to_device<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, device) = (data.py(), arguments::device(device)?);
     if let Some(source) = ArrowData::find(data)? {
-        let array = run(py, || {
-            let (field, chunks) = source.read()?;
-            check_readable(&field)?;
-            match &chunks[..] {
-                [only] => only.check_field(&field).and_then(|()| only.to_device(device)),
-                _ => DeviceArray::from_arrow(field.clone(), DeviceArray::join(&field, &chunks)?)?
-                    .to_device(device),
-            }
-        })?;
-        // Some libraries call their tables nullable.
-        let is_table = columns(array.field()).is_ok()
-            && array.null_count() == Some(0)
-            && (data.hasattr("columns")? || data.hasattr("schema")?);
-        return if is_table {
-            array.into_batch().into_pyobject(py)
-        } else {
-            array.into_pyobject(py)
-        };
+        return move_arrow(data, source, |array| array.to_device(device));
     }
     let (tensor, _) = import(data, true)?;
     if data.is_instance_of::<PyTensor>() && tensor.device().serves(device) {
         return Ok(data.clone());
     }
     run(py, || tensor.to_device(device))?.into_pyobject(py)
+}
+
+/// What `carry` makes of the joined chunks of `source`, as a `Batch` if `data` is a table.
+pub(super) fn move_arrow<'py>(
+    data: &Bound<'py, PyAny>,
+    source: ArrowData,
+    carry: impl FnOnce(DeviceArray) -> Result<DeviceArray> + Send,
+) -> PyResult<Bound<'py, PyAny>> {
+    let array = run(data.py(), || {
+        let (field, chunks) = source.read()?;
+        check_readable(&field)?;
+        carry(match &chunks[..] {
+            [only] => only.check_field(&field).map(|()| only.clone())?,
+            _ => DeviceArray::from_arrow(field.clone(), DeviceArray::join(&field, &chunks)?)?,
+        })
+    })?;
+    // Some libraries call their tables nullable.
+    let is_table = columns(array.field()).is_ok()
+        && array.null_count() == Some(0)
+        && (data.hasattr("columns")? || data.hasattr("schema")?);
+    (if is_table { array.into_batch() } else { array }).into_pyobject(data.py())
 }
