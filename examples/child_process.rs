@@ -17,7 +17,8 @@ fn main() -> Result<()> {
     if let [offset, len] = &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         let descriptor = std::io::stdin().as_fd().try_clone_to_owned()?;
         // SAFETY: the parent has finished writing, and this process only reads.
-        let buffer = unsafe { DeviceBuffer::map_shared(descriptor, offset.parse()?, len.parse()?) }?;
+        let buffer =
+            unsafe { DeviceBuffer::map_shared(descriptor, offset.parse()?, len.parse()?) }?;
         let tensor = Tensor::new(buffer, DType::F32, Layout::row_major(&SHAPE)?)?;
         let sum: f64 = tensor.as_slice::<f32>()?.iter().copied().map(f64::from).sum();
         println!("the child sums {:?} to {sum}", tensor.shape());

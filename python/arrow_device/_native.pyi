@@ -13,16 +13,19 @@ __all__ = [
     "Ragged",
     "Tensor",
     "__version__",
+    "describe_shared",
     "find_files",
     "from_dlpack",
     "from_matrix",
     "from_ragged",
+    "map_shared",
     "outermost",
     "pad",
     "read_settings",
     "release_memory",
     "resumed",
     "set_max_threads",
+    "share",
     "take",
     "to_arrow",
     "to_device",
@@ -270,4 +273,7 @@ def outermost(known: list[str], wanted: list[str]) -> list[str]: ...
 def resumed(epoch: int, step: int, is_finished: bool, wanted: int | None) -> tuple[int, int]: ...
 def find_files(paths: list[str]) -> list[str]: ...
 def wait_for_loaders() -> None: ...
+def share(data: object) -> Any: ...
+def describe_shared(data: Tensor | Array | Batch) -> tuple[list[int], object] | None: ...
+def map_shared(descriptors: list[int], description: object) -> object: ...
 def unpickle(version: int, kind: str, data: object, *details: object) -> object: ...

@@ -135,7 +135,9 @@ impl Owner {
         match &self.backing {
             Backing::ExternalMut(_) | Backing::Backend(_) => true,
             Backing::Shared(mapping) => !mapping.is_lent(),
-            _ => matches!(self.kind(), OwnerKind::Vec | OwnerKind::Allocator | OwnerKind::CudaSlice),
+            _ => {
+                matches!(self.kind(), OwnerKind::Vec | OwnerKind::Allocator | OwnerKind::CudaSlice)
+            }
         }
     }
 

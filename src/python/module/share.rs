@@ -56,11 +56,14 @@ fn has_shared_values(node: &Node, data_type: &DataType) -> bool {
 /// `to_device`, into shared memory.
 #[pyfunction]
 pub(super) fn share<'py>(data: &Object<'py>) -> PyResult<Object<'py>> {
-    let (py, options) = (data.py(), Options::new().allocator(allocator()?).copy(CopyPolicy::Always));
+    let (py, options) =
+        (data.py(), Options::new().allocator(allocator()?).copy(CopyPolicy::Always));
     if let Some(source) = ArrowData::find(data)? {
         return move_arrow(data, source, |array| {
             let node = array.node();
-            match node.any_buffer(&mut is_shared) && has_shared_values(node, array.field().data_type()) {
+            match node.any_buffer(&mut is_shared)
+                && has_shared_values(node, array.field().data_type())
+            {
                 true => Ok(array),
                 false => array.to_device_with(Device::Cpu, &options),
             }
@@ -100,7 +103,8 @@ impl<'py> Sender<'py> {
     }
 
     fn node(&mut self, node: &Node) -> PyResult<Object<'py>> {
-        let bitmap = node.validity().map(|(bits, first)| PyResult::Ok((self.buffer(bits)?, *first)));
+        let bitmap =
+            node.validity().map(|(bits, first)| PyResult::Ok((self.buffer(bits)?, *first)));
         let buffers: PyResult<Vec<_>> = node.buffers().iter().map(|it| self.buffer(it)).collect();
         let children: PyResult<Vec<_>> = node.children().iter().map(|it| self.node(it)).collect();
         (node.len(), node.offset(), bitmap.transpose()?, buffers?, children?)
@@ -111,7 +115,9 @@ impl<'py> Sender<'py> {
 /// The descriptors of a `Tensor`, `Array` or `Batch`, which stay open while it lives, and its description.
 /// None if it holds no shared memory.
 #[pyfunction]
-pub(super) fn describe_shared<'py>(data: &Object<'py>) -> PyResult<Option<(Vec<i32>, Object<'py>)>> {
+pub(super) fn describe_shared<'py>(
+    data: &Object<'py>,
+) -> PyResult<Option<(Vec<i32>, Object<'py>)>> {
     let (py, mut sender) = (data.py(), Sender { py: data.py(), mappings: Vec::new() });
     let description = if let Ok(own) = data.cast::<PyTensor>() {
         let PyTensor { tensor, writable, .. } = own.get();
@@ -129,7 +135,9 @@ pub(super) fn describe_shared<'py>(data: &Object<'py>) -> PyResult<Option<(Vec<i
             return Ok(None);
         }
         let (field, node) = (array.field(), run(py, || array.to_parts())?);
-        let empty = run(py, || Ok(DeviceArray::from_arrow(field.clone(), new_empty_array(field.data_type()))?))?;
+        let empty = run(py, || {
+            Ok(DeviceArray::from_arrow(field.clone(), new_empty_array(field.data_type()))?)
+        })?;
         (empty, sender.node(&node)?).into_bound_py_any(py)?
     };
     Ok(Some((sender.mappings.iter().map(|it| system::descriptor(it)).collect(), description)))
@@ -155,8 +163,13 @@ impl Receiver {
 
     fn node(&self, description: &Object<'_>, data_type: &DataType) -> PyResult<Node> {
         type Objects<'py> = Vec<Object<'py>>;
-        let (len, offset, bitmap, buffers, children): (_, _, Option<(Object<'_>, _)>, Objects<'_>, Objects<'_>) =
-            description.extract()?;
+        let (len, offset, bitmap, buffers, children): (
+            _,
+            _,
+            Option<(Object<'_>, _)>,
+            Objects<'_>,
+            Objects<'_>,
+        ) = description.extract()?;
         let region = |buffer: &Object<'_>| self.buffer(buffer).map(Region::from);
         let bitmap = bitmap.map(|(bits, first)| region(&bits).map(|it| (it, first))).transpose()?;
         let buffers = buffers.iter().map(region).collect::<PyResult<_>>()?;
@@ -168,7 +181,10 @@ impl Receiver {
 
 /// The reverse of `describe_shared`. The descriptors stay the caller's.
 #[pyfunction]
-pub(super) fn map_shared<'py>(descriptors: Vec<i32>, description: &Object<'py>) -> PyResult<Object<'py>> {
+pub(super) fn map_shared<'py>(
+    descriptors: Vec<i32>,
+    description: &Object<'py>,
+) -> PyResult<Object<'py>> {
     let py = description.py();
     let receiver = Receiver(descriptors.into_iter().map(system::map).collect::<PyResult<_>>()?);
     if description.len()? == 2 {
@@ -178,11 +194,19 @@ pub(super) fn map_shared<'py>(descriptors: Vec<i32>, description: &Object<'py>) 
         let unchecked = DeviceArray::new(field.clone(), Device::Cpu, node);
         // The sender can still write offsets and keys, so Arrow gets checked copies of them.
         let checked = || DeviceArray::join(field, &[unchecked]);
-        return run(py, || Ok(DeviceArray::from_arrow(field.clone(), checked()?)?))?.into_pyobject(py);
+        return run(py, || Ok(DeviceArray::from_arrow(field.clone(), checked()?)?))?
+            .into_pyobject(py);
     }
     type Names = Option<Vec<String>>;
-    let (buffer, dtype, shape, strides, offset, names, writable): (Object<'_>, String, Vec<_>, Vec<_>, _, Names, _) =
-        description.extract()?;
+    let (buffer, dtype, shape, strides, offset, names, writable): (
+        Object<'_>,
+        String,
+        Vec<_>,
+        Vec<_>,
+        _,
+        Names,
+        _,
+    ) = description.extract()?;
     let dtype = DType::from_name(&dtype)
         .ok_or_else(|| PyValueError::new_err(format!("the dtype {dtype:?} is unknown")))?;
     let layout = Layout::strided(&shape, &strides, offset)?;
