@@ -19,8 +19,8 @@ def share(data: object) -> Any:
     """A tensor, an Arrow array or a table in memory that other processes can map. Needs Unix.
 
     As `to_device`, it makes one copy, or none if the data is there already. `multiprocessing` then
-    passes a descriptor in place of the values, and the receiver has the same memory. The sender has to
-    live until then. `pickle.dumps` still stores the values.
+    passes a descriptor in place of the values, and the receiver has the same memory. The sender has
+    to live until then. `pickle.dumps` still stores the values.
 
     >>> import numpy, arrow_device as ad
     >>> shared = ad.share(numpy.ones(3))
@@ -72,15 +72,15 @@ def _receive(handles: list[Any], description: object) -> object:
                 descriptors.append(handle.detach())
             except (ConnectionError, EOFError, FileNotFoundError) as error:
                 raise RuntimeError(
-                    "the sender of this shared memory has ended, or it was received before; keep the "
-                    "sender alive until the data has arrived, and send it once for each receiver"
+                    "the sender of this shared memory has ended, or it was received before; keep "
+                    "the sender alive until the data has arrived, and send it once for each receiver"
                 ) from error
             cleanup.callback(os.close, descriptors[-1])
         return _native.map_shared(descriptors, description)
 
 
 def _wait_for_receivers() -> None:
-    """A receiver fetches each descriptor from the sender, so a child must not end just after a `put`."""
+    """A receiver fetches each descriptor from the sender, which therefore has to be there."""
     from multiprocessing import parent_process, resource_sharer
 
     # PyTorch keeps a worker for as long as its batches are wanted.

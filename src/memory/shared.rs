@@ -135,8 +135,8 @@ impl DeviceBuffer {
     pub unsafe fn map_shared(descriptor: OwnedFd, offset: usize, len: usize) -> Result<Self> {
         let end = crate::layout::checked_size(offset.checked_add(len))?;
         let mapping = Mapping::open(descriptor.into(), end).map_err(|error| {
-            Error::invalid(format!(
-                "cannot map the shared memory: {error}; pass the descriptor, offset and length of one buffer of a `SharedAllocator`"
+            Error::descriptor(format!(
+                "{error}; pass the descriptor, offset and length of one buffer of a `SharedAllocator`"
             ))
         })?;
         let ptr = mapping.ptr().wrapping_add(offset);

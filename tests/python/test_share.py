@@ -124,7 +124,7 @@ def test_names_and_read_only_arrive():
 def test_results_are_made_there():
     table = pa.table({"x": [1.0, 2.0], "tokens": [[1], [2, 3]]})
     with ad.use_allocator("shared"):
-        loader = ad.Loader(table, batch_size=2, shuffle=True, outputs={"x": ad.Output.column("x")})
+        loader = ad.Loader(table, batch_size=2, shuffle=True, columns=["x"])
         results = [
             ad.to_matrix(table, ["x", "x"]),
             ad.pad(table["tokens"])[0],
@@ -223,7 +223,7 @@ def test_ten_thousand_sends_leak_nothing(python):
                 for _ in range(count):
                     step()
             maps, descriptors, pages = held() - before
-            # The thread that serves descriptors may not have closed the last one and its socket yet.
+            # The thread that serves descriptors may still have the last one, and a socket.
             assert maps == 0 and descriptors <= 2 and pages < 500, (maps, descriptors, pages)
 
         def receive():
@@ -259,7 +259,7 @@ def test_running_out_of_descriptors_names_the_way_out(python):
 @pytest.mark.parametrize("make", [np.arange, lambda rows: pa.array(range(rows))])
 def test_a_descriptor_that_is_too_short_is_refused(make):
     short, long = ad.share(make(8)), ad.share(make(100_000))
-    with pytest.raises(ValueError, match="holds 64 bytes, and 800000 are claimed"):
+    with pytest.raises(BufferError, match="holds 64 bytes, and 800000 are claimed"):
         _native.map_shared(_native.describe_shared(short)[0], _native.describe_shared(long)[1])
 
 
@@ -282,11 +282,18 @@ def test_a_wrong_description_gives_an_error_or_a_valid_array(name):
     for wrong in variants(description):
         try:
             received = _native.map_shared(descriptors, wrong)
-        except (ValueError, MemoryError):
+        except (BufferError, ValueError, MemoryError):
             refused += 1
         else:
             pa.array(received).validate(full=True)
     assert refused > 5
+
+
+def outline(value):
+    """The sizes of a value's parts."""
+    if isinstance(value, list | tuple):
+        return [outline(it) for it in value]
+    return len(value.encode()) if isinstance(value, str) else type(value)
 
 
 INDEXED = "text large views keys lists list_views nested maps sparse dense runs"
@@ -295,11 +302,13 @@ INDEXED = "text large views keys lists list_views nested maps sparse dense runs"
 @pytest.mark.parametrize("name", INDEXED.split())
 def test_what_the_sender_rewrites_cannot_lead_out_of_bounds(name):
     shared = ad.share(columns()[name])
-    received, late = pa.array(send(shared)), ForkingPickler.dumps(shared)
+    received, late = pa.array(send(shared)), bytes(ForkingPickler.dumps(shared))
     for buffer in filter(None, pa.array(shared).buffers()):
         assert file_of(buffer.address)
         ctypes.memset(buffer.address, 0x7F, buffer.size)
-    received.validate(full=True)
-    assert len(received.to_pylist()) == 40
-    with pytest.raises(ValueError):
-        pickle.loads(late)
+    assert outline(received.to_pylist()) == outline(columns()[name].to_pylist())
+    if name == "runs":  # a first run that covers all rows is valid
+        pa.array(pickle.loads(late)).validate(full=True)
+    else:
+        with pytest.raises(ValueError):
+            pickle.loads(late)

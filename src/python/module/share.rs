@@ -27,7 +27,7 @@ use crate::python::run;
 use crate::python::source::ArrowData;
 use crate::python::tensor::{PyTensor, import};
 use crate::{
-    Allocator, CopyPolicy, DType, Device, DeviceArray, DeviceBuffer, Layout, Options,
+    Allocator, CopyPolicy, DType, Device, DeviceArray, DeviceBuffer, Error, Layout, Options,
     SharedAllocator, Tensor,
 };
 
@@ -154,10 +154,11 @@ impl Receiver {
         let (index, offset, len): (usize, usize, usize) = description.extract()?;
         let (whole, end) = (self.0.get(index), offset.saturating_add(len));
         whole.and_then(|whole| whole.slice(offset..end).ok()).ok_or_else(|| {
-            PyValueError::new_err(format!(
+            Error::descriptor(format!(
                 "the shared memory holds {} bytes, and {end} are claimed; send the data again",
                 whole.map_or(0, DeviceBuffer::len)
             ))
+            .into()
         })
     }
 
