@@ -2,9 +2,11 @@
 
     tests/python/run --python benches/processes.py
 
-A time runs from `put` until the receiver has answered, and is the median of 30 rounds.
+A time runs from `put` until the receiver has answered, and is the median of 35 sends. The cases
+take turns, with seven sends each.
 """
 
+import itertools
 import multiprocessing
 import statistics
 import time
@@ -46,8 +48,8 @@ def main():
     for reads in (False, True):
         print("The receiver sums the values" if reads else "The receiver only takes it")
         times, expected = {name: [] for name in cases}, values.sum() if reads else None
-        for _ in range(30):
-            for name, make in cases.items():
+        for _, (name, make) in itertools.product(range(5), cases.items()):
+            for _ in range(7):
                 time.sleep(0.02)  # for the last message to be freed
                 start = time.perf_counter()
                 inbox.put((make(), reads))

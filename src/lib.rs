@@ -105,4 +105,5 @@ mod compile_fail {}
 #[doc = include_str!("../docs/ownership.md")]
 #[doc = include_str!("../docs/types.md")]
 #[doc = include_str!("../docs/loader.md")]
+#[doc = include_str!("../docs/devices.md")]
 mod manual {}

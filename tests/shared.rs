@@ -20,7 +20,7 @@ fn shared() -> Arc<SharedAllocator> {
 }
 
 fn holding(bytes: &[u8], allocator: Arc<dyn Allocator>) -> DeviceBuffer {
-    let request = Request::bytes(bytes.len(), Device::Cpu).unwrap();
+    let request = Request::new(&[bytes.len()], DType::U8, Device::Cpu).unwrap();
     let mut buffer = Block::allocate(&request, allocator).unwrap().into_zeroed().unwrap();
     buffer.as_mut_slice::<u8>().unwrap().copy_from_slice(bytes);
     buffer
@@ -125,7 +125,8 @@ fn a_pool_never_reuses_it() {
 #[test]
 fn requests_are_met_or_refused() {
     for align in [1, 4096, 1 << 21] {
-        let request = Request::bytes(5000, Device::Cpu).unwrap().aligned(align).unwrap();
+        let request =
+            Request::new(&[5000], DType::U8, Device::Cpu).unwrap().aligned(align).unwrap();
         let buffer = Block::allocate(&request, shared()).unwrap().into_zeroed().unwrap();
         assert!(buffer.host_ptr().unwrap().addr().is_multiple_of(align));
         assert_eq!(send(&buffer).as_slice::<u8>().unwrap(), [0; 5000]);
@@ -147,7 +148,7 @@ fn results_are_made_there() {
     let batch = RecordBatch::try_from_iter([("id", ids)]).unwrap();
     let options = LoaderOptions::new(4).shuffle(true).output(Output::column("id"));
     let (by_environment, loaded) = arrow_device::env::with_allocator(Some(shared()), || {
-        let loader = Loader::from_table(batch.into(), options).unwrap();
+        let mut loader = Loader::from_table(batch.into(), options).unwrap();
         let first = loader.epoch(0).unwrap().next().unwrap().unwrap();
         (column.to_tensor(&Options::new().fill(6)).unwrap(), first["id"].clone())
     });

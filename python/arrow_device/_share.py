@@ -73,7 +73,7 @@ def _receive(handles: list[Any], description: object) -> object:
             except (ConnectionError, EOFError, FileNotFoundError) as error:
                 raise RuntimeError(
                     "the sender of this shared memory has ended, or it was received before; keep "
-                    "the sender alive until the data has arrived, and send it once for each receiver"
+                    "the sender alive until it has arrived, and send it once for each receiver"
                 ) from error
             cleanup.callback(os.close, descriptors[-1])
         return _native.map_shared(descriptors, description)

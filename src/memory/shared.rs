@@ -94,11 +94,11 @@ impl DeviceBuffer {
     /// ```
     /// # #[cfg(not(miri))] {
     /// use std::sync::Arc;
-    /// use arrow_device::{Block, Device, DeviceBuffer, Request, SharedAllocator};
+    /// use arrow_device::{DType, Device, DeviceBuffer, SharedAllocator, Tensor};
     ///
     /// // SAFETY: nothing writes the memory once it is passed on.
     /// let shared = Arc::new(unsafe { SharedAllocator::new() }?);
-    /// let mut buffer = Block::allocate(&Request::bytes(4, Device::Cpu)?, shared)?.into_zeroed()?;
+    /// let mut buffer = Tensor::zeros_in(&[4], DType::U8, Device::Cpu, shared)?.into_buffer()?;
     /// buffer.as_mut_slice::<u8>()?.copy_from_slice(b"data");
     ///
     /// let (descriptor, offset) = buffer.slice(1..)?.shared_descriptor()?;

@@ -126,7 +126,7 @@ def test_results_are_made_there():
     with ad.use_allocator("shared"):
         loader = ad.Loader(table, batch_size=2, shuffle=True, columns=["x"])
         results = [
-            ad.to_matrix(table, ["x", "x"]),
+            ad.to_matrix(table.select(["x", "x"])),
             ad.pad(table["tokens"])[0],
             *next(iter(loader)).values(),
         ]

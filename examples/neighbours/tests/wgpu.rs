@@ -147,7 +147,8 @@ fn the_same_buffer_returns_after_dlpack_and_the_c_interface() -> Result<()> {
         Ok(unsafe { DeviceArray::from_ffi(array, &schema) }?.to_tensor(&Options::new())?)
     };
     for trip in [&through_dlpack as &dyn Fn(_) -> _, &through_c] {
-        let there = Tensor::from_vec(vec![1_f32; 6], &[2, 3])?.to_device_with(GPU.device(), &up())?;
+        let there =
+            Tensor::from_vec(vec![1_f32; 6], &[2, 3])?.to_device_with(GPU.device(), &up())?;
         let own = there.backend_buffer::<wgpu::Buffer>().unwrap().0.clone();
         assert_ne!(own, GPU.allocate(24)?);
         assert_eq!(trip(there)?.into_owner::<wgpu::Buffer>()?, own);
