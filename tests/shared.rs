@@ -1,5 +1,5 @@
-//! Shared memory. A second mapping in this process stands for another process, which
-//! `examples/child_process.rs` and the Python tests have.
+//! Shared memory. This process is its own receiver. `examples/child_process.rs` and the Python tests
+//! have real ones.
 #![cfg(all(unix, not(miri)))]
 
 mod common;
@@ -49,6 +49,16 @@ fn the_receiver_has_the_senders_memory_and_outlives_it() {
         drop(sent);
         assert_eq!(received.as_slice::<u8>().unwrap()[0], 77);
     }
+}
+
+#[test]
+fn parts_arrive_after_the_senders_mapping_has_gone() {
+    let sent = holding(&[1, 2, 3], shared());
+    let parts = [1, 3, 2].map(|len| (sent.shared_descriptor().unwrap().0, len));
+    drop(sent);
+    let [short, whole, part] = parts.map(|(descriptor, len)| map(descriptor, 0, len).unwrap());
+    assert_eq!([short, whole.clone()].map(|it| it.to_vec::<u8>().unwrap()), [&[1][..], &[1, 2, 3]]);
+    assert_eq!(part.host_ptr() == whole.host_ptr(), cfg!(target_os = "linux"));
 }
 
 #[test]

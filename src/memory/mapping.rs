@@ -12,12 +12,18 @@ use super::fork::Lock;
 
 /// Every live mapping by its address. Other libraries hand back pointers into the middle of one.
 static LIVE: Lock<BTreeMap<usize, Weak<Mapping>>> = Lock::new(BTreeMap::new());
+/// The latest mapping of each file.
+static BY_FILE: Lock<BTreeMap<FileId, Weak<Mapping>>> = Lock::new(BTreeMap::new());
+
+/// A device and an inode.
+type FileId = (u64, u64);
 
 /// The start of a file that cannot shrink. The system frees the file with its last holder in any process.
 #[cfg_attr(not(unix), allow(dead_code))]
 pub(crate) struct Mapping {
     map: MmapRaw,
     file: File,
+    id: Option<FileId>,
     is_lent: AtomicBool,
 }
 
@@ -37,15 +43,24 @@ impl Mapping {
                 io::ErrorKind::InvalidInput,
                 format!("it holds {size} bytes, and {len} are claimed"),
             )),
-            _ => Self::new(file, len, true),
+            _ => Self::of_file(&file, len).map_or_else(|| Self::new(file, len, true), Ok),
         }
     }
 
     fn new(file: File, len: usize, is_lent: bool) -> io::Result<Arc<Self>> {
         let map = MmapOptions::new().len(len).map_raw(&file)?;
-        let mapping = Arc::new(Self { map, file, is_lent: AtomicBool::new(is_lent) });
+        let (id, is_lent) = (system::id(&file), AtomicBool::new(is_lent));
+        let mapping = Arc::new(Self { map, file, id, is_lent });
+        id.inspect(|&id| _ = BY_FILE.with(|known| known.insert(id, Arc::downgrade(&mapping))));
         LIVE.with(|live| live.insert(mapping.ptr().addr(), Arc::downgrade(&mapping)));
         Ok(mapping)
+    }
+
+    /// A live mapping of the file's first `len` bytes, so that many parts of it cost one descriptor.
+    fn of_file(file: &File, len: usize) -> Option<Arc<Self>> {
+        let id = system::id(file)?;
+        let mapping = BY_FILE.with(|known| known.get(&id)?.upgrade())?;
+        Some(mapping).filter(|it| it.map.len() >= len).inspect(|it| _ = it.lend())
     }
 
     /// The mapping that holds the `len` bytes at `ptr`, and their offset in it.
@@ -75,6 +90,10 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         LIVE.with(|live| live.remove(&self.ptr().addr()));
+        BY_FILE.with(|known| {
+            let id = self.id.filter(|id| known.get(id).is_some_and(|it| it.strong_count() == 0));
+            id.and_then(|id| known.remove(&id))
+        });
     }
 }
 
@@ -100,6 +119,11 @@ mod system {
             0 => Ok(file),
             _ => Err(io::Error::last_os_error()),
         }
+    }
+
+    pub(super) fn id(file: &File) -> Option<super::FileId> {
+        use std::os::unix::fs::MetadataExt;
+        file.metadata().ok().map(|found| (found.dev(), found.ino()))
     }
 
     /// Reading past the end of a file that has shrunk would kill the process.
@@ -136,6 +160,11 @@ mod system {
         file.set_len(len).map(|()| file)
     }
 
+    /// macOS gives all shared memory the same inode.
+    pub(super) fn id(_: &File) -> Option<super::FileId> {
+        None
+    }
+
     /// Only Linux can be asked.
     pub(super) fn check_cannot_shrink(_: &File) -> io::Result<()> {
         Ok(())
@@ -149,6 +178,10 @@ mod system {
 
     pub(super) fn create(_: u64) -> io::Result<File> {
         Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub(super) fn id(_: &File) -> Option<super::FileId> {
+        None
     }
 
     pub(super) fn check_cannot_shrink(_: &File) -> io::Result<()> {

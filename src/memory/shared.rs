@@ -89,7 +89,7 @@ impl DeviceBuffer {
     /// Pass both, and the length, to [`map_shared`](Self::map_shared) in another process.
     ///
     /// The descriptor reaches the whole allocation. From here on the memory counts as borrowed, so
-    /// [`as_mut_slice`](Self::as_mut_slice) refuses it.
+    /// [`as_mut_slice`](Self::as_mut_slice) refuses it, unless [`Block::on_release`] has wrapped its block.
     ///
     /// ```
     /// # #[cfg(not(miri))] {

@@ -88,7 +88,7 @@ def test_a_table_arrives_as_a_batch_whose_values_are_the_senders():
     assert isinstance(received, ad.Batch)
     ours, theirs, again = (pa.record_batch(it) for it in (shared, received, ad.share(received)))
     assert theirs.equals(ours, check_metadata=True) and theirs.schema.metadata
-    for name in ours.schema.names:
+    for name in ("numbers", "lists"):
         places = {file_of(it[name].buffers()[-1].address) for it in (ours, theirs, again)}
         assert len(places) == 1 and None not in places, name
 
@@ -243,6 +243,39 @@ def test_ten_thousand_sends_leak_nothing(python):
     """)
 
 
+def test_many_views_cost_one_descriptor():
+    whole = ad.share(np.arange(2000))
+    send(whole)
+    before = len(os.listdir("/proc/self/fd"))
+    message = bytes(ForkingPickler.dumps([whole[it] for it in range(2000)]))
+    assert len(os.listdir("/proc/self/fd")) <= before + 1
+    views = pickle.loads(message) + [send(whole[it]) for it in range(100)]
+    assert len(os.listdir("/proc/self/fd")) <= before + 2
+    assert [int(it) for it in views] == [*range(2000), *range(100)]
+
+
+def test_a_dict_and_a_ragged_are_shared_part_by_part():
+    shared = ad.share({"x": np.ones(2), "y": ad.to_ragged(pa.array([[1], [2, 3]]))})
+    received = send(shared)
+    assert place(received["x"]) == place(shared["x"]) is not None
+    assert place(received["y"].values) == place(shared["y"].values) is not None
+    assert received["y"].offsets.tolist() == [0, 1, 3]
+
+
+def test_a_child_does_not_wait_for_a_queue_whose_join_is_cancelled(python):
+    python("""
+        import multiprocessing, numpy as np, arrow_device as ad
+        ad._share.EXIT_WAIT_SECONDS = 1e6
+        ad.share(np.ones(1))
+        context = multiprocessing.get_context("fork")
+        queue = context.Queue()
+        put = lambda: [queue.cancel_join_thread(), queue.put(b"x" * 10**6)]
+        child = context.Process(target=put)
+        child.start()
+        child.join()
+    """)
+
+
 def test_running_out_of_descriptors_names_the_way_out(python):
     message = python("""
         import resource, numpy as np, arrow_device as ad
@@ -256,11 +289,16 @@ def test_running_out_of_descriptors_names_the_way_out(python):
     assert "ulimit -n" in message
 
 
+def described(shared):
+    descriptors, description = _native.describe_shared(shared)
+    return [_native.map_file(it) for it in descriptors], description
+
+
 @pytest.mark.parametrize("make", [np.arange, lambda rows: pa.array(range(rows))])
 def test_a_descriptor_that_is_too_short_is_refused(make):
     short, long = ad.share(make(8)), ad.share(make(100_000))
     with pytest.raises(BufferError, match="holds 64 bytes, and 800000 are claimed"):
-        _native.map_shared(_native.describe_shared(short)[0], _native.describe_shared(long)[1])
+        _native.map_shared(described(short)[0], described(long)[1])
 
 
 def variants(value):
@@ -277,11 +315,10 @@ def variants(value):
 
 @pytest.mark.parametrize("name", [it for it in columns() if it != "nothing"])
 def test_a_wrong_description_gives_an_error_or_a_valid_array(name):
-    shared, refused = ad.share(columns()[name]), 0
-    descriptors, description = _native.describe_shared(shared)
+    (files, description), refused = described(ad.share(columns()[name])), 0
     for wrong in variants(description):
         try:
-            received = _native.map_shared(descriptors, wrong)
+            received = _native.map_shared(files, wrong)
         except (BufferError, ValueError, MemoryError):
             refused += 1
         else:
@@ -305,7 +342,8 @@ def test_what_the_sender_rewrites_cannot_lead_out_of_bounds(name):
     received, late = pa.array(send(shared)), bytes(ForkingPickler.dumps(shared))
     for buffer in filter(None, pa.array(shared).buffers()):
         assert file_of(buffer.address)
-        ctypes.memset(buffer.address, 0x7F, buffer.size)
+        ctypes.memset(buffer.address, 0x7F if name == "runs" else 0xF0, buffer.size)
+    received.validate(full=True)
     assert outline(received.to_pylist()) == outline(columns()[name].to_pylist())
     if name == "runs":  # a first run that covers all rows is valid
         pa.array(pickle.loads(late)).validate(full=True)

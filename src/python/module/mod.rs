@@ -88,7 +88,7 @@ mod _native {
         },
         ragged::PyRagged,
         release_memory, set_max_threads,
-        share::{describe_shared, map_shared, share},
+        share::{describe_shared, map_file, map_shared, share},
         to_arrow::{from_matrix, from_ragged, to_arrow, to_device, unpad},
         to_tensors::{
             from_dlpack, pad, take, to_masked, to_matrix, to_ragged, to_tensor, validity,

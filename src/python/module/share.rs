@@ -34,8 +34,8 @@ use crate::{
 type Object<'py> = Bound<'py, PyAny>;
 
 pub(super) fn allocator() -> PyResult<Arc<dyn Allocator>> {
-    // SAFETY: Python may write any memory that it is given at any time, so this crate trusts no check of
-    // such bytes, whichever process writes them.
+    // SAFETY: Python may write any memory that it is given at any time. A receiver shares only values for
+    // which all bytes are valid, and checks its own copy of the rest.
     Ok(Arc::new(unsafe { SharedAllocator::new() }?))
 }
 
@@ -43,12 +43,21 @@ fn is_shared(region: &Region) -> bool {
     region.device() == Device::Cpu && Mapping::find(region.ptr(), region.len()).is_some()
 }
 
+fn is_text(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View)
+}
+
 /// Whether all that a receiver does not copy is in shared memory.
 fn has_shared_values(node: &Node, data_type: &DataType) -> bool {
     let skip = usize::from(matches!(data_type, DataType::RunEndEncoded(..)));
     let mut children = node.children().iter().zip(child_types(data_type)).skip(skip);
     match node.buffers().last().filter(|_| node.children().is_empty()) {
-        Some(values) => values.is_empty() || data_type == &DataType::Boolean || is_shared(values),
+        Some(values) => {
+            values.is_empty()
+                || data_type == &DataType::Boolean
+                || is_text(data_type)
+                || is_shared(values)
+        }
         None => children.all(|(child, data_type)| has_shared_values(child, data_type)),
     }
 }
@@ -173,21 +182,34 @@ impl Receiver {
         ) = description.extract()?;
         let region = |buffer: &Object<'_>| self.buffer(buffer).map(Region::from);
         let bitmap = bitmap.map(|(bits, first)| region(&bits).map(|it| (it, first))).transpose()?;
-        let buffers = buffers.iter().map(region).collect::<PyResult<_>>()?;
+        let mut buffers: Vec<_> = buffers.iter().map(region).collect::<PyResult<_>>()?;
+        // Readers trust that checked text stays UTF-8.
+        for text in buffers.iter_mut().skip(1).filter(|_| is_text(data_type)) {
+            *text =
+                run(description.py(), || text.to_buffer().to_vec::<u8>().map(DeviceBuffer::from))?
+                    .into();
+        }
         let children = children.iter().zip(child_types(data_type));
         let children = children.map(|(child, it)| self.node(child, it)).collect::<PyResult<_>>()?;
         Ok(Node::from_parts(data_type, len, offset, bitmap, buffers, children)?)
     }
 }
 
-/// The reverse of `describe_shared`. The descriptors stay the caller's.
+/// All the bytes of a descriptor, which stays the caller's.
+#[pyfunction]
+pub(super) fn map_file(descriptor: i32) -> PyResult<Tensor> {
+    let bytes = system::map(descriptor)?;
+    Ok(Tensor::row_major(bytes.clone(), DType::U8, &[bytes.len()])?)
+}
+
+/// The reverse of `describe_shared`, with what `map_file` has made of each descriptor.
 #[pyfunction]
 pub(super) fn map_shared<'py>(
-    descriptors: Vec<i32>,
+    files: Vec<Tensor>,
     description: &Object<'py>,
 ) -> PyResult<Object<'py>> {
     let py = description.py();
-    let receiver = Receiver(descriptors.into_iter().map(system::map).collect::<PyResult<_>>()?);
+    let receiver = Receiver(files.into_iter().map(|file| file.buffer).collect());
     if description.len()? == 2 {
         let (empty, node): (Object<'_>, Object<'_>) = description.extract()?;
         let field = array_of(&empty)?.field();
