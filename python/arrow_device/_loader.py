@@ -6,9 +6,9 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from . import _native, _sources
+from . import _filter, _native, _sources, _stores
 from ._count import Count, Start, torch_data, worker_info
 from ._output import Output, named_outputs
 from ._reading import Reading
@@ -36,8 +36,8 @@ class Loader(_Dataset):
     """Batches of named tensors with a fixed number of rows. Each iteration is one epoch.
 
     Args:
-        source: Parquet or Arrow files (a path, a folder, a glob or a list); a table or a list of
-            them; a `pyarrow.dataset`, a `ParquetFile`, a Hugging Face `Dataset` or a Polars
+        source: Parquet or Arrow files (a path, a URL, a folder, a glob or a list); a table or a
+            list of them; a dataset of pyarrow or Hugging Face, a `ParquetFile` or a Polars
             `LazyFrame`; an Arrow stream, an iterator of batches, or a function that opens either.
         batch_size: the rows in each of this rank's batches but perhaps the last.
         shuffle: shuffle all of a table's rows, or others' within each window.
@@ -55,6 +55,9 @@ class Loader(_Dataset):
         prefetch: how many batches a background thread makes ahead, or 0 for no thread.
         rows: how many rows a stream has, so that `len` and `even` work.
         convert: applied to each `Tensor`, such as `torch.from_dlpack`.
+        filesystem: pyarrow's or fsspec's, in which the paths lie. By default it is the URL's.
+        filter: a pyarrow expression. The loader is as if files or a dataset had no other rows.
+        missing: "null" gives nulls for a column that some files lack.
 
     Made after PyTorch is imported, it is an `IterableDataset` for a `DataLoader` with
     `batch_size=None`, which then yields the same batches with any number of workers.
@@ -62,6 +65,8 @@ class Loader(_Dataset):
 
     # The attributes that `__getstate__` keeps are a stored format, and a new one needs a default.
     _files: list[str] | None = None
+    _filesystem: object = None
+    _filter: object = None
     _step = 0
     _is_finished = False
 
@@ -84,7 +89,12 @@ class Loader(_Dataset):
         prefetch: int = 2,
         rows: int | None = None,
         convert: Callable[[_native.Tensor], Any] | None = None,
+        filesystem: object = None,
+        filter: object = None,
+        missing: Literal["error", "null"] = "error",
     ) -> None:
+        if missing not in ("error", "null"):
+            raise ValueError(f'`missing` is {missing!r}; give "error" or "null"')
         self._settings = SimpleNamespace(
             batch_size=batch_size,
             shuffle=shuffle,
@@ -101,33 +111,54 @@ class Loader(_Dataset):
             writable=writable,
             prefetch=prefetch,
             rows=rows,
+            missing=missing,
         )
         self._source = list(source) if isinstance(source, list) else source
-        # Found once, so that every copy of the loader has the same.
-        self._files = _sources.find_files(source)
+        self._files, notes = None, list[str]()
+        if (paths := _sources.paths_of(source)) is not None:
+            self._filesystem, paths = _stores.locate(paths, filesystem)
+            # Found once, so that every copy of the loader has the same.
+            self._files, notes = _native.find_files(paths, _stores.as_store(self._filesystem))
+        elif filesystem is not None:
+            raise TypeError("a `filesystem` is for paths; give it to whatever reads this source")
+        if filter is not None:
+            _filter.check(filter)
+            self._filter = filter
         self._convert = convert
         wanted, default_seed = _native.read_settings(self._settings, _random_bits())
         if seed is None:
             self._settings.seed = default_seed
-        self._build(wanted, Count(Start(self._settings.seed, 0)), was_opened=False)
+        found = self._build(wanted, Count(Start(self._settings.seed, 0)), was_opened=False)
+        if found.warning and shuffle:
+            notes.append(found.warning)
         fewest, most = self._native.extremes() or (0, 0)
         if fewest != most:
-            warnings.warn(
+            notes.append(
                 f"some ranks have {fewest} batches and others {most}, which hangs collective "
-                "operations such as DDP's; pass `even=True`",
-                stacklevel=2,
+                "operations such as DDP's; pass `even=True`"
             )
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
 
-    def _build(self, wanted: list[str], count: Count, *, was_opened: bool) -> None:
+    def _build(self, wanted: list[str], count: Count, *, was_opened: bool) -> _sources.Source:
+        store = _stores.as_store(self._filesystem)
         if self._files is None:
-            source = _sources.recognise(self._source, wanted)
+            source = _sources.recognise(self._source, wanted, self._filter)
         else:
             source = _sources.Source("files", self._files)
-        self._native = _native.Loader(source.kind, source.data, self._settings)
+            if self._filter is not None:
+                may_lack = self._settings.missing == "null"
+                source.filter = _filter.of_files(
+                    self._filter, self._files, store, may_lack=may_lack
+                )
+        self._native = _native.Loader(
+            source.kind, source.data, self._settings, store, source.filter
+        )
         promised = self._settings.rows if self._settings.even else None
         self._reading = Reading(self._native, source, count, promised, was_opened)
         if data := torch_data():
             data.IterableDataset.register(Loader)
+        return source
 
     def __getstate__(self) -> tuple[int, dict[str, Any]]:
         state = {name: it for name, it in vars(self).items() if name not in ("_native", "_reading")}
@@ -139,16 +170,19 @@ class Loader(_Dataset):
         context = sys.modules.get("multiprocessing.context")
         if context and context.get_spawning_popen():
             state["_count"] = self._reading.count
-        return 1, state
+        # A release that knows only format 1 would pass over these, and yield other rows.
+        is_later = self._filesystem is not None or self._filter is not None
+        is_later |= any(vars(it).get("_form") == "ragged" for it in self._settings.columns.values())
+        return 2 if is_later else 1, state
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
-        if state[0] != 1:
+        if state[0] not in (1, 2):
             raise ValueError(
                 f"this pickle holds a loader of format {state[0]}; upgrade arrow_device to read it"
             )
         vars(self).update(state[1])
         defaults = {"seed_was_given": False, "even": False, "splits": None, "writable": False}
-        self._settings = SimpleNamespace(**defaults | vars(self._settings))
+        self._settings = SimpleNamespace(**defaults | {"missing": "error"} | vars(self._settings))
         start = Start(self._settings.seed, vars(self).pop("_epoch"), self._step, self._is_finished)
         count = vars(self).pop("_count", None) or Count(start)
         wanted, _ = _native.read_settings(self._settings, 0)
@@ -210,6 +244,8 @@ class Loader(_Dataset):
             parts += [f"rank={settings['rank']}", f"world_size={settings['world_size']}"]
         if settings["device"] != "cpu":
             parts.append(f"device={settings['device']!r}")
+        if self._filter is not None:
+            parts.append(f"filter={self._filter}")
         if settings["columns"]:
             parts.append(f"columns={list(settings['columns'])}")
         if (batches := self._native.batches()) is not None:

@@ -21,10 +21,10 @@ class Output:
     _mask: str | bool = True
     _stored: object = None
     _shape: tuple[int | None, ...] | None = None
-    _form: Literal["arrow", "row_index"] | None = None
+    _form: Literal["arrow", "ragged", "row_index"] | None = None
 
     def __init__(self) -> None:
-        raise TypeError("make an Output with Output.column, padded, matrix, arrow or row_index")
+        raise TypeError("make an Output with Output.column, padded, ragged, matrix and so on")
 
     @classmethod
     def _new(cls, **attributes: object) -> Self:
@@ -80,6 +80,24 @@ class Output:
             _multiple_of=multiple_of,
             _mask=mask,
         )
+
+    @classmethod
+    def ragged(
+        cls,
+        name: str | None = None,
+        *,
+        dtype: object = None,
+        fill: float | None = None,
+        shape: _Shape = None,
+        stored: object = None,
+    ) -> Self:
+        """A ragged column's values end to end, as `to_ragged` gives them.
+
+        Under the output's name and `_offsets` come int64 offsets, one more than there are rows, as
+        `EmbeddingBag(include_last_offset=True)` takes them. Tensors also yield `_shapes`.
+        """
+        column = cls.column(name, dtype=dtype, fill=fill, shape=shape, stored=stored)
+        return cls._new(**vars(column), _form="ragged")
 
     @classmethod
     def matrix(

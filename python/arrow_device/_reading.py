@@ -70,12 +70,19 @@ class Reading:
             # One worker's end is not the epoch's.
             position = self.progress.position(rolls_over=info is None)
         state: dict[str, Any] = json.loads(self._native.write_state(*position))
+        if self._source.selection is not None:
+            state["selection"] = self._source.selection
         if info is not None and self.progress is not None:
             state["worker"] = [info.id, info.num_workers]
         return state
 
     def load(self, state: dict[str, Any]) -> None:
         start, info = Start(*self._native.read_state(json.dumps(state))), worker_info()
+        if len({state.get("selection"), self._source.selection} - {None}) > 1:
+            raise ValueError(
+                "the state is of other files or rows of the dataset; resume on the data that it "
+                'was taken from. If the rows are the same, take its "selection" out'
+            )
         if (worker := state.get("worker")) is not None:
             if info is None or list(worker) != [info.id, info.num_workers]:
                 raise ValueError(

@@ -1,16 +1,17 @@
 """What a loader can read. Other libraries are recognised, and never imported."""
 
 import os
+import re
 import sys
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from . import _native
+from ._filter import Filter, for_each
 
 # How many rows another library is asked for at a time.
 _BATCH_ROWS = 2048
@@ -53,6 +54,11 @@ class Source:
     is_one_shot: bool = False
     # The library behind it, if that hangs in a forked process.
     hangs_after_fork: str | None = None
+    filter: Filter | None = None
+    # What tells its rows from others that the native loader would take for the same.
+    selection: str | None = None
+    # For a loader that shuffles.
+    warning: str | None = None
 
 
 def is_stream(source: object) -> bool:
@@ -63,24 +69,45 @@ def _is_a(source: object, module: str, name: str) -> bool:
     return isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
-def find_files(source: object) -> list[str] | None:
-    """The data files that `source` names, or None if it is no path and no list of them."""
+def paths_of(source: object) -> list[str] | None:
+    """None if `source` is no path and no list of them."""
     paths: Any = source if isinstance(source, list | tuple) else [source]
     if not any(isinstance(path, str | os.PathLike) for path in paths):
         return None
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise TypeError("a list given as `source` has to hold only paths, or only Arrow data")
-    return _native.find_files([os.path.expanduser(os.fsdecode(path)) for path in paths])
+    return [os.fsdecode(path) for path in paths]
 
 
-def recognise(source: Any, wanted: list[str]) -> Source:
+def recognise(source: Any, wanted: list[str], expression: Any) -> Source:
     """Anything but paths. `wanted` are the columns that are read, or empty for all of them."""
-    if _is_a(source, "datasets", "Dataset"):
-        return Source("fragments", _hugging_face(source))
-    if _is_a(source, "datasets", "DatasetDict"):
-        raise TypeError(f"`source` has several splits; give one of {list(source)}")
+    if _is_a(source, "pyarrow.parquet", "ParquetDataset"):
+        if (own := source._filter_expression) is not None:
+            expression = own if expression is None else own & expression
+        source = source._dataset
     if _is_a(source, "pyarrow.dataset", "Dataset"):
-        return _dataset(source, wanted)
+        found = _dataset(source, wanted, expression)
+    else:
+        found = _recognise(source, wanted)
+    if expression is None or found.filter is not None:
+        return found
+    if found.kind != "fragments":
+        raise ValueError(
+            "a `filter` serves files and datasets that have none of their own; filter a table or a "
+            "stream before you give it"
+        )
+    return replace(found, filter=Filter(expression, found.data.schema))
+
+
+def _recognise(source: Any, wanted: list[str]) -> Source:
+    if _is_a(source, "datasets", "Dataset"):
+        return Source("fragments", _hugging_face(source), selection=_rows_in_view(source))
+    if _is_a(source, "datasets", "IterableDataset"):
+        return _stream(lambda: source.with_format("arrow").iter(_BATCH_ROWS // 2))
+    if _is_a(source, "datasets", "DatasetDict") or _is_a(source, "datasets", "IterableDatasetDict"):
+        raise TypeError(f"`source` has several splits; give one of {list(source)}")
+    if _is_a(source, "pyarrow.dataset", "Scanner"):
+        return _stream(source.to_reader)
     if _is_a(source, "pyarrow.parquet", "ParquetFile"):
         # Forked workers would share its position in a Python file.
         return Source("fragments", _parquet_file(source), is_shared=False)
@@ -145,7 +172,11 @@ class _SharedRowGroups:
         yield entry.table[start:end]
 
 
-def _dataset(dataset: Any, wanted: list[str]) -> Source:
+def _digest(facts: object) -> str:
+    return f"{zlib.crc32(ascii(facts).encode()):08x}"
+
+
+def _dataset(dataset: Any, wanted: list[str], expression: Any) -> Source:
     try:
         files = list(dataset.get_fragments())
     except ValueError as error:
@@ -153,7 +184,17 @@ def _dataset(dataset: Any, wanted: list[str]) -> Source:
             raise
         # It has a filter, so nothing tells how many rows a fragment has.
         columns = _native.outermost(dataset.schema.names, wanted)
-        return _stream(lambda: dataset.scanner(columns=columns).to_reader())
+        paths = getattr(dataset, "files", [])
+        skipped = os.path.commonprefix(paths).rfind("/") + 1
+        return _stream(
+            lambda: dataset.scanner(columns=columns).to_reader(),
+            selection=_digest([path[skipped:] for path in paths]),
+            warning="a dataset that has a filter is read in order, and shuffled only within each "
+            "`window`; give the dataset without it, and pass the expression as `filter=`",
+        )
+    chosen = None if expression is None else Filter(expression, dataset.schema)
+    if chosen is not None:
+        files = list(dataset.get_fragments(expression))
 
     def count(file: Any) -> list[tuple[Any, int | None, int]]:
         try:
@@ -166,14 +207,7 @@ def _dataset(dataset: Any, wanted: list[str]) -> Source:
     def name(file: Any) -> str:
         return str(getattr(file, "path", "the dataset"))
 
-    # In an object store, the time goes to waiting for each footer.
-    with ThreadPoolExecutor(16) as pool:
-        try:
-            counted = pool.map(count, files)
-        except RuntimeError:  # Python starts no such threads once the main one has returned
-            counted = map(count, files)
-        parts = [part for parts in counted for part in parts]
-
+    parts = [part for parts in for_each(count, files) for part in parts]
     shared = _SharedRowGroups()
 
     def read(index: int, start: int, end: int, columns: list[str]) -> Iterator[object]:
@@ -189,7 +223,15 @@ def _dataset(dataset: Any, wanted: list[str]) -> Source:
         return _rows(batches, start, end, rows)
 
     counts = [(name(file), rows) for file, _, rows in parts]
-    return Source("fragments", Fragments(dataset.schema, counts, read))
+    source = Source("fragments", Fragments(dataset.schema, counts, read), filter=chosen)
+    if chosen is not None:
+        # A fragment that is a part of its file numbers its row groups otherwise than the loader.
+        whole = [it for it in files if len(getattr(it, "row_groups", ())) > 0]
+        chosen.use_statistics(
+            [it for it in whole if it.num_row_groups == it.metadata.num_row_groups]
+        )
+        source.selection = _digest([str(file.partition_expression) for file in files])
+    return source
 
 
 def _parquet_file(file: Any) -> Fragments:
@@ -215,6 +257,18 @@ def _parquet_file(file: Any) -> Fragments:
         return batches(index, columns)
 
     return Fragments(file.schema_arrow, [("the ParquetFile", rows) for rows in groups], read)
+
+
+def _rows_in_view(dataset: Any) -> str:
+    """Where a Hugging Face dataset starts in its data, since selecting adjacent rows only slices that."""
+    blocks = getattr(dataset.data, "blocks", [[dataset.data]])
+    first = blocks[0][0]
+    slices = [list(it[1]) for it in getattr(first, "replays", []) if it[0] == "slice"]
+    chunks = first.table.column(0).chunks if first.num_columns else []
+    shard = re.findall(r"-\d+-of-\d+", os.path.basename(getattr(first, "path", "")))
+    return _digest(
+        [shard, sum(it[0] for it in slices) if slices else chunks[0].offset if chunks else 0]
+    )
 
 
 def _hugging_face(dataset: Any) -> Fragments:

@@ -8,6 +8,7 @@ pub mod ffi;
 pub(crate) mod gather;
 pub(crate) mod handover;
 mod import;
+pub(crate) mod inner;
 mod integers;
 mod join;
 #[cfg(feature = "cuda")]
@@ -74,6 +75,12 @@ impl DeviceArray {
     #[inline]
     pub(crate) fn new(field: FieldRef, device: Device, node: impl Into<SharedNode>) -> Self {
         Self { field, device, node: node.into(), names: NameIndex::default() }
+    }
+
+    /// A column of Arrow's null type.
+    pub(crate) fn nulls(name: &str, len: usize) -> Self {
+        let field = Field::new(name, DataType::Null, true);
+        Self::new(field.into(), Device::Cpu, Node::new(len, [], Vec::new()))
     }
 
     /// A record batch of `rows`, whose columns are on `device`.
@@ -209,7 +216,7 @@ impl DeviceArray {
     }
 
     /// The column called `name` of a record batch, or of a struct array without nulls of its own.
-    /// Unless a column is really called so, `"a.b"` names a field of such a struct.
+    /// Unless a column is really called so, `"a.b"` names a field of such a struct, or of a list of structs.
     ///
     /// ```
     /// use arrow_device::{ArrowOptions, Options, Tensor};
@@ -229,7 +236,16 @@ impl DeviceArray {
             Ok::<_, Error>(Self::new(field, self.device, parent.node.field(index)))
         };
         let path = self.names.path(self.columns()?, name)?;
-        path[1..].iter().try_fold(child(self, path[0])?, |parent, &index| child(&parent, index))
+        path[1..].iter().try_fold(child(self, path[0])?, |parent, &index| {
+            match parent.field.data_type() {
+                DataType::Struct(_) => child(&parent, index),
+                _ => parent.inner(index).map(|lists| lists.named(name)),
+            }
+        })
+    }
+
+    fn named(self, name: &str) -> Self {
+        Self { field: self.field.as_ref().clone().with_name(name).into(), ..self }
     }
 
     fn columns(&self) -> Result<&Fields> {

@@ -3,11 +3,11 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use arrow_schema::{DataType, Fields};
+use arrow_schema::Fields;
 use hashbrown::HashTable;
 use once_cell::race::OnceBox;
 
-use super::types::check_nesting;
+use super::types::{check_nesting, struct_fields};
 use crate::error::{Error, Result};
 use crate::layout::Axes;
 
@@ -38,7 +38,8 @@ impl NameIndex {
         only(name, found.copied())
     }
 
-    /// The positions that lead to the column called `name`, or else to the field that it names as `a.b`.
+    /// The positions that lead to the column called `name`, or else to the field that it names as `a.b`. Lists
+    /// around a struct are passed through, and have no position.
     pub(crate) fn path(&self, fields: &Fields, name: &str) -> Result<Axes<usize>> {
         path(fields, name, &|name| self.position(fields, name), 0)
     }
@@ -63,7 +64,7 @@ fn path(
     // A struct's own name may have dots too, and the longest that fits wins.
     for (end, _) in name.rmatch_indices('.') {
         let Some(index) = find(&name[..end])? else { continue };
-        let DataType::Struct(inner) = fields[index].data_type() else { continue };
+        let Some(inner) = struct_fields(fields[index].data_type()) else { continue };
         match path(inner, &name[end + 1..], &|name| position(inner, name), depth + 1) {
             Err(Error::UnknownColumn { .. }) => searched = (end + 1, inner),
             found => return found.map(|rest| [index].into_iter().chain(rest).collect()),

@@ -42,6 +42,36 @@ pub(crate) fn child_fields(data_type: &DataType) -> SmallVec<[&FieldRef; 2]> {
     }
 }
 
+/// The field of a list's items, for any kind of list.
+pub(crate) fn item(data_type: &DataType) -> Option<&FieldRef> {
+    use DataType::*;
+    match data_type {
+        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => Some(item),
+        FixedSizeList(item, _) => Some(item),
+        _ => None,
+    }
+}
+
+/// The same kind of list as `lists`, of other items.
+pub(crate) fn with_item(lists: &DataType, item: FieldRef) -> DataType {
+    use DataType::*;
+    match *lists {
+        LargeList(_) => LargeList(item),
+        ListView(_) => ListView(item),
+        LargeListView(_) => LargeListView(item),
+        FixedSizeList(_, size) => FixedSizeList(item, size),
+        _ => List(item),
+    }
+}
+
+/// The fields of a struct, or of the structs in lists of any depth.
+pub(crate) fn struct_fields(mut data_type: &DataType) -> Option<&Fields> {
+    while let Some(item) = item(data_type) {
+        data_type = item.data_type();
+    }
+    if let DataType::Struct(fields) = data_type { Some(fields) } else { None }
+}
+
 /// The types of a node's children, among which a dictionary's values count.
 pub(crate) fn child_types(data_type: &DataType) -> SmallVec<[&DataType; 2]> {
     match data_type {

@@ -48,8 +48,8 @@ pub(crate) enum Content {
 pub(crate) struct Items {
     /// The first item of each row, and then the number of items.
     pub(crate) offsets: Vec<i64>,
-    /// The slots of all items under the first chunk's lists, or why they are not one run.
-    pub(crate) run: Result<Range<usize>, CopyReason>,
+    /// The chunk that has all items and their slots under its lists, or why they are not one run.
+    pub(crate) run: Result<(usize, Range<usize>), CopyReason>,
 }
 
 impl Items {

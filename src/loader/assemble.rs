@@ -26,6 +26,8 @@ pub(super) struct Assembler {
     fields: Fields,
     /// Whether each column is an output, so that a batch may have no others.
     reads_all: bool,
+    /// Whether a column that a batch lacks gives nulls.
+    may_lack: bool,
     outputs: Vec<(Output, Inputs)>,
     /// One for each value of a batch.
     names: Vec<String>,
@@ -47,18 +49,33 @@ impl Assembler {
         if reads_all {
             chosen.extend(fields.iter().map(|field| Output::column(field.name())));
         }
-        let (index, mut names, mut outputs) = (NameIndex::default(), Vec::new(), Vec::new());
+        let (index, mut outputs) = (NameIndex::default(), Vec::new());
+        let may_lack = options.missing_as_null;
         for output in chosen {
-            names.push(output.name.clone());
-            names.extend(output.mask_name());
-            let inputs = Inputs::new(&output, |name| Path::find(fields, &index, name))?;
+            let find =
+                |name: &str| Path::find(fields, &index, name).map(|it| it.optional(may_lack));
+            let inputs = Inputs::new(&output, find)?;
             outputs.push((output, inputs));
         }
-        let mut seen = HashSet::new();
+        let (fields, places) = (fields.clone(), Places::default());
+        let assembler = Self { fields, reads_all, may_lack, outputs, names: Vec::new(), places };
+        let (names, mut seen) = (assembler.list_names(), HashSet::new());
         if let Some(name) = names.iter().find(|&name| !seen.insert(name)) {
             return Err(Error::invalid(format!("two outputs are called {name:?}; rename one")));
         }
-        Ok(Self { fields: fields.clone(), reads_all, outputs, names, places: Places::default() })
+        Ok(Self { names, ..assembler })
+    }
+
+    fn list_names(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        for (output, inputs) in &self.outputs {
+            names.extend([output.name.clone()].into_iter().chain(output.mask_name()));
+            if let (OutputKind::Ragged(_), Inputs::Tensors(columns)) = (&output.kind, inputs) {
+                names.push(format!("{}_offsets", output.name));
+                names.extend(columns[0].1.has_shapes().then(|| format!("{}_shapes", output.name)));
+            }
+        }
+        names
     }
 
     pub(super) fn names(&self) -> &[String] {
@@ -82,12 +99,20 @@ impl Assembler {
         source_row: usize,
         origin: Origin,
     ) -> Result<()> {
-        let fields = self.fields.clone();
-        if self.reads_all {
-            batch.check_names(&fields, origin)?;
+        let (fields, may_lack) = (self.fields.clone(), self.may_lack);
+        if self.reads_all && !may_lack {
+            batch.check_names(&fields, origin).map_err(advise)?;
         }
         self.push(rows.len(), source_row, origin, |position| {
-            let (array, parents) = batch.column(fields[position].name(), position, origin)?;
+            let name = fields[position].name();
+            let is_missing =
+                matches!(batch.position(name, position), Err(Error::UnknownColumn { .. }));
+            if may_lack && is_missing {
+                return Ok((DeviceArray::nulls(name, rows.len()), Vec::new()));
+            }
+            let (array, parents) = batch
+                .column(name, position, origin)
+                .map_err(|it| if is_missing { advise(it) } else { it })?;
             Ok((
                 array.slice(rows.clone())?,
                 parents.iter().map(|it| it.slice(rows.clone())).collect(),
@@ -138,7 +163,7 @@ impl Assembler {
     pub(super) fn check_shapes(&self) -> Result<()> {
         for (output, inputs) in &self.outputs {
             if let Inputs::Tensors(columns) = inputs
-                && (output.options.fill.is_some() || matches!(output.kind, OutputKind::Padded(..)))
+                && (output.options.fill.is_some() || output.is_ragged())
                 && let Some((_, input)) = columns.iter().find(|(_, input)| !input.knows_shape())
             {
                 return Err(input.unknown_shape());
@@ -168,6 +193,13 @@ impl Assembler {
         rows: Range<usize>,
         scratch: Option<&Arc<dyn Allocator>>,
     ) -> Result<Opened> {
+        let has_ragged =
+            self.outputs.iter().any(|(it, _)| matches!(it.kind, OutputKind::Ragged(_)));
+        if has_ragged && self.list_names() != self.names {
+            return Err(Error::invalid(
+                "a ragged output has no type at first, and holds tensors later; give the first batch or file their type",
+            ));
+        }
         let parts: Vec<_> = self.places.parts(rows.clone()).collect();
         let held = rows.start - self.places.start()..rows.end - self.places.start();
         let builder = |(output, inputs): &mut (Output, Inputs)| match inputs {
@@ -184,6 +216,13 @@ impl Assembler {
     }
 }
 
+/// For a batch whose columns are not the first one's.
+fn advise(error: Error) -> Error {
+    Error::invalid(format!(
+        "{error}. For nulls in place of a column, pass `missing=\"null\"`, or in Rust `missing_as_null`"
+    ))
+}
+
 impl Inputs {
     fn new(output: &Output, find: impl Fn(&str) -> Result<Path>) -> Result<Self> {
         output.check()?;
@@ -198,11 +237,7 @@ impl Inputs {
                 (path, _) => paths.push(path),
             }
         }
-        let shapes = if matches!(output.kind, OutputKind::Padded(..)) {
-            RowShapes::Ragged
-        } else {
-            RowShapes::Uniform
-        };
+        let shapes = if output.is_ragged() { RowShapes::Ragged } else { RowShapes::Uniform };
         let columns =
             paths.iter().map(|path| ColumnBuilder::new(&path.field, shapes, &output.options));
         let columns = columns.collect::<Result<Vec<_>>>()?;

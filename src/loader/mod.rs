@@ -23,9 +23,10 @@ pub(crate) mod epoch;
 #[cfg(feature = "files")]
 pub(crate) mod files;
 pub(crate) mod opened;
-mod options;
+pub(crate) mod options;
 mod order;
 mod output;
+mod parallel;
 pub(crate) mod prepared;
 mod schedule;
 pub(crate) mod source;
@@ -40,6 +41,8 @@ use self::assemble::Assembler;
 use self::destination::{Destination, Pools};
 pub use self::epoch::Epoch;
 use self::epoch::Progress;
+#[cfg(feature = "files")]
+pub use self::files::Store;
 pub use self::options::LoaderOptions;
 use self::order::{Deal, Steps};
 pub use self::output::Output;
@@ -85,6 +88,7 @@ pub struct Loader {
     scratch: Arc<dyn Allocator>,
     /// Of the latest epoch, or of the state that has been loaded since.
     progress: Arc<Progress>,
+    warnings: Vec<String>,
 }
 
 impl Loader {
@@ -104,7 +108,7 @@ impl Loader {
     /// If the options contradict each other, an output's column is missing or does not suit it, or
     /// the table is on a GPU.
     pub fn from_table(table: Table, options: LoaderOptions) -> Result<Self> {
-        options.check().and_then(|()| table.check_host())?;
+        options.check_unfiltered().and_then(|()| table.check_host())?;
         let mut assembler = Assembler::new(table.fields(), &options)?;
         for (batch, len) in table.batch_lengths().enumerate() {
             let column = |index| table.column(batch, index);
@@ -116,11 +120,14 @@ impl Loader {
     /// Over all of a stream as a table, whose other columns need not agree.
     #[cfg(feature = "extension-module")]
     pub(crate) fn from_collected(stream: BatchStream, options: LoaderOptions) -> Result<Self> {
-        options.check()?;
-        let mut assembler = Assembler::new(&stream.fields, &options)?;
-        for (number, batch) in stream.batches.enumerate() {
-            let batch = batch?;
-            assembler.push_batch(&batch, 0..batch.len(), assembler.len(), Origin::Batch(number))?;
+        options.check_unfiltered()?;
+        let batches = stream.batches.collect::<Result<Vec<_>>>()?;
+        let later = batches.iter().filter(|_| options.missing_as_null);
+        let fields =
+            later.fold(stream.fields, |all, it| source::fragments::merged(&all, it.fields()));
+        let mut assembler = Assembler::new(&fields, &options)?;
+        for (number, batch) in batches.iter().enumerate() {
+            assembler.push_batch(batch, 0..batch.len(), assembler.len(), Origin::Batch(number))?;
         }
         Self::from_assembled(assembler, options)
     }
@@ -136,7 +143,9 @@ impl Loader {
     /// read. Needs feature `files`.
     ///
     /// Each path is a file, a folder or a glob. A folder is searched in depth for its data files,
-    /// in the order of their names, passing over those that start with `_` or `.`.
+    /// in the order of their names, passing over those that start with `_` or `.`. A folder called
+    /// `name=value` gives its files a column, for the outputs and filters that name it. Look at the
+    /// loader's [`warnings`](Self::warnings) too.
     ///
     /// ```
     /// use arrow_device::loader::{Loader, LoaderOptions};
@@ -157,13 +166,41 @@ impl Loader {
     ///
     /// # Errors
     /// [`Error::Fragment`] names a path that has no data files, or a file that cannot be read or
-    /// whose columns disagree with the first one's. Also those of [`from_table`](Self::from_table).
+    /// whose columns disagree with the first one's, or the folder of a Delta, Iceberg or Hudi table whose
+    /// files hold other rows than the table. Also those of [`from_table`](Self::from_table).
     #[cfg(feature = "files")]
     pub fn from_files(
         paths: impl IntoIterator<Item = impl AsRef<std::path::Path>>,
         options: LoaderOptions,
     ) -> Result<Self> {
-        Self::from_catalog(files::catalog(files::find(paths)?, options.columns())?, options)
+        let (paths, warnings) = files::find(None, paths)?;
+        Ok(Self { warnings, ..Self::from_found(None, paths, options)? })
+    }
+
+    /// Like [`from_files`](Self::from_files), over files in a [`Store`]. A rank fetches only its own rows of
+    /// the chosen columns, in up to 16 reads at once and at most 128 MiB ahead. That trait has an example.
+    ///
+    /// # Errors
+    /// Those of `from_files`, with the store's own inside [`Error::Fragment`].
+    #[cfg(feature = "files")]
+    pub fn from_store(
+        store: impl Store,
+        paths: impl IntoIterator<Item = impl AsRef<str>>,
+        options: LoaderOptions,
+    ) -> Result<Self> {
+        let paths = paths.into_iter().map(|path| path.as_ref().to_owned());
+        let (paths, warnings) = files::find(Some(&store), paths)?;
+        Ok(Self { warnings, ..Self::from_found(Some(Arc::new(store)), paths, options)? })
+    }
+
+    #[cfg(feature = "files")]
+    pub(crate) fn from_found(
+        store: Option<Arc<dyn Store>>,
+        paths: Vec<std::path::PathBuf>,
+        options: LoaderOptions,
+    ) -> Result<Self> {
+        options.check()?;
+        Self::from_filtered(files::catalog(store, paths, &options)?, options)
     }
 
     /// Over your own [`Fragments`], for any number of epochs. That trait has an example.
@@ -174,11 +211,16 @@ impl Loader {
         source: impl Fragments + 'static,
         options: LoaderOptions,
     ) -> Result<Self> {
-        Self::from_catalog(Catalog::new(source), options)
+        Self::from_catalog(Catalog::of(source), options)
     }
 
-    pub(crate) fn from_catalog(catalog: Catalog, options: LoaderOptions) -> Result<Self> {
+    pub(crate) fn from_catalog(mut catalog: Catalog, options: LoaderOptions) -> Result<Self> {
         options.check()?;
+        source::filter::apply(&mut catalog, &options.filters, &options)?;
+        Self::from_filtered(catalog, options)
+    }
+
+    fn from_filtered(catalog: Catalog, options: LoaderOptions) -> Result<Self> {
         let counted = Counted::new(catalog, &options)?;
         let steps = Steps::new(counted.rows(), &options)?;
         Self::new(Source::Fragments(counted.into(), steps), options.writable(true))
@@ -251,7 +293,7 @@ impl Loader {
 
     /// Over the stream that each epoch is [prepared](Self::prepare) with.
     pub(crate) fn from_streams(options: LoaderOptions) -> Result<Self> {
-        options.check()?;
+        options.check_unfiltered()?;
         Self::new(Source::Stream(Deal::new(&options)?), options)
     }
 
@@ -264,6 +306,7 @@ impl Loader {
             scratch: Arc::new(scope::result_pool(Device::Cpu)?),
             progress: Progress::new(start),
             open: None,
+            warnings: Vec::new(),
             source,
             options,
         })
@@ -277,6 +320,21 @@ impl Loader {
             Source::Table(.., steps) | Source::Fragments(_, steps) => Some(steps.of_rank(rank)),
             Source::Stream(deal) => rows.map(|rows| deal.of_rank(rank, rows)),
         }
+    }
+
+    /// What was found in its folders that may make the rows other than you mean, such as several splits.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions};
+    ///
+    /// # let x = arrow_device::Tensor::from(vec![0_i64]).into_arrow("x")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("x", x)])?;
+    /// let loader = Loader::from_table(batch.into(), LoaderOptions::new(2))?;
+    /// loader.warnings().iter().for_each(|warning| eprintln!("{warning}"));
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The fewest and the most batches that any rank has.

@@ -127,6 +127,11 @@ impl Opened {
                     let (padded, mask) = column.pad(rows.clone(), padding, *masked, options)?;
                     values.extend([padded].into_iter().chain(mask).map(BatchValue::Tensor));
                 }
+                OutputBuilder::Ragged(column) => {
+                    let (items, offsets, shapes) = column.take_ragged(rows.clone(), options)?;
+                    values
+                        .extend([items, offsets].into_iter().chain(shapes).map(BatchValue::Tensor));
+                }
                 OutputBuilder::Matrix(matrix) => {
                     let matrix = matrix.to_tensor(rows.clone(), Order::RowMajor, options)?;
                     values.push(BatchValue::Tensor(matrix))
@@ -172,6 +177,7 @@ pub(super) enum OutputBuilder {
     Column(Box<ResolvedColumn>),
     /// The flag says whether the batch has its mask too.
     Padded(Box<ResolvedColumn>, Box<PadOptions>, bool),
+    Ragged(Box<ResolvedColumn>),
     Matrix(Matrix),
     Arrow(Carried),
     RowIndex(DType),
@@ -190,6 +196,9 @@ impl OutputBuilder {
                 padding.into(),
                 output.mask_name().is_some(),
             ),
+            OutputKind::Ragged(_) => {
+                Self::Ragged(ResolvedColumn::new(columns.remove(0), options)?.into())
+            }
             OutputKind::Matrix(_) => Self::Matrix(Matrix::new(columns, options)?),
             OutputKind::RowIndex => Self::RowIndex(options.dtype.unwrap_or(DType::I64)),
             _ => Self::Column(ResolvedColumn::new(columns.remove(0), options)?.into()),

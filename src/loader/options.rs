@@ -1,6 +1,11 @@
 //! How a loader orders its rows, and where its batches go.
 
+use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
+
+use arrow_array::{BooleanArray, RecordBatch};
+use arrow_schema::ArrowError;
 
 use super::output::Output;
 use crate::device::Device;
@@ -41,6 +46,25 @@ pub struct LoaderOptions {
     pub(super) device: Device,
     pub(super) allocator: Option<Arc<dyn Allocator>>,
     pub(super) backend: Option<Arc<AnyBackend>>,
+    pub(super) missing_as_null: bool,
+    pub(crate) filters: Vec<Filter>,
+    /// By a file's name, its only fragments that the filters can pass, where Python has found that out.
+    pub(crate) candidates: HashMap<String, Vec<usize>>,
+}
+
+type Predicate = dyn Fn(&RecordBatch) -> Result<BooleanArray> + Send + Sync;
+
+/// A test of each row, from these columns.
+#[derive(Clone)]
+pub(crate) struct Filter {
+    pub(crate) columns: Vec<String>,
+    pub(crate) predicate: Arc<Predicate>,
+}
+
+impl fmt::Debug for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Filter").field(&self.columns).finish()
+    }
 }
 
 impl LoaderOptions {
@@ -63,6 +87,9 @@ impl LoaderOptions {
             device: Device::Cpu,
             allocator: None,
             backend: None,
+            missing_as_null: false,
+            filters: Vec::new(),
+            candidates: HashMap::new(),
         }
     }
 
@@ -70,6 +97,44 @@ impl LoaderOptions {
     pub fn output(mut self, output: Output) -> Self {
         self.outputs.push(output);
         self
+    }
+
+    /// Keeps only the rows of files or fragments for which `predicate` is true, and not false or null. It is given
+    /// batches of just these `columns`, from several threads. A row has to pass every filter that is added.
+    ///
+    /// The rows are found once, when the loader is made. All else is as if the source had no others: the length,
+    /// the shuffle, the ranks and [`Output::row_index`]. A filter on partition columns alone opens no file that it excludes.
+    ///
+    /// ```
+    /// use arrow_device::arrow_array::cast::AsArray;
+    /// use arrow_device::arrow_array::{BooleanArray, types::Int32Type};
+    /// use arrow_device::loader::LoaderOptions;
+    ///
+    /// // For folders such as `clicks/year=2026/`.
+    /// let options = LoaderOptions::new(256).filter(["year"], |batch| {
+    ///     Ok(BooleanArray::from_unary(batch["year"].as_primitive::<Int32Type>(), |year| year >= 2026))
+    /// });
+    /// ```
+    pub fn filter(
+        mut self,
+        columns: impl IntoIterator<Item = impl Into<String>>,
+        predicate: impl Fn(&RecordBatch) -> Result<BooleanArray, ArrowError> + Send + Sync + 'static,
+    ) -> Self {
+        let columns = columns.into_iter().map(Into::into).collect();
+        self.filters.push(Filter { columns, predicate: Arc::new(move |it| Ok(predicate(it)?)) });
+        self
+    }
+
+    /// Gives nulls for a column or a struct's field that some files or batches lack, where that is an error by default.
+    /// A stream's first batch has to have them all.
+    ///
+    /// ```
+    /// use arrow_device::loader::{LoaderOptions, Output};
+    ///
+    /// let options = LoaderOptions::new(256).missing_as_null(true).output(Output::column("added").fill(0));
+    /// ```
+    pub fn missing_as_null(self, missing_as_null: bool) -> Self {
+        Self { missing_as_null, ..self }
     }
 
     /// Drops the last batch if it is short.
@@ -243,6 +308,12 @@ impl LoaderOptions {
     pub(crate) fn columns(&self) -> Option<Vec<String>> {
         let all = self.outputs.iter().flat_map(Output::columns).cloned();
         (!self.outputs.is_empty()).then(|| all.collect())
+    }
+
+    /// For a source that has no fragments.
+    pub(super) fn check_unfiltered(&self) -> Result<()> {
+        let refusal = "a `filter` serves files, datasets and fragments; filter a table or a stream before you give it";
+        if self.filters.is_empty() { self.check() } else { Err(Error::invalid(refusal)) }
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -33,6 +33,7 @@ pub struct Output {
 pub(super) enum OutputKind {
     Column(String),
     Padded(String, PadOptions),
+    Ragged(String),
     Matrix(Vec<String>),
     Arrow(String),
     RowIndex,
@@ -68,6 +69,27 @@ impl Output {
     pub fn padded(name: impl Into<String>, padding: PadOptions) -> Self {
         let name = name.into();
         Self::new(name.clone(), OutputKind::Padded(name, padding))
+    }
+
+    /// A ragged column's values end to end, as [`Column::to_ragged`](crate::Column::to_ragged) gives them. Under
+    /// the output's name followed by `_offsets` come `i64` offsets, one more than there are rows. Variable-shape
+    /// tensors also yield `_shapes`.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
+    ///
+    /// # let tokens = arrow_device::Ragged::new(vec![7, 8, 9].into(), vec![0, 1, 3].into())?.into_arrow("tokens")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("tokens", tokens)])?;
+    /// // The column `tokens` of `batch` holds [7] and [8, 9].
+    /// let options = LoaderOptions::new(2).output(Output::ragged("tokens"));
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["tokens"].as_slice::<i32>()?, [7, 8, 9]);
+    /// assert_eq!(first["tokens_offsets"].as_slice::<i64>()?, [0, 1, 3]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn ragged(name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self::new(name.clone(), OutputKind::Ragged(name))
     }
 
     /// Several columns as one row-major matrix, as [`Table::to_matrix`](crate::Table::to_matrix)
@@ -152,6 +174,10 @@ impl Output {
         Self { mask: Some(name.map(String::from)), ..self }
     }
 
+    pub(super) fn is_ragged(&self) -> bool {
+        matches!(self.kind, OutputKind::Padded(..) | OutputKind::Ragged(_))
+    }
+
     pub(super) fn mask_name(&self) -> Option<String> {
         let name = self.mask.clone().unwrap_or_else(|| Some(format!("{}_mask", self.name)));
         name.filter(|_| matches!(self.kind, OutputKind::Padded(..)))
@@ -178,6 +204,7 @@ impl Output {
         match &self.kind {
             OutputKind::Column(column)
             | OutputKind::Padded(column, _)
+            | OutputKind::Ragged(column)
             | OutputKind::Arrow(column) => std::slice::from_ref(column),
             OutputKind::Matrix(columns) => columns,
             OutputKind::RowIndex => &[],

@@ -7,7 +7,8 @@ use super::source::Source;
 use super::source::fragments::Fragment;
 use crate::error::{Error, Result};
 
-const FORMAT: u64 = 1;
+/// The keys that only format 2 has. A state is of format 1 if they are all null.
+const LATER_KEYS: [&str; 1] = ["filter"];
 
 /// The next step to take.
 #[derive(Clone, Copy, Debug, Default)]
@@ -45,6 +46,7 @@ impl Identity {
             }
             Source::Stream(_) => ("stream", options.rows, None),
         };
+        let filter = fragments.filter(|_| !options.filters.is_empty()).map(|all| hash_chosen(all));
         let fragments =
             fragments.map(|all| all.iter().filter(|it| it.rows > 0).collect::<Vec<_>>());
         let counts =
@@ -52,6 +54,7 @@ impl Identity {
         let is_windowed = options.shuffle && !matches!(source, Source::Table(..));
         Self(vec![
             ("source", kind.into()),
+            ("filter", filter.into()),
             ("rows", rows.into()),
             ("fragments", fragments.as_ref().map(Vec::len).into()),
             ("row_counts", fragments.as_ref().map(counts).into()),
@@ -66,8 +69,11 @@ impl Identity {
     }
 
     pub(super) fn write(&self, Position { seed, epoch, step }: Position) -> String {
-        let mut state = json!({ "format": FORMAT, "seed": seed, "epoch": epoch, "step": step });
-        self.0.iter().for_each(|(key, value)| state[key] = value.clone());
+        let is_later = self.0.iter().any(|(key, it)| LATER_KEYS.contains(key) && !it.is_null());
+        let format = if is_later { 2 } else { 1 };
+        let mut state = json!({ "format": format, "seed": seed, "epoch": epoch, "step": step });
+        let entries = self.0.iter().filter(|(key, _)| is_later || !LATER_KEYS.contains(key));
+        entries.for_each(|(key, value)| state[key] = value.clone());
         state.to_string()
     }
 
@@ -86,7 +92,7 @@ impl Identity {
             entry(key)?.as_u64().ok_or_else(|| malformed(format!("its {key:?} is not a count")))
         };
         match number("format")? {
-            FORMAT => {}
+            1 | 2 => {}
             format => {
                 return Err(Error::invalid(format!(
                     "this state has the format {format}; upgrade arrow-device to read it"
@@ -94,7 +100,8 @@ impl Identity {
             }
         }
         for (key, own) in self.0.iter().chain(&[("seed", seed.into())]) {
-            let stored = entry(key)?;
+            let stored = entry(key)
+                .or_else(|it| LATER_KEYS.contains(key).then_some(&Value::Null).ok_or(it))?;
             let may_be_null = matches!(*key, "rows" | "names" | "seed");
             if stored != own && !(may_be_null && (stored.is_null() || own.is_null())) {
                 return Err(difference(key, stored, own));
@@ -111,6 +118,15 @@ fn difference(key: &str, stored: &Value, own: &Value) -> Error {
     let values = format!("{stored}, and this loader has {own}");
     Error::invalid(match key {
         "source" => format!("the state's source is a {values}; {DATA}"),
+        "filter" if stored.is_null() => format!(
+            "the state was saved without a `filter`; leave that out, or start a new epoch without the state"
+        ),
+        "filter" if own.is_null() => {
+            "the state was saved with a `filter`; give the loader the same".into()
+        }
+        "filter" => {
+            format!("the state's `filter` chose other rows; give the loader the same, and {DATA}")
+        }
         "rows" | "fragments" => format!("the state's number of {key} is {values}; {DATA}"),
         "row_counts" => format!("the state's files or fragments have other row counts; {DATA}"),
         "names" => format!(
@@ -139,6 +155,24 @@ fn hash_names(fragments: &[&Fragment]) -> String {
     let skipped = common.unwrap_or_default().iter().rposition(is_separator).map_or(0, |at| at + 1);
     let bytes = names.iter().flat_map(|name| name[skipped..].iter().chain(&[0]));
     hash(bytes.map(|byte| if is_separator(byte) { b'/' } else { *byte }))
+}
+
+/// Which rows of each file are counted, and the `name=value` folders that tell equally named files apart.
+fn hash_chosen(fragments: &[Fragment]) -> String {
+    let files = fragments.chunk_by(|a, b| a.name == b.name);
+    let bytes = files.filter(|file| file.iter().any(|it| it.rows > 0)).flat_map(|file| {
+        let folders = file[0].name.split(['/', '\\']).filter(|it| it.contains('='));
+        let counted = file.iter().enumerate().filter(|(_, it)| it.rows > 0);
+        let words = counted.flat_map(|(index, it)| {
+            let bits = it.chosen.iter().flat_map(|bits| {
+                let words = bits.bit_chunks();
+                words.iter().chain([words.remainder_bits()])
+            });
+            [index as u64, it.stored_rows as u64].into_iter().chain(bits)
+        });
+        folders.flat_map(str::bytes).chain(words.flat_map(u64::to_le_bytes))
+    });
+    hash(bytes)
 }
 
 /// FNV-1a, as text because some readers of JSON round large numbers.

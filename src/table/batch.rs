@@ -3,9 +3,12 @@
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
+use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, StructArray};
-use arrow_schema::{DataType, FieldRef, Fields};
+use arrow_buffer::BooleanBuffer;
+use arrow_schema::{DataType, Field, FieldRef, Fields};
 
+use crate::array::gather::{Keep, gather};
 use crate::array::names::NameIndex;
 use crate::array::{DeviceArray, Node, SharedNode};
 use crate::device::Device;
@@ -84,7 +87,7 @@ impl Batch {
 
     /// The position of the column called `name`, which other batches have at `usual`.
     #[inline]
-    pub(super) fn position(&self, name: &str, usual: usize) -> Result<usize> {
+    pub(crate) fn position(&self, name: &str, usual: usize) -> Result<usize> {
         match self.fields.get(usual) {
             Some(field) if field.name() == name => Ok(usual),
             _ => self.names.position(&self.fields, name)?.ok_or_else(|| Error::UnknownColumn {
@@ -116,6 +119,25 @@ impl Batch {
             }
         };
         Ok((array, if self.rows.may_have_nulls() { vec![self.rows.clone()] } else { Vec::new() }))
+    }
+
+    /// The `chosen` rows of those among `columns` that it has, on the host.
+    pub(crate) fn filtered(self, columns: &[String], chosen: &BooleanBuffer) -> Result<Self> {
+        let spans = Vec::from_iter(chosen.set_slices().map(|(start, end)| (0, start..end)));
+        if spans == [(0, 0..self.len())] {
+            return Ok(self);
+        }
+        let (mut fields, mut nodes) = (Vec::new(), Vec::new());
+        for (usual, name) in columns.iter().enumerate() {
+            let Ok(position) = self.position(name, usual) else { continue };
+            let (array, _) = self.column(name, position, Origin::Fragment)?;
+            fields.push(array.field().clone());
+            nodes.push(array.node().clone());
+        }
+        let field = Field::new_struct("", fields, true).into();
+        let whole = DeviceArray::new(field, Device::Cpu, self.rows.with_fields(nodes));
+        let rows = gather(whole.field(), &[(&whole).into()], &spans, Keep::Memory)?;
+        Ok(rows.as_struct().clone().into())
     }
 
     /// Checks that `origin` has the columns of `first`, in any order, and no others.

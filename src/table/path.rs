@@ -2,8 +2,9 @@
 
 use arrow_schema::{DataType, FieldRef, Fields};
 
+use crate::array::inner::inner_field;
 use crate::array::names::NameIndex;
-use crate::array::types::check_nesting;
+use crate::array::types::{check_nesting, item, struct_fields};
 use crate::array::{DeviceArray, Node};
 use crate::column::{is_bare_tensor, record_fields};
 use crate::error::{Error, Origin, Result};
@@ -16,6 +17,8 @@ pub(crate) struct Path {
     /// The position of the outermost column.
     pub(crate) column: usize,
     inner: Vec<Step>,
+    /// Whether a struct that lacks the field gives nulls.
+    is_optional: bool,
 }
 
 /// From a struct to one of its fields.
@@ -30,7 +33,7 @@ struct Step {
 impl Path {
     #[inline]
     pub(super) fn new(fields: &Fields, column: usize) -> Self {
-        Self { field: fields[column].clone(), column, inner: Vec::new() }
+        Self { field: fields[column].clone(), column, inner: Vec::new(), is_optional: false }
     }
 
     /// The column called `name`, or else the field that it names as `a.b`.
@@ -40,17 +43,24 @@ impl Path {
         Ok(positions[1..].iter().fold(Self::new(fields, positions[0]), step))
     }
 
+    pub(crate) fn optional(self, is_optional: bool) -> Self {
+        Self { is_optional, ..self }
+    }
+
     /// The column's position, unless this is a field inside it.
     pub(super) fn outermost(&self) -> Option<usize> {
         self.inner.is_empty().then_some(self.column)
     }
 
-    /// One field of this struct.
+    /// One field of this struct, or of these lists of structs.
     fn step(mut self, position: usize, reads_all: bool) -> Self {
-        let fields = self.field.data_type().clone();
-        let DataType::Struct(fields) = fields else { unreachable!("it is a struct") };
+        let fields = struct_fields(self.field.data_type()).expect("it has structs").clone();
         let name = format!("{}.{}", self.field.name(), fields[position].name());
-        self.field = fields[position].as_ref().clone().with_name(name).into();
+        let own = match self.field.data_type() {
+            DataType::Struct(_) => fields[position].as_ref().clone(),
+            _ => inner_field(&self.field, position),
+        };
+        self.field = own.with_name(name).into();
         self.inner.push(Step { fields, position, reads_all });
         self
     }
@@ -82,10 +92,22 @@ impl Path {
         origin: Origin,
     ) -> Result<(DeviceArray, Vec<Node>)> {
         for step in &self.inner {
-            if array.field().data_type().is_null() {
+            // A chunk of nulls or of empty lists may have Arrow's null type in place of the structs.
+            let levels = std::iter::successors(Some(array.field()), |it| item(it.data_type()));
+            if levels.last().is_some_and(|it| it.data_type().is_null()) {
                 break;
             }
-            let ((index, field), node) = (step.find(array.field(), origin)?, array.node());
+            let (index, field) = match step.find(array.field(), self.is_optional, origin)? {
+                Some(found) => found,
+                None => {
+                    return Ok((DeviceArray::nulls(self.field.name(), array.len()), Vec::new()));
+                }
+            };
+            if !matches!(array.field().data_type(), DataType::Struct(_)) {
+                array = array.inner(index)?;
+                continue;
+            }
+            let node = array.node();
             parents.extend(node.may_have_nulls().then(|| node.with_fields(Vec::new())));
             array = DeviceArray::new(field.clone(), array.device(), node.field(index));
         }
@@ -95,16 +117,24 @@ impl Path {
 
 impl Step {
     /// The field in `origin`, whose `parent` struct may list its fields in another order.
-    fn find<'a>(&self, parent: &'a FieldRef, origin: Origin) -> Result<(usize, &'a FieldRef)> {
+    fn find<'a>(
+        &self,
+        parent: &'a FieldRef,
+        is_optional: bool,
+        origin: Origin,
+    ) -> Result<Option<(usize, &'a FieldRef)>> {
         let name = self.fields[self.position].name();
-        let found = match parent.data_type() {
-            DataType::Struct(own) if !self.reads_all || own.len() == self.fields.len() => {
-                let usual = own.get(self.position).filter(|field| field.name() == name);
-                usual.map(|field| (self.position, field)).or_else(|| own.find(name))
-            }
-            _ => None,
-        };
-        found.ok_or_else(|| {
+        let own = struct_fields(parent.data_type());
+        let own =
+            own.filter(|own| !self.reads_all || is_optional || own.len() == self.fields.len());
+        let found = own.and_then(|own| {
+            let usual = own.get(self.position).filter(|field| field.name() == name);
+            usual.map(|field| (self.position, field)).or_else(|| own.find(name))
+        });
+        if is_optional && own.is_some() {
+            return Ok(found);
+        }
+        found.map(Some).ok_or_else(|| {
             let first = DataType::Struct(self.fields.clone());
             Error::changed_type(parent.name(), origin, parent.data_type(), &first)
         })

@@ -205,8 +205,6 @@ def test_errors_name_the_file(folder, tmp_path):
         with pytest.raises(FileNotFoundError, match=tmp_path.name) as caught:
             ad.Loader(source, batch_size=1)
         assert isinstance(caught.value, ValueError)
-    with pytest.raises(ValueError, match=r"pyarrow\.dataset"):
-        ad.Loader("s3://bucket/data", batch_size=1)
     with pytest.raises(ValueError, match="empty list"):
         ad.Loader([], batch_size=1)
     with pytest.raises(TypeError, match="only paths"):

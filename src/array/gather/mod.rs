@@ -18,8 +18,8 @@ use super::region::Region;
 use super::trim::{outside, within};
 use super::typed::TypedNode;
 use super::types::{
-    child_fields, contradict, fixed_width, native_dtype, offset_type, slots_per_row, stands_for,
-    view_type,
+    child_fields, contradict, fixed_width, item, native_dtype, offset_type, slots_per_row,
+    stands_for, view_type,
 };
 use crate::dtype::DType;
 use crate::error::{Error, Result, brief};
@@ -64,15 +64,6 @@ fn converts_type(wanted: &DataType, found: &DataType) -> bool {
             Some((wanted, found)) => converts(wanted, found),
             None => stands_for(wanted, found),
         },
-    }
-}
-
-fn item(data_type: &DataType) -> Option<&FieldRef> {
-    use DataType::*;
-    match data_type {
-        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => Some(item),
-        FixedSizeList(item, _) => Some(item),
-        _ => None,
     }
 }
 

@@ -46,7 +46,7 @@ fn write(job: &Job<'_>, out: &mut Out<'_>) -> Result<()> {
     let pass = || Pass::new(&job.columns[0], job.content);
     match job.arrangement {
         Arrangement::Stacked => pass().stack(&job.rows, out),
-        Arrangement::Joined(items) => pass().join(items, out),
+        Arrangement::Joined(items) => pass().join(&job.rows, items, out),
         Arrangement::Padded(padding, room) => pass().pad(&job.rows, padding, room, out),
         Arrangement::Matrix { by_columns } => {
             let shape = [job.rows.len(), job.shape[usize::from(!by_columns)]];

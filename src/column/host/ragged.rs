@@ -14,16 +14,15 @@ use crate::kernel::{Out, Scratch, gather, strided};
 use crate::layout::{Axes, Layout};
 
 impl<'a> Pass<'a> {
-    /// Fills `out` with the items of all rows.
-    pub(super) fn join(self, items: &Items, out: &mut Out<'_>) -> Result<()> {
+    /// Fills `out` with the items of `rows`.
+    pub(super) fn join(self, rows: &Selection<'_>, items: &Items, out: &mut Out<'_>) -> Result<()> {
         if out.remaining() == 0 {
-            return self
-                .check_items(&Selection::Range(0..self.column.input().len()), |len| Ok(0..len));
+            return self.check_items(rows, |len| Ok(0..len));
         }
         out.share_rows(items.len(), 1, |wanted, out| {
-            let rows = items.row_of(wanted.start)..items.row_of(wanted.end - 1) + 1;
-            let mut borders = items.offsets[rows.start..].windows(2);
-            self.for_each_row(&Selection::Range(rows), |chunk, row| {
+            let part = items.row_of(wanted.start)..items.row_of(wanted.end - 1) + 1;
+            let mut borders = items.offsets[part.start..].windows(2);
+            self.for_each_row(&rows.part(part), |chunk, row| {
                 let Some(&[start, end]) = borders.next() else {
                     unreachable!("each row has offsets")
                 };

@@ -250,6 +250,11 @@ impl ColumnBuilder {
         if self.shapes == RowShapes::Ragged { self.model.ragged_axes.unwrap_or(0) } else { 0 }
     }
 
+    /// Whether the ragged rows are tensors, and not lists.
+    pub(crate) fn has_shapes(&self) -> bool {
+        self.model.has_shapes()
+    }
+
     /// Whether later rows could tell no length that is still unknown.
     pub(crate) fn knows_shape(&self) -> bool {
         !self.row.shape().contains(&None) || is_complete(&self.item_dims())

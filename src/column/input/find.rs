@@ -7,7 +7,9 @@ use arrow_array::{Array, ArrayRef, DictionaryArray, RecordBatch, UInt64Array, ma
 use arrow_buffer::NullBuffer;
 use arrow_schema::{DataType, FieldRef};
 
+use crate::array::DeviceArray;
 use crate::array::names::single_path;
+use crate::array::types::item;
 use crate::error::{Error, Result};
 
 /// The column that `name` names, with the nulls of the structs around it.
@@ -16,6 +18,12 @@ pub(crate) fn find(batch: &RecordBatch, name: &str) -> Result<(FieldRef, ArrayRe
     let path = single_path(fields, name)?;
     let (mut field, mut array) = (fields[path[0]].clone(), batch.column(path[0]).clone());
     for &index in &path[1..] {
+        if item(field.data_type()).is_some() {
+            let lists = DeviceArray::from_chunk(&field, &array)?.inner(index)?;
+            (field, array) =
+                (lists.field().as_ref().clone().with_name(name).into(), lists.to_arrow()?);
+            continue;
+        }
         let (DataType::Struct(fields), Some(parent)) = (field.data_type(), array.as_struct_opt())
         else {
             return Err(Error::unsupported(&field, "only a struct has fields"));

@@ -2,7 +2,7 @@
 
 use crate::array::Node;
 use crate::column::fault::{Outcome, Problem, malformed, relocate};
-use crate::column::input::ResolvedColumn;
+use crate::column::input::{ResolvedColumn, Selection};
 use crate::column::job::{Arrangement, Items, Job};
 use crate::column::schema::{Extents, Link};
 use crate::column::walk::RaggedRow;
@@ -20,22 +20,15 @@ impl ResolvedColumn {
         if self.is_away() {
             return self.fetched(false, options)?.to_ragged_parts(options);
         }
-        let (input, row) = (self.input(), self.input().row_type());
+        let input = self.input();
         let (rows, axes, model) = (input.len(), input.ragged_axes(), input.model());
-        let (items, extents) = self.measure_rows()?;
-        let values = Job::new(self, self.all(), Arrangement::Joined(&items), &[items.len()], axes)
-            .run(options)?;
-        let values = if axes < self.dims().len() { row.arrange(values, 1, axes)? } else { values };
+        let (values, items, extents) = self.join(self.all(), options)?;
 
         let (stored_offsets, stored_shapes) = self
             .stored_integers()
             .filter(|_| options.copy != CopyPolicy::Always && items.run.is_ok())
             .unwrap_or_default();
-        let copy = |integers: Vec<i64>, shape: &[usize], dtype| {
-            let options = Options { allocator: options.allocator.clone(), ..Options::new() };
-            Tensor::from_vec(integers, shape)?
-                .contiguous_with(&options.dtype(dtype).copy(CopyPolicy::Always))
-        };
+        let copy = |integers, shape: &[usize], dtype| own_tensor(integers, shape, dtype, options);
         let outermost = model.levels.iter().find(|level| !level.is_transparent);
         let is_large = i32::try_from(items.len()).is_err()
             || outermost.is_some_and(|level| {
@@ -53,13 +46,47 @@ impl ResolvedColumn {
         Ok((values, offsets, Some(shapes)))
     }
 
+    /// Like [`to_ragged_parts`](Self::to_ragged_parts) for some `rows` on the host, with `i64` offsets.
+    pub(crate) fn take_ragged(
+        &self,
+        rows: Selection<'_>,
+        options: &Options,
+    ) -> Result<(Tensor, Tensor, Option<Tensor>)> {
+        let (len, axes) = (rows.len(), self.input().ragged_axes());
+        let (values, items, extents) = self.join(rows, options)?;
+        let shapes = self
+            .input()
+            .has_shapes()
+            .then(|| own_tensor(extents, &[len, axes], DType::I64, options));
+        Ok((
+            values,
+            own_tensor(items.offsets, &[len + 1], DType::I64, options)?,
+            shapes.transpose()?,
+        ))
+    }
+
+    /// The items of `rows` end to end, and what [`measure_rows`](Self::measure_rows) finds.
+    fn join(&self, rows: Selection<'_>, options: &Options) -> Result<(Tensor, Items, Vec<i64>)> {
+        let (row, axes) = (self.input().row_type(), self.input().ragged_axes());
+        let (items, extents) = self.measure_rows(&rows)?;
+        let values =
+            Job::new(self, rows, Arrangement::Joined(&items), &[items.len()], axes).run(options)?;
+        let values = if axes < self.dims().len() { row.arrange(values, 1, axes)? } else { values };
+        Ok((values, items, extents))
+    }
+
     /// The offset of each row's items in the result, and for tensors all rows' shapes, end to end.
-    fn measure_rows(&self) -> Result<(Items, Vec<i64>)> {
+    fn measure_rows(&self, rows: &Selection<'_>) -> Result<(Items, Vec<i64>)> {
         let input = self.input();
         let axes = if input.model().has_shapes() { input.ragged_axes() } else { 0 };
-        let mut extents = vec_with_capacity(input.len().saturating_mul(axes))?;
-        let mut offsets: Vec<i64> = vec_with_capacity(input.len() + 1)?;
-        let mut run = if input.chunks().len() > 1 { Err(CopyReason::Chunks) } else { Ok(0..0) };
+        let mut extents = vec_with_capacity(rows.len().saturating_mul(axes))?;
+        let mut offsets: Vec<i64> = vec_with_capacity(rows.len() + 1)?;
+        let (mut run, mut chunk) = (Ok(0..0), 0);
+        if let Selection::Range(rows) = rows {
+            let mut parts = input.parts(rows.clone());
+            chunk = parts.next().map_or(0, |(index, _)| index);
+            parts.next().inspect(|_| run = Err(CopyReason::Chunks));
+        }
         offsets.push(0);
         let mut push = |row: Option<RaggedRow<'_>>| -> Outcome {
             let end = offsets[offsets.len() - 1];
@@ -85,12 +112,12 @@ impl ResolvedColumn {
             }
             Ok(())
         };
-        self.for_each_part(&self.all(), |chunk, mut rows| {
+        self.for_each_part(rows, |chunk, mut rows| {
             rows.try_for_each(|row| {
                 relocate(RaggedRow::find(chunk.rows(), row).and_then(&mut push), |_| row)
             })
         })?;
-        Ok((Items { offsets, run }, extents))
+        Ok((Items { offsets, run: run.map(|slots| (chunk, slots)) }, extents))
     }
 
     /// Views of the offsets and the shapes, where a single chunk without null rows stores them as a
@@ -130,4 +157,16 @@ impl ResolvedColumn {
         });
         Some((offsets, shapes))
     }
+}
+
+/// The `integers` in the memory of the options' allocator.
+fn own_tensor(
+    integers: Vec<i64>,
+    shape: &[usize],
+    dtype: DType,
+    options: &Options,
+) -> Result<Tensor> {
+    let options = Options { allocator: options.allocator.clone(), ..Options::new() };
+    Tensor::from_vec(integers, shape)?
+        .contiguous_with(&options.dtype(dtype).copy(CopyPolicy::Always))
 }

@@ -45,18 +45,17 @@ impl Job<'_> {
                     _ => Err(CopyReason::Chunks),
                 }
             }
-            (Arrangement::Joined(items), _, [column]) => {
-                match (&items.run, column.input().chunks()) {
-                    (Ok(run), [chunk, ..]) => {
-                        let slots = column.locate(chunk, chunk.rows().items(), run.clone());
-                        let per_item = run.len() / items.len();
-                        let slots =
-                            relocate(slots, |slot| items.row_of((slot - run.start) / per_item));
-                        bytes_of(chunk, column.input().explain(0, slots)?, self.device(), options)?
-                    }
-                    (run, _) => Err(run.clone().err().unwrap_or(CopyReason::Chunks)),
+            (Arrangement::Joined(items), Selection::Range(rows), [column]) => match &items.run {
+                Ok((index, run)) => {
+                    let (chunk, per_item) =
+                        (&column.input().chunks()[*index], run.len() / items.len());
+                    let slots = column.locate(chunk, chunk.rows().items(), run.clone());
+                    let slots = relocate(slots, |slot| items.row_of((slot - run.start) / per_item));
+                    let slots = column.input().explain(rows.start, slots)?;
+                    bytes_of(chunk, slots, self.device(), options)?
                 }
-            }
+                Err(reason) => Err(*reason),
+            },
             _ => Err(CopyReason::NotContiguous),
         };
         let copies = options.copy.decide(view.as_ref().err().copied())?;

@@ -1,6 +1,6 @@
 //! The record batches of an Arrow IPC file or stream, which `arrow-ipc` decodes and validates.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -10,11 +10,12 @@ use arrow_ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
 use arrow_ipc::{MessageHeader, root_as_footer, root_as_message};
 use arrow_schema::{DataType, Field, Fields, SchemaRef};
 
-use super::handle::{Handle, damaged};
+use super::handle::{Extent, Handle, damaged};
 use super::ipc_body::{Message, has_slices, to_size};
+use crate::array::names::NameIndex;
 use crate::array::types::child_fields;
 use crate::error::Result;
-use crate::loader::source::fragments::{Wanted, outermost};
+use crate::loader::source::fragments::Wanted;
 use crate::memory::fork::Lock;
 
 /// A record batch that is not compressed is read about this many bytes at a time.
@@ -31,10 +32,12 @@ pub(super) struct IpcFile {
 }
 
 struct BatchBlock {
-    start: u64,
     rows: usize,
     /// How many of the file's dictionaries apply.
     dictionaries: usize,
+    header: Range<u64>,
+    /// In a store, where each column's lie.
+    buffers: Vec<Vec<Range<u64>>>,
     /// A batch that has to be decoded whole is shared by the lanes that read it. The process id tells a
     /// forked child not to use the mutex, which one of the parent's threads may have held.
     decoded: Lock<Weak<(u32, Mutex<Option<RecordBatch>>)>>,
@@ -68,7 +71,7 @@ impl IpcFile {
         Ok(Self { schema, batches: Vec::new(), dictionaries: Vec::new(), decoded: Lock::default() })
     }
 
-    pub(super) fn read_file(file: &Handle) -> Result<Self> {
+    pub(super) fn read_file(file: &Handle, is_remote: bool) -> Result<Self> {
         let end = file.len().saturating_sub(10);
         let tail = file.read(end, 10)?.try_into().expect("it has ten bytes");
         let len = read_footer_length(tail).map_err(damaged)?;
@@ -78,12 +81,12 @@ impl IpcFile {
         for block in [footer.dictionaries(), footer.recordBatches()].into_iter().flatten().flatten()
         {
             let message = Message::read(file, block.offset() as u64)?;
-            index.add(&message.ok_or_else(|| damaged("a block is empty"))?)?;
+            index.add(file, &message.ok_or_else(|| damaged("a block is empty"))?, is_remote)?;
         }
         Ok(index)
     }
 
-    pub(super) fn read_stream(file: &Handle) -> Result<Self> {
+    pub(super) fn read_stream(file: &Handle, is_remote: bool) -> Result<Self> {
         let first = Message::read(file, 0).map_err(|_| damaged("it starts like neither"))?;
         let first = first.ok_or_else(|| damaged("it has no schema"))?;
         let (mut index, mut next) = (Self::new(first.header().header_as_schema())?, first.body.end);
@@ -91,17 +94,20 @@ impl IpcFile {
         while next < file.len()
             && let Some(message) = Message::read(file, next)?
         {
-            index.add(&message)?;
+            index.add(file, &message, is_remote)?;
             next = message.body.end;
         }
         Ok(index)
     }
 
-    fn add(&mut self, message: &Message) -> Result<()> {
+    fn add(&mut self, file: &Handle, message: &Message, is_remote: bool) -> Result<()> {
         let (header, start) = (message.header(), message.start);
         if let Some(batch) = header.header_as_record_batch() {
             let (rows, dictionaries) = (to_size(batch.length())?, self.dictionaries.len());
-            self.batches.push(BatchBlock { start, rows, dictionaries, decoded: Lock::default() });
+            let buffers =
+                if is_remote { message.buffers(file, self.fields())? } else { Vec::new() };
+            let (header, decoded) = (start..message.body.start, Lock::default());
+            self.batches.push(BatchBlock { rows, dictionaries, header, buffers, decoded });
         } else if let Some(values) = header.header_as_dictionary_batch() {
             let (len, id, is_delta) =
                 (to_size(header.bodyLength())?, values.id(), values.isDelta());
@@ -122,7 +128,21 @@ impl IpcFile {
 
     pub(super) fn memory_size(&self) -> usize {
         let dictionaries = self.dictionaries.iter().map(|block| block.len);
-        dictionaries.fold(size_of_val(&self.batches[..]), usize::saturating_add)
+        let buffers = self.batches.iter().flat_map(|it| &it.buffers).map(|it| size_of_val(&it[..]));
+        dictionaries.chain(buffers).fold(size_of_val(&self.batches[..]), usize::saturating_add)
+    }
+
+    /// The rising positions of the columns of `paths`. One that is missing is reported by whatever wants it.
+    fn columns(&self, paths: &[String]) -> Vec<usize> {
+        let index = NameIndex::default();
+        let found = paths.iter().flat_map(|path| index.path(self.fields(), path));
+        BTreeSet::from_iter(found.map(|positions| positions[0])).into_iter().collect()
+    }
+
+    pub(super) fn extents(&self, index: usize, paths: &[String]) -> Vec<Extent> {
+        let BatchBlock { header, buffers, .. } = &self.batches[index];
+        let ranges = self.columns(paths).into_iter().flat_map(|it| &buffers[it]).chain([header]);
+        ranges.map(|bytes| Extent { bytes: bytes.clone(), pages: Vec::new() }).collect()
     }
 
     /// The values of the `columns`' dictionaries after the file's first `count` blocks of them.
@@ -174,9 +194,9 @@ impl IpcFile {
         Wanted { rows, paths, .. }: &Wanted<'_>,
     ) -> Result<Read> {
         let (block, schema) = (&self.batches[index], Arc::clone(&self.schema));
-        let columns = outermost(self.fields(), paths)?;
+        let columns = self.columns(paths);
         let dictionaries = self.dictionaries(&file, block.dictionaries, &columns)?;
-        let message = Message::read_again(&file, block.start)?;
+        let message = Message::read_again(&file, block.header.start)?;
         let is_sliced = !message.is_compressed()
             && columns.iter().all(|&column| has_slices(self.fields()[column].data_type()));
         let bytes = message.size_of(&file, self.fields(), &columns)?;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use arrow_buffer::{BooleanBuffer, Buffer};
 use arrow_data::{BufferSpec, layout};
 use arrow_ipc::{MetadataVersion, root_as_message};
-use arrow_schema::{DataType, Fields};
+use arrow_schema::{DataType, FieldRef, Fields};
 
 use super::handle::{Handle, damaged};
 use crate::array::types::{child_fields, offset_type, slots_per_row};
@@ -104,6 +104,23 @@ impl Message {
             total = total.saturating_add(columns.binary_search(&position).map_or(0, |_| bytes));
         }
         Ok(total)
+    }
+
+    /// Where the file has each column's buffers.
+    pub(super) fn buffers(&self, file: &Handle, fields: &Fields) -> Result<Vec<Vec<Range<u64>>>> {
+        let mut selection = self.selection(file)?;
+        let column = |field: &FieldRef| {
+            let first = selection.buffers.start;
+            selection.whole(field.data_type(), false)?;
+            let range = |at| {
+                let (_, [offset, len]) = BodySelection::next(&self.header, &mut (at..at + 16))?;
+                let [start, end] = [offset as u64, offset as u64 + len as u64];
+                let place = |it| self.body.start.saturating_add(it).min(self.body.end);
+                Ok(place(start)..place(end))
+            };
+            (first..selection.buffers.start).step_by(16).map(range).collect()
+        };
+        fields.iter().map(column).collect()
     }
 
     fn selection<'a>(&self, file: &'a Handle) -> Result<BodySelection<'a>> {

@@ -15,12 +15,12 @@ const FEWEST_PLACES: usize = 4;
 
 /// Adjacent rows of one fragment.
 #[derive(Clone, Debug)]
-pub(in crate::loader) struct FragmentRows {
-    pub(in crate::loader) fragment: usize,
-    pub(in crate::loader) rows: Range<usize>,
+pub(crate) struct FragmentRows {
+    pub(crate) fragment: usize,
+    pub(crate) rows: Range<usize>,
     /// Its lane, and the row up to which that goes on reading this fragment.
-    pub(in crate::loader) lane: usize,
-    pub(in crate::loader) end: usize,
+    pub(crate) lane: usize,
+    pub(crate) end: usize,
 }
 
 /// The fragments of one run.

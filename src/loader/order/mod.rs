@@ -8,11 +8,12 @@ mod shuffle;
 mod steps;
 
 pub(super) use self::deal::Deal;
-pub(super) use self::lanes::{FragmentRows, Lanes};
+pub(crate) use self::lanes::FragmentRows;
+pub(super) use self::lanes::Lanes;
 pub(super) use self::shuffle::Shuffle;
 pub(super) use self::steps::Steps;
 
 /// `total * part / whole`, rounded down, for a `part` of at most `whole`.
-fn share(total: usize, part: usize, whole: usize) -> usize {
+pub(super) fn share(total: usize, part: usize, whole: usize) -> usize {
     (total as u128 * part as u128 / whole as u128) as usize
 }

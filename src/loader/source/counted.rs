@@ -6,12 +6,13 @@ use std::sync::Arc;
 use arrow_array::{RecordBatch, StructArray};
 use arrow_schema::{Fields, Schema};
 
-use super::decode::decoder_panic;
-use super::fragments::{Batches, Catalog, Wanted, outermost};
+use super::decode::{decoder_panic, miscounted};
+use super::fragments::{Batches, Catalog, Reader, Wanted, merged, outermost};
 use crate::error::{Error, Origin, Result};
 use crate::layout::checked_size;
 use crate::loader::assemble::Assembler;
 use crate::loader::options::LoaderOptions;
+use crate::loader::order::FragmentRows;
 use crate::memory::{Allocator, VecAllocator};
 use crate::table::batch::Batch;
 use crate::unwind;
@@ -35,7 +36,13 @@ impl Counted {
         for (index, &count) in counts.iter().enumerate() {
             starts.push(checked_size(starts[index].checked_add(count))?);
         }
-        let fields = &catalog.fields;
+        let with_partitions = |own: &Fields| -> Fields {
+            let named = catalog.partitions.iter().filter(|_| !options.outputs.is_empty());
+            own.iter().chain(named.filter(|it| own.find(it.name()).is_none())).cloned().collect()
+        };
+        let later = catalog.variants.iter().filter(|_| options.missing_as_null);
+        let fields =
+            &with_partitions(&later.fold(catalog.fields.clone(), |all, it| merged(&all, &it.1)));
         // Where files differ, the first may be the odd one.
         let mut assembler =
             Assembler::new(fields, options).map_err(|error| match &catalog.variants[..] {
@@ -48,7 +55,7 @@ impl Counted {
             outermost(fields, &paths)?.into_iter().map(|it| fields[it].name().clone()).collect();
         for (name, fields) in &catalog.variants {
             let checked = unwind::catch(|| {
-                let no_rows = RecordBatch::new_empty(Schema::new(Fields::clone(fields)).into());
+                let no_rows = RecordBatch::new_empty(Schema::new(with_partitions(fields)).into());
                 assembler.push_batch(&no_rows.into(), 0..0, 0, Origin::Fragment)
             });
             let checked = checked.unwrap_or_else(|text| Err(decoder_panic(&text)));
@@ -68,8 +75,9 @@ impl Counted {
     /// every resumed run has the same row types. `None` if about `most_rows` do not tell.
     fn learn(&self, most_rows: usize) -> Result<Option<Assembler>> {
         let (mut assembler, heap) = (self.assembler.clone(), Arc::new(VecAllocator) as _);
+        let reader = (self.catalog.begin)(true);
         for (fragment, &rows) in self.counts.iter().enumerate().filter(|&(_, &rows)| rows > 0) {
-            for batch in self.open(fragment, 0..rows, &heap)? {
+            for batch in self.open(&*reader, fragment, 0..rows, &heap)? {
                 let batch = batch?;
                 assembler.push_batch(&batch, 0..batch.len(), 0, Origin::Fragment)?;
                 assembler.drop_before(assembler.len());
@@ -108,6 +116,7 @@ impl Counted {
 
     pub(super) fn open(
         &self,
+        reader: &dyn Reader,
         fragment: usize,
         rows: Range<usize>,
         scratch: &Arc<dyn Allocator>,
@@ -117,7 +126,41 @@ impl Counted {
             return Ok(Box::new([Ok(no_columns)].into_iter()));
         }
         let (columns, paths) = (&self.columns[..], &self.paths[..]);
-        (self.catalog.read)(Wanted { fragment, rows, columns, paths, scratch })
+        let rows = self.catalog.fragments[fragment].stored(rows);
+        let chosen = self.catalog.fragments[fragment].chosen.as_ref();
+        let chosen = chosen.map(|bits| bits.slice(rows.start, rows.len()));
+        let batches = reader.read(Wanted { fragment, rows, columns, paths, scratch })?;
+        let (Some(mut chosen), columns) = (chosen, self.columns.clone()) else {
+            return Ok(batches);
+        };
+        Ok(Box::new(batches.map(move |batch| {
+            let batch = batch?;
+            let rest = chosen.len().checked_sub(batch.len()).ok_or_else(|| miscounted("more"))?;
+            let own = chosen.slice(0, batch.len());
+            chosen = chosen.slice(batch.len(), rest);
+            batch.filtered(&columns, &own)
+        })))
+    }
+
+    /// See [`Reader::expect`]. These rows are the counted ones.
+    pub(super) fn expect(
+        &self,
+        reader: &dyn Reader,
+        urgent: usize,
+        windows: impl Iterator<Item = Vec<FragmentRows>>,
+    ) {
+        let stored = |part: FragmentRows| {
+            let fragment = &self.catalog.fragments[part.fragment];
+            let (rows, end) = (fragment.stored(part.rows), fragment.stored_row(part.end - 1) + 1);
+            FragmentRows { rows, end, ..part }
+        };
+        if !self.columns.is_empty() {
+            reader.expect(
+                &self.paths,
+                urgent,
+                &mut windows.map(|it| it.into_iter().map(stored).collect()),
+            );
+        }
     }
 
     /// Names the fragment that has `source_row`, and counts the error's row from the start of its file.
@@ -125,9 +168,10 @@ impl Counted {
         let fragments = &self.catalog.fragments;
         let index = self.starts.partition_point(|&start| start <= source_row) - 1;
         let name = &fragments[index].name;
-        let first = fragments[..index].iter().rposition(|other| other.name != *name);
+        let before = fragments[..index].iter().rev().take_while(|other| other.name == *name);
         if let Some(row) = error.row_mut() {
-            *row = source_row - self.starts[first.map_or(0, |other| other + 1)];
+            let own = fragments[index].stored_row(source_row - self.starts[index]);
+            *row = before.map(|other| other.stored_rows).sum::<usize>() + own;
         }
         error.in_fragment(name)
     }

@@ -158,15 +158,10 @@ impl OpenFragment {
     /// Takes the next batch, and tells whether there was one.
     fn advance(&mut self) -> Result<bool> {
         self.latest = None;
-        let miscounted = |found| {
-            Err(Error::invalid(format!(
-                "it gave {found} rows than it was said to have; restore it, or make the loader again"
-            )))
-        };
         match self.batches.next().transpose()? {
             None if self.unread.is_empty() => Ok(false),
-            None => miscounted("fewer"),
-            Some(batch) if batch.len() > self.unread.len() => miscounted("more"),
+            None => Err(miscounted("fewer")),
+            Some(batch) if batch.len() > self.unread.len() => Err(miscounted("more")),
             Some(batch) => {
                 let first = self.unread.start;
                 self.unread.start += batch.len();
@@ -175,6 +170,12 @@ impl OpenFragment {
             }
         }
     }
+}
+
+pub(super) fn miscounted(found: &str) -> Error {
+    Error::invalid(format!(
+        "it gave {found} rows than it was said to have; restore it, or make the loader again"
+    ))
 }
 
 pub(in crate::loader) fn decoder_panic(text: &str) -> Error {

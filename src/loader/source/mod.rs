@@ -2,6 +2,7 @@
 
 mod counted;
 mod decode;
+pub(super) mod filter;
 pub(crate) mod fragments;
 mod stream;
 mod table;

@@ -8,6 +8,7 @@ use std::sync::mpsc::Receiver;
 
 use super::counted::Counted;
 use super::decode::{Decoded, Decoders, OpenFragment};
+use super::fragments::Reader;
 use crate::error::{Error, Origin, Result};
 use crate::kernel::threads::max_threads;
 use crate::loader::assemble::Assembler;
@@ -42,6 +43,9 @@ pub(in crate::loader) struct FragmentWindows {
     ahead: VecDeque<Ahead>,
     threads: usize,
     decoders: Decoders,
+    reader: Arc<dyn Reader>,
+    /// The first step of its own whose window the reader has not been told of.
+    unannounced: usize,
     assembler: Assembler,
     scratch: Arc<dyn Allocator>,
 }
@@ -55,8 +59,10 @@ impl FragmentWindows {
         scratch: Arc<dyn Allocator>,
         stop: Arc<AtomicBool>,
     ) -> Self {
-        let (opened, memory) = (Arc::clone(&source), Arc::clone(&scratch));
-        let open = Box::new(move |fragment, rows| opened.open(fragment, rows, &memory));
+        let reader = (source.catalog().begin)(options.prefetch > 0);
+        let (opened, own, memory) =
+            (Arc::clone(&source), Arc::clone(&reader), Arc::clone(&scratch));
+        let open = Box::new(move |fragment, rows| opened.open(&*own, fragment, rows, &memory));
         let threads = if options.prefetch == 0 { 0 } else { max_threads() };
         let per_window = options.steps_per_window(options.rows_per_run());
         Self {
@@ -72,6 +78,8 @@ impl FragmentWindows {
             ahead: VecDeque::new(),
             threads,
             decoders: Decoders::new(open, threads, stop),
+            reader,
+            unannounced: turns.first,
             assembler: source.assembler(),
             source,
             scratch,
@@ -80,6 +88,27 @@ impl FragmentWindows {
 
     fn steps_of(&self, window: usize) -> Range<usize> {
         window * self.per_window..(window + 1).saturating_mul(self.per_window)
+    }
+
+    /// The first step that is taken after the window of `step`.
+    fn after_window(&self, step: usize) -> usize {
+        let left = self.steps_of(step / self.per_window).end - step;
+        step.saturating_add(left.div_ceil(self.stride).saturating_mul(self.stride))
+    }
+
+    /// Tells the reader of the windows of these `steps`, and of as many later ones as it wants.
+    fn announce(&mut self, steps: [usize; 2]) {
+        let mut next = self.unannounced;
+        let urgent = steps.iter().filter(|&&step| step >= next).count();
+        let windows = std::iter::from_fn(|| {
+            let steps = (next < self.end).then(|| self.steps_of(next / self.per_window))?;
+            next = self.after_window(next);
+            let parts =
+                |(run, lanes): (_, &Lanes)| lanes.parts(self.steps.rows_of(run, steps.clone()));
+            Some(self.runs.clone().zip(&self.lanes).flat_map(parts).collect())
+        });
+        self.source.expect(&*self.reader, urgent, windows);
+        self.unannounced = next;
     }
 
     /// Has the window's parts decoded.
@@ -142,11 +171,11 @@ impl Windows for FragmentWindows {
         let (number, start) = (step / self.per_window, self.assembler.len());
         let within = self.steps_of(number);
         self.assembler.drop_before(start);
+        let later = self.after_window(step);
+        self.announce([step, later]);
         if self.ahead.front().is_none_or(|ahead| ahead.number != number) {
             self.start(number);
         }
-        let later = step
-            .saturating_add((within.end - step).div_ceil(self.stride).saturating_mul(self.stride));
         if later < self.end && self.threads > 0 {
             self.start(later / self.per_window);
         }

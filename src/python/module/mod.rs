@@ -83,8 +83,8 @@ mod _native {
     use super::{
         PyAllocator,
         loader::{
-            PyEpoch, PyLoader, PyProgress, find_files, outermost, read_settings, resumed,
-            wait_for_loaders,
+            PyEpoch, PyLoader, PyProgress, file_columns, find_files, outermost, partitions,
+            read_settings, resumed, wait_for_loaders,
         },
         ragged::PyRagged,
         release_memory, set_max_threads,

@@ -1,11 +1,16 @@
 //! The functions that make tensors.
 
+use arrow_schema::Field;
 use pyo3::prelude::*;
 
 use super::arguments::{self, Argument};
 use super::integers::integers;
 use super::ragged::PyRagged;
+use crate::array::DeviceArray;
 use crate::array::Holding;
+use crate::array::inner::inner_field;
+use crate::array::names::single_path;
+use crate::array::types::struct_fields;
 use crate::column::{Column, RowShapes};
 use crate::error::Result;
 use crate::python::source::ArrowData;
@@ -20,6 +25,31 @@ fn with_column<T: Send>(
 ) -> PyResult<T> {
     let source = ArrowData::new(column)?;
     run(column.py(), || work(source.read_column()?))
+}
+
+/// Like `with_column`, for one `field` of a table or of a column's lists of structs, if that is named.
+fn with_field<T: Send>(
+    column: &Bound<'_, PyAny>,
+    field: Option<&str>,
+    work: impl FnOnce(Column) -> Result<T> + Send,
+) -> PyResult<T> {
+    let Some(name) = field else { return with_column(column, work) };
+    let source = ArrowData::new(column)?;
+    run(column.py(), || {
+        let (outer, chunks) = source.read()?;
+        let fields = struct_fields(outer.data_type());
+        let fields = fields
+            .ok_or_else(|| Error::unsupported(&outer, "it has no fields; leave `field` out"))?;
+        let path = single_path(fields, name)?;
+        let inner = |chunk: DeviceArray| {
+            chunk.check_field(&outer)?;
+            path.iter().try_fold(chunk, |it, &position| it.inner(position))
+        };
+        let own =
+            path.iter().fold(Field::clone(&outer), |it, &position| inner_field(&it, position));
+        let chunks = chunks.into_iter().map(inner).collect::<Result<_>>()?;
+        work(Column::of_arrays(own.with_name(name).into(), chunks))
+    })
 }
 
 /// An Arrow column as a tensor: a view where the layout allows one, else one copy.
@@ -143,10 +173,11 @@ pub(super) fn to_matrix<'py>(
 /// `length` may have an entry for each axis. `multiple_of` rounds the length up, never past
 /// `max_length`. A longer row is an error unless `truncate` is "left" or "right" (or True).
 ///
-/// `fill` stands for padding and for nulls, and the mask is false at both.
-#[pyfunction(signature = (column, *, length=None, max_length=None, multiple_of=None, fill=None, dtype=None, shape=None, stored=None, side="right", truncate=None))]
+/// `fill` stands for padding and for nulls, and the mask is false at both. `field` names a field of a
+/// list of structs, such as "box", or of a table, such as "objects.box".
+#[pyfunction(signature = (column, *, length=None, max_length=None, multiple_of=None, fill=None, dtype=None, shape=None, stored=None, side="right", truncate=None, field=None))]
 #[pyo3(
-    text_signature = "(column, *, length=None, max_length=None, multiple_of=None, fill=0, dtype=None, shape=None, stored=None, side='right', truncate=None)"
+    text_signature = "(column, *, length=None, max_length=None, multiple_of=None, fill=0, dtype=None, shape=None, stored=None, side='right', truncate=None, field=None)"
 )]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub(super) fn pad(
@@ -160,10 +191,11 @@ pub(super) fn pad(
     stored: Argument<'_>,
     side: &str,
     truncate: Argument<'_>,
+    field: Option<&str>,
 ) -> PyResult<(Tensor, Tensor)> {
     let options = arguments::options(dtype, fill, shape, stored, None)?;
     let padding = arguments::padding([length, max_length, multiple_of], side, truncate)?;
-    with_column(column, |column| column.pad(&padding, &options))
+    with_field(column, field, |column| column.pad(&padding, &options))
 }
 
 /// A new tensor of a column's rows at `indices`: a tensor, an Arrow array or a sequence of integers.
@@ -186,7 +218,8 @@ pub(super) fn take(
 /// Ragged lists or variable-shape tensors as read-only values plus offsets.
 ///
 /// The values are a view where the rows are adjacent in one chunk. With a `fill`, a null row is empty.
-#[pyfunction(signature = (column, *, dtype=None, fill=None, shape=None, stored=None, copy=None))]
+/// `field` is as for `pad`.
+#[pyfunction(signature = (column, *, dtype=None, fill=None, shape=None, stored=None, copy=None, field=None))]
 pub(super) fn to_ragged(
     column: &Bound<'_, PyAny>,
     dtype: Argument<'_>,
@@ -194,7 +227,8 @@ pub(super) fn to_ragged(
     shape: Argument<'_>,
     stored: Argument<'_>,
     copy: Option<bool>,
+    field: Option<&str>,
 ) -> PyResult<PyRagged> {
     let options = arguments::options(dtype, fill, shape, stored, copy)?;
-    with_column(column, |column| column.to_ragged(&options).map(PyRagged))
+    with_field(column, field, |column| column.to_ragged(&options).map(PyRagged))
 }

@@ -12,7 +12,7 @@ use parquet::schema::types::ColumnDescPtr;
 
 use super::pages::Pages;
 use crate::error::Result;
-use crate::loader::files::handle::{Handle, damaged};
+use crate::loader::files::handle::{Extent, Handle, damaged};
 
 /// What a string is taken to have if a dictionary hides its length.
 const GUESSED_STRING_BYTES: i64 = 1024;
@@ -25,6 +25,7 @@ pub(super) struct LeafId {
     pub(super) column: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct ColumnPages {
     pub(super) leaf: LeafId,
     rows: usize,
@@ -41,13 +42,22 @@ impl ColumnPages {
     ) -> Result<Self> {
         let (rows, chunk) =
             (metadata.row_group(group).num_rows(), metadata.row_group(group).column(leaf.index));
+        // Some writers give 0 for a dictionary that is not there, or that is the first of the data pages.
+        let is_before_data = |&start: &i64| 0 < start && start < chunk.data_page_offset();
+        let dictionary = chunk.dictionary_page_offset().filter(is_before_data);
+        let chunk = chunk
+            .clone()
+            .into_builder()
+            .set_dictionary_page_offset(dictionary)
+            .build()
+            .map_err(damaged)?;
         let start = chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset());
         match (u64::try_from(start), u64::try_from(chunk.compressed_size())) {
             (Ok(start), Ok(len)) if start + len <= file.len() => {}
             _ => return Err(damaged("a column lies outside it")),
         }
         let locations = locations(metadata, group, leaf.index).cloned();
-        Ok(Self { leaf, rows: rows as usize, chunk: chunk.clone(), locations })
+        Ok(Self { leaf, rows: rows as usize, chunk, locations })
     }
 
     pub(super) fn descriptor(&self) -> ColumnDescPtr {
@@ -58,6 +68,12 @@ impl ColumnPages {
         let pages = Arc::new(Pages::of(file, &self.chunk, self.locations.as_deref()));
         let locations = self.locations.clone();
         Ok(Box::new(SerializedPageReader::new(pages, &self.chunk, self.rows, locations)?))
+    }
+
+    pub(super) fn extent(&self) -> Extent {
+        let ((start, len), pages) = (self.chunk.byte_range(), self.locations.iter().flatten());
+        let pages = pages.map(|it| (it.first_row_index as usize, it.offset as u64)).collect();
+        Extent { bytes: start..start + len, pages }
     }
 
     pub(super) fn is_list(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What a Parquet file says of the chosen columns. The `parquet` crate decodes them.
 
 mod column;
+mod int96;
 mod lists;
 mod pages;
 mod row_group;
@@ -13,15 +14,19 @@ use arrow_schema::{DataType, FieldRef, Fields};
 use parquet::arrow::ARROW_SCHEMA_META_KEY;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::basic::ConvertedType;
+use parquet::errors::ParquetError;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetStatisticsPolicy};
 
 use self::column::{ColumnPages, LeafId};
 use self::pages::Pages;
 use self::row_group::{RowGroup, RowGroupReader};
-use super::handle::{Handle, damaged};
+use super::handle::{Extent, Handle, damaged};
 use crate::array::names::NameIndex;
-use crate::array::types::child_types;
+use crate::array::types::{child_types, struct_fields};
 use crate::error::{Error, Result};
+
+const ENCRYPTED: &str =
+    "it is encrypted; in Python, give a `pyarrow.dataset` whose format has a `decryption_config`";
 
 /// A wide file's footer is large, so only the chosen columns' part is kept.
 pub(super) struct ParquetFile {
@@ -36,7 +41,13 @@ impl ParquetFile {
         let options = ArrowReaderOptions::new()
             .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll)
             .with_offset_index_policy(PageIndexPolicy::Optional);
-        let footer = ArrowReaderMetadata::load(&Pages::new(file), options).map_err(damaged)?;
+        let load = |options| ArrowReaderMetadata::load(&Pages::new(file), options);
+        // A tool that changes the columns may keep the old Arrow schema, which pyarrow passes over too.
+        let footer = load(options.clone()).or_else(|error| match error {
+            ParquetError::ArrowError(_) => load(options.with_skip_arrow_metadata(true)),
+            error => Err(error),
+        });
+        let footer = footer.map_err(|error| unreadable(file, error))?;
         let metadata = footer.metadata();
         let fields: Fields = footer.schema().fields().iter().map(decodable).collect();
         let leaves = leaves(&fields, paths);
@@ -51,12 +62,14 @@ impl ParquetFile {
             let chosen = leaves.iter().filter(|_| rows > 0);
             let columns = chosen.map(|&leaf| ColumnPages::new(file, metadata, index, leaf));
             let columns = columns.collect::<Result<Vec<_>>>()?;
+            let first_row = total as usize;
             total += rows as i128;
             memory_size += columns.iter().map(ColumnPages::memory_size).sum::<usize>();
             let (schema, fields) = (schema.clone(), fields.clone());
-            groups.push(Arc::new(RowGroup { schema, fields, rows, columns }));
+            groups.push(Arc::new(RowGroup { schema, fields, first_row, rows, columns }));
         }
-        if total != i128::from(metadata.file_metadata().num_rows()) {
+        // Some writers leave the total at 0.
+        if ![0, total].contains(&metadata.file_metadata().num_rows().into()) {
             return Err(damaged("its row groups do not add up to its number of rows"));
         }
         Ok(Self { fields, groups, memory_size })
@@ -86,9 +99,31 @@ impl ParquetFile {
         file: Arc<Handle>,
         index: usize,
         rows: Range<usize>,
+        paths: Option<&[String]>,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
-        let mut reader = RowGroupReader::new(file, Arc::clone(&self.groups[index]), rows)?;
+        let group = paths
+            .map_or_else(|| Arc::clone(&self.groups[index]), |it| self.select(index, it).into());
+        let mut reader = RowGroupReader::new(file, group, rows)?;
         Ok(std::iter::from_fn(move || reader.next().transpose()))
+    }
+
+    /// A row group with only the columns of `paths`.
+    fn select(&self, index: usize, paths: &[String]) -> RowGroup {
+        let (mut group, wanted) =
+            (RowGroup::clone(&self.groups[index]), leaves(&self.fields, Some(paths)));
+        group.columns.retain(|column| wanted.binary_search(&column.leaf).is_ok());
+        group
+    }
+
+    pub(super) fn extents(&self, index: usize, paths: &[String]) -> Vec<Extent> {
+        self.select(index, paths).columns.iter().map(ColumnPages::extent).collect()
+    }
+}
+
+fn unreadable(file: &Handle, error: ParquetError) -> Error {
+    match file.read(file.len().saturating_sub(4), 4) {
+        Ok(end) if end == b"PARE" => Error::invalid(ENCRYPTED),
+        _ => damaged(error),
     }
 }
 
@@ -129,9 +164,9 @@ fn leaves(fields: &Fields, paths: Option<&[String]>) -> Vec<LeafId> {
         let column = positions[0];
         let (mut start, mut data_type) = (starts[column], fields[column].data_type());
         for &position in &positions[1..] {
-            let children = child_types(data_type);
-            start += children[..position].iter().copied().map(count).sum::<usize>();
-            data_type = children[position];
+            let children = struct_fields(data_type).expect("a path leads through structs");
+            start += children[..position].iter().map(|it| count(it.data_type())).sum::<usize>();
+            data_type = children[position].data_type();
         }
         leaves.extend((start..start + count(data_type)).map(|index| LeafId { index, column }));
     };

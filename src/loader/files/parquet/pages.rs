@@ -18,12 +18,14 @@ pub(super) struct Pages {
     indexed: Vec<u64>,
     /// No page is larger than its column.
     largest: i64,
+    /// Of the column, past which a store must not be read.
+    end: u64,
 }
 
 impl Pages {
     /// For reading a footer.
     pub(super) fn new(file: &Arc<Handle>) -> Self {
-        Self { file: Arc::clone(file), indexed: Vec::new(), largest: i64::MAX }
+        Self { file: Arc::clone(file), indexed: Vec::new(), largest: i64::MAX, end: file.len() }
     }
 
     /// For decoding a column, whose pages an index may have `located`.
@@ -37,7 +39,13 @@ impl Pages {
         };
         let mut indexed: Vec<u64> = located.map(starts).unwrap_or_default();
         indexed.sort_unstable();
-        Self { file: Arc::clone(file), indexed, largest: column.uncompressed_size() }
+        let (start, len) = column.byte_range();
+        Self {
+            file: Arc::clone(file),
+            indexed,
+            largest: column.uncompressed_size(),
+            end: start + len,
+        }
     }
 }
 
@@ -63,7 +71,7 @@ impl ChunkReader for Pages {
 
     fn get_read(&self, start: u64) -> Result<Header, ParquetError> {
         let (file, buffer) = (Arc::clone(&self.file), io::Cursor::default());
-        Ok(Header { file, next: start, buffer, largest: Some(self.largest) })
+        Ok(Header { file, next: start, end: self.end, buffer, largest: Some(self.largest) })
     }
 
     fn get_bytes(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
@@ -79,6 +87,7 @@ impl ChunkReader for Pages {
 pub(super) struct Header {
     file: Arc<Handle>,
     next: u64,
+    end: u64,
     buffer: io::Cursor<Vec<u8>>,
     /// Until the start has been checked.
     largest: Option<i64>,
@@ -87,7 +96,7 @@ pub(super) struct Header {
 impl Read for Header {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         if self.buffer.fill_buf()?.is_empty() {
-            let len = self.file.len().saturating_sub(self.next).min(1024);
+            let len = self.end.saturating_sub(self.next).min(1024);
             let bytes = self.file.read(self.next, len as usize).map_err(io::Error::other)?;
             check_header(&bytes, self.largest.take().unwrap_or(i64::MAX))
                 .map_err(io::Error::other)?;

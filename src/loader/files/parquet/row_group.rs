@@ -13,6 +13,7 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
 use super::column::{ColumnPages, LeafId};
+use super::int96::Int96Check;
 use super::lists::Lists;
 use crate::error::Result;
 use crate::loader::files::handle::{Handle, damaged};
@@ -21,10 +22,13 @@ use crate::loader::files::handle::{Handle, damaged};
 const BATCH_BYTES: usize = 512 << 10;
 const COLUMN_BYTES: usize = 32 << 10;
 
+#[derive(Clone)]
 pub(super) struct RowGroup {
     /// The file's footer without its row groups, and its columns in Arrow.
     pub(super) schema: Arc<ParquetMetaData>,
     pub(super) fields: Fields,
+    /// The number of its first row in the file.
+    pub(super) first_row: usize,
     pub(super) rows: usize,
     /// The chosen ones, by rising leaves.
     pub(super) columns: Vec<ColumnPages>,
@@ -36,6 +40,7 @@ pub(super) struct RowGroupReader {
     /// The rows that have not been read yet.
     rows: Range<usize>,
     lists: Vec<(LeafId, Lists)>,
+    timestamps: Vec<Int96Check>,
     /// The reader of all columns that are not among `lists`, once it is open.
     others: Option<ParquetRecordBatchReader>,
 }
@@ -46,17 +51,28 @@ impl RowGroupReader {
             group.columns.iter().map(ColumnPages::decoded_size).fold(0, usize::saturating_add);
         let batch_bytes = BATCH_BYTES.max(COLUMN_BYTES * group.columns.len());
         let batch_rows = (batch_bytes / bytes.div_ceil(group.rows).max(8)).max(1);
-        let mut lists = Vec::new();
+        let (mut lists, mut timestamps) = (Vec::new(), Vec::new());
         for column in &group.columns {
-            let own = Lists::open(&group.fields[column.leaf.column], column, &file, rows.start);
+            let field = &group.fields[column.leaf.column];
+            timestamps.extend(Int96Check::open(field, column, &file, rows.start)?);
+            let own = Lists::open(field, column, &file, rows.start);
             lists.extend(own.map_err(damaged)?.map(|own| (column.leaf, own)));
         }
-        Ok(Self { group: OpenRowGroup(file, group), batch_rows, rows, lists, others: None })
+        Ok(Self {
+            group: OpenRowGroup(file, group),
+            batch_rows,
+            rows,
+            lists,
+            timestamps,
+            others: None,
+        })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<RecordBatch>> {
         let len @ 1.. = self.batch_rows.min(self.rows.len()) else { return Ok(None) };
         let (group, mut lists) = (&self.group.1, Vec::with_capacity(self.lists.len()));
+        let first = group.first_row + self.rows.start;
+        self.timestamps.iter_mut().try_for_each(|column| column.check(len, first))?;
         for (_, reader) in &mut self.lists {
             lists.push(reader.read(len).map_err(damaged)?);
         }

@@ -17,7 +17,7 @@ pub(super) fn explain(py: Python<'_>, error: Error) -> PyErr {
             "that is an option of its Output, as in columns={name: Output.column(dtype=...)}"
         }
         Error::Ragged { hint, .. } if hint.contains("`pad`") => {
-            "that is columns={name: Output.padded()}"
+            "that is columns={name: Output.padded()}, or Output.ragged()"
         }
         Error::UnsupportedType { hint, .. } if hint.starts_with("strings") => {
             "columns={name: Output.arrow()} keeps it as it is"
@@ -41,6 +41,10 @@ fn in_fragment(py: Python<'_>, name: &str, error: Error) -> PyErr {
                 _ => None,
             };
             (class.unwrap_or(py.get_type::<PyValueError>()), error.to_string(), Some(error.into()))
+        }
+        error @ Error::UnknownColumn { .. } => {
+            let text = format!("{error}. If other files have it, `missing=\"null\"` gives nulls");
+            (PyErr::from(error).get_type(py), text, None)
         }
         error => match explain(py, error) {
             interrupt if !interrupt.is_instance_of::<PyException>(py) => return interrupt,

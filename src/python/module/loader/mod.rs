@@ -9,14 +9,18 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use arrow_array::RecordBatch;
+use arrow_schema::Schema;
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 
 pub(super) use self::epoch::{PyEpoch, PyProgress, wait_for_loaders};
 use self::errors::explain;
-use crate::array::Holding;
+use crate::array::{DeviceArray, Holding};
+use crate::error::Error;
+use crate::loader::source::fragments::{Catalog, merged};
 use crate::loader::state::{Position, default_seed};
-use crate::loader::{Loader, files};
+use crate::loader::{Loader, LoaderOptions, Output, files};
 use crate::python::source::ArrowData;
 use crate::python::{frames, lock, pools, run};
 
@@ -32,8 +36,15 @@ impl PyLoader {
     /// `kind` says what `source` is: a table, a list of tables, a list of files, fragments, or nothing
     /// yet for a stream.
     #[new]
-    fn new(kind: &str, source: &Bound<'_, PyAny>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (py, options) = (source.py(), settings::options(settings)?);
+    fn new(
+        kind: &str,
+        source: &Bound<'_, PyAny>,
+        settings: &Bound<'_, PyAny>,
+        store: Option<Py<PyAny>>,
+        filter: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let (py, mut options) = (source.py(), settings::options(settings)?);
+        filter.map_or(Ok(()), |filter| sources::add_filter(&mut options, &filter))?;
         let wanted = options.columns();
         let loader = match kind {
             "table" => {
@@ -50,8 +61,7 @@ impl PyLoader {
             }
             "files" => {
                 let paths: Vec<PathBuf> = source.extract()?;
-                let catalog = || files::catalog(paths, wanted.clone());
-                run(py, || Ok(catalog().and_then(|it| Loader::from_catalog(it, options))))?
+                run(py, || Ok(Loader::from_found(sources::store(store), paths, options)))?
             }
             "fragments" => {
                 let catalog = sources::catalog(source)?;
@@ -128,9 +138,36 @@ pub(super) fn resumed(
     (start.epoch, start.step)
 }
 
-/// The data files among paths, folders and globs.
+/// The data files among paths, folders and globs, and warnings for the user.
 #[pyfunction]
-pub(super) fn find_files(py: Python<'_>, paths: Vec<PathBuf>) -> PyResult<Vec<OsString>> {
-    let found = run(py, || Ok(files::find(paths)))?.map_err(|error| explain(py, error))?;
-    Ok(found.into_iter().map(PathBuf::into_os_string).collect())
+pub(super) fn find_files(
+    py: Python<'_>,
+    paths: Vec<PathBuf>,
+    store: Option<Py<PyAny>>,
+) -> PyResult<(Vec<OsString>, Vec<String>)> {
+    let found = run(py, || Ok(files::find(sources::store(store).as_deref(), paths)))?;
+    let (files, warnings) = found.map_err(|error| explain(py, error))?;
+    Ok((files.into_iter().map(PathBuf::into_os_string).collect(), warnings))
+}
+
+/// The values of each file's `name=value` folders.
+#[pyfunction]
+pub(super) fn partitions(files: Vec<PathBuf>) -> PyResult<DeviceArray> {
+    Ok(DeviceArray::from_record_batch(files::partitions(&files)?).map_err(Error::from)?)
+}
+
+/// A batch without rows that has every column of these files.
+#[pyfunction]
+pub(super) fn file_columns(
+    py: Python<'_>,
+    files: Vec<PathBuf>,
+    store: Option<Py<PyAny>>,
+) -> PyResult<DeviceArray> {
+    let options = LoaderOptions::new(1).output(Output::row_index(""));
+    let catalog = run(py, || Ok(files::catalog(sources::store(store), files, &options)))?;
+    let Catalog { fields, variants, .. } = catalog.map_err(|error| explain(py, error))?;
+    let fields = variants.iter().fold(fields, |all, (_, own)| merged(&all, own));
+    run(py, || {
+        Ok(DeviceArray::from_record_batch(RecordBatch::new_empty(Schema::new(fields).into()))?)
+    })
 }

@@ -15,6 +15,7 @@ pub(super) fn options(settings: &Bound<'_, PyAny>) -> PyResult<LoaderOptions> {
         .drop_last(flag("drop_last")?)
         .even(flag("even")?)
         .writable(flag("writable")?)
+        .missing_as_null(settings.getattr("missing")?.eq("null")?)
         .window(count("window")?)
         .shard(count("rank")?, count("world_size")?)
         .prefetch(count("prefetch")?)
@@ -40,7 +41,8 @@ fn output(name: String, spec: &Bound<'_, PyAny>) -> PyResult<Output> {
         |attribute| Ok::<_, PyErr>(Some(spec.getattr(attribute)?).filter(|it| !it.is_none()));
     let source = optional("_source")?;
     let column = || source.as_ref().map_or_else(|| Ok(name.clone()), |column| column.extract());
-    match optional("_form")?.map(|form| form.extract::<String>()).transpose()?.as_deref() {
+    let form = optional("_form")?.map(|form| form.extract::<String>()).transpose()?;
+    match form.as_deref() {
         Some("arrow") => return Ok(Output::arrow(column()?).named(name)),
         Some("row_index") => return Ok(Output::row_index(name)),
         _ => {}
@@ -54,6 +56,7 @@ fn output(name: String, spec: &Bound<'_, PyAny>) -> PyResult<Output> {
             let lengths = [length, optional("_max_length")?, optional("_multiple_of")?];
             Output::padded(column()?, arguments::padding(lengths, &side, truncate)?)
         }
+        _ if form.as_deref() == Some("ragged") => Output::ragged(column()?),
         _ => Output::column(column()?),
     };
     let [dtype, fill, shape, stored] = ["_dtype", "_fill", "_shape", "_stored"].map(optional);
