@@ -101,7 +101,7 @@ def _guarantees(partitions: Any, count: int) -> list[Any]:
 
 
 def _likely(expression: Any, partitions: Any, count: int) -> list[int]:
-    """The files that the partitions do not exclude, as far as that shows without the other types."""
+    """The files that the partitions do not exclude, as far as their types alone tell."""
     schema, guarantees = partitions.schema, _guarantees(partitions, count)
     while True:
         try:

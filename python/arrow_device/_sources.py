@@ -185,10 +185,10 @@ def _dataset(dataset: Any, wanted: list[str], expression: Any) -> Source:
         # It has a filter, so nothing tells how many rows a fragment has.
         columns = _native.outermost(dataset.schema.names, wanted)
         paths = getattr(dataset, "files", [])
-        skipped = os.path.commonprefix(paths).rfind("/") + 1
+        common = os.path.commonpath([path.lstrip("/") for path in paths] or [""])
         return _stream(
             lambda: dataset.scanner(columns=columns).to_reader(),
-            selection=_digest([path[skipped:] for path in paths]),
+            selection=_digest([path.lstrip("/")[len(common) :] for path in paths]),
             warning="a dataset that has a filter is read in order, and shuffled only within each "
             "`window`; give the dataset without it, and pass the expression as `filter=`",
         )
@@ -260,7 +260,7 @@ def _parquet_file(file: Any) -> Fragments:
 
 
 def _rows_in_view(dataset: Any) -> str:
-    """Where a Hugging Face dataset starts in its data, since selecting adjacent rows only slices that."""
+    """Where a Hugging Face dataset starts, since selecting adjacent rows only slices its data."""
     blocks = getattr(dataset.data, "blocks", [[dataset.data]])
     first = blocks[0][0]
     slices = [list(it[1]) for it in getattr(first, "replays", []) if it[0] == "slice"]

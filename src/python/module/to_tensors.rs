@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::python::source::ArrowData;
 use crate::python::tensor::{self, PyTensor};
 use crate::python::{copy_policy, run};
-use crate::{CopyPolicy, CopyReason, Options, Tensor};
+use crate::{CopyPolicy, CopyReason, Error, Options, Tensor};
 
 /// Reads a column and runs `work` on it, both without the GIL.
 fn with_column<T: Send>(
