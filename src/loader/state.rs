@@ -118,8 +118,8 @@ fn difference(key: &str, stored: &Value, own: &Value) -> Error {
     let values = format!("{stored}, and this loader has {own}");
     Error::invalid(match key {
         "source" => format!("the state's source is a {values}; {DATA}"),
-        "filter" if stored.is_null() => format!(
-            "the state was saved without a `filter`; leave that out, or start a new epoch without the state"
+        "filter" if stored.is_null() => String::from(
+            "the state was saved without a `filter`; leave that out, or start a new epoch without the state",
         ),
         "filter" if own.is_null() => {
             "the state was saved with a `filter`; give the loader the same".into()

@@ -4,6 +4,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod damage;
+mod filters;
+mod stores;
 
 use std::fs::{self, File};
 use std::ops::Range;

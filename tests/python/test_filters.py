@@ -68,8 +68,7 @@ def write_folder(root, rng):
                 path,
                 size,
                 write_page_index=rng.random() < 0.5,
-                data_page_size=1,
-                write_batch_size=4,
+                max_rows_per_page=4,
             )
     return ds.dataset(root, format=suffix, partitioning="hive")
 

@@ -9,6 +9,8 @@ pub mod candle;
 pub mod datafusion;
 #[cfg(feature = "host")]
 pub mod image;
+#[cfg(feature = "s3")]
+pub mod object_store;
 #[cfg(feature = "host")]
 pub mod ort;
 #[cfg(feature = "host")]

@@ -69,10 +69,13 @@ struct Route {
     tracks: Mutex<Vec<Track>>,
 }
 
+/// A route, and a hold on it until its reader takes it.
+type Planned = (Weak<Route>, Option<Arc<Route>>);
+
 #[derive(Default)]
 struct Plan {
-    /// By their fragment and the row at which they end. Each is held here until its reader takes it.
-    routes: HashMap<(usize, usize), (Weak<Route>, Option<Arc<Route>>)>,
+    /// By their fragment and the row at which they end.
+    routes: HashMap<(usize, usize), Planned>,
     /// By their fragment and range, since several readers may need one.
     blocks: HashMap<(usize, Range<u64>), Weak<Block>>,
     unsent: Vec<Arc<Block>>,

@@ -24,12 +24,14 @@ struct Ahead {
     fetched: AtomicU64,
 }
 
+/// The blocks of a failed read share its error: the first reader takes that, and the others its text.
+type Failure = Arc<(Mutex<Option<Error>>, String)>;
+
 /// A range of a file, which is fetched once and lives as long as a reader may want it.
 pub(super) struct Block {
     object: Arc<Object>,
     pub(super) bytes: Range<u64>,
-    /// The blocks of a failed read share its error: the first reader takes that, and the others its text.
-    outcome: OnceLock<Result<Bytes, Arc<(Mutex<Option<Error>>, String)>>>,
+    outcome: OnceLock<Result<Bytes, Failure>>,
     ahead: Arc<Ahead>,
     /// Whether it counts in each figure of `ahead`.
     is_planned: AtomicBool,

@@ -59,10 +59,13 @@ impl Handle {
         if len == 0 {
             return Ok(());
         }
-        self.ranges.append(start, len, bytes).map_err(|failure| {
-            self.failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(failure);
-            Error::invalid("it could not be read")
-        })
+        self.ranges.append(start, len, bytes).map_err(|failure| self.fail(failure))
+    }
+
+    /// Keeps `failure` for [`cause_of`](Self::cause_of), and returns an error that stands for it.
+    pub(super) fn fail(&self, failure: Error) -> Error {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(failure);
+        Error::invalid("it could not be read")
     }
 
     /// The failure to read that caused `error`, or else that.

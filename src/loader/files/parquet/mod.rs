@@ -18,15 +18,12 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetStatisticsPolicy};
 
 use self::column::{ColumnPages, LeafId};
-use self::pages::Pages;
+use self::pages::{Pages, encrypted};
 use self::row_group::{RowGroup, RowGroupReader};
 use super::handle::{Extent, Handle, damaged};
 use crate::array::names::NameIndex;
 use crate::array::types::{child_types, struct_fields};
 use crate::error::{Error, Result};
-
-const ENCRYPTED: &str =
-    "it is encrypted; in Python, give a `pyarrow.dataset` whose format has a `decryption_config`";
 
 /// A wide file's footer is large, so only the chosen columns' part is kept.
 pub(super) struct ParquetFile {
@@ -122,7 +119,7 @@ impl ParquetFile {
 
 fn unreadable(file: &Handle, error: ParquetError) -> Error {
     match file.read(file.len().saturating_sub(4), 4) {
-        Ok(end) if end == b"PARE" => Error::invalid(ENCRYPTED),
+        Ok(end) if end == b"PARE" => encrypted("it"),
         _ => damaged(error),
     }
 }

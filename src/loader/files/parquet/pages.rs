@@ -50,7 +50,12 @@ impl Pages {
 }
 
 /// A header starts with its kind and then its decompressed size, each the byte 0x15 and a zigzag varint.
-fn check_header(header: &[u8], largest: i64) -> Result<()> {
+/// An encrypted one starts with its length.
+fn check_header(file: &Handle, header: &[u8], largest: i64) -> Result<()> {
+    let length = header.first_chunk().map_or(0, |&it| u32::from_le_bytes(it));
+    if largest < i64::MAX && (28..1 << 16).contains(&length) {
+        return Err(file.fail(encrypted("a column of it")));
+    }
     let [0x15, ..0x80, 0x15, size @ ..] = header else { return Ok(()) };
     let len = size.iter().take(9).position(|byte| byte & 0x80 == 0).map_or(0, |last| last + 1);
     let size = size[..len].iter().rfold(0, |size, byte| size << 7 | i64::from(byte & 0x7f)) >> 1;
@@ -58,6 +63,12 @@ fn check_header(header: &[u8], largest: i64) -> Result<()> {
         true => Err(Error::invalid(format!("a page declares {size} bytes, more than its column"))),
         false => Ok(()),
     }
+}
+
+pub(super) fn encrypted(what: &str) -> Error {
+    Error::invalid(format!(
+        "{what} is encrypted; in Python, give a `pyarrow.dataset` whose format has a `decryption_config`"
+    ))
 }
 
 impl Length for Pages {
@@ -77,7 +88,8 @@ impl ChunkReader for Pages {
     fn get_bytes(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
         let read = self.file.read(start, len).and_then(|bytes| {
             let has_header = self.indexed.binary_search(&start).is_ok();
-            check_header(if has_header { &bytes } else { &[] }, self.largest).map(|()| bytes)
+            check_header(&self.file, if has_header { &bytes } else { &[] }, self.largest)
+                .map(|()| bytes)
         });
         read.map(Bytes::from).map_err(|error| ParquetError::External(error.into()))
     }
@@ -98,7 +110,7 @@ impl Read for Header {
         if self.buffer.fill_buf()?.is_empty() {
             let len = self.end.saturating_sub(self.next).min(1024);
             let bytes = self.file.read(self.next, len as usize).map_err(io::Error::other)?;
-            check_header(&bytes, self.largest.take().unwrap_or(i64::MAX))
+            check_header(&self.file, &bytes, self.largest.take().unwrap_or(i64::MAX))
                 .map_err(io::Error::other)?;
             (self.next, self.buffer) = (self.next + len, io::Cursor::new(bytes));
         }

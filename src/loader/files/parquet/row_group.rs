@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::{RecordBatch, RecordBatchOptions};
-use arrow_schema::{Fields, Schema};
+use arrow_schema::{DataType, FieldRef, Fields, Schema};
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups, RowSelector};
 use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels};
 use parquet::column::page::{PageIterator, PageReader};
@@ -15,6 +15,9 @@ use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 use super::column::{ColumnPages, LeafId};
 use super::int96::Int96Check;
 use super::lists::Lists;
+use crate::array::DeviceArray;
+use crate::array::gather::{Keep, converts, gather};
+use crate::array::types::{item, with_item};
 use crate::error::Result;
 use crate::loader::files::handle::{Handle, damaged};
 
@@ -43,6 +46,8 @@ pub(super) struct RowGroupReader {
     timestamps: Vec<Int96Check>,
     /// The reader of all columns that are not among `lists`, once it is open.
     others: Option<ParquetRecordBatchReader>,
+    /// Whether that gives dictionaries wider keys than the file states.
+    has_wide_keys: bool,
 }
 
 impl RowGroupReader {
@@ -65,12 +70,13 @@ impl RowGroupReader {
             lists,
             timestamps,
             others: None,
+            has_wide_keys: false,
         })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<RecordBatch>> {
         let len @ 1.. = self.batch_rows.min(self.rows.len()) else { return Ok(None) };
-        let (group, mut lists) = (&self.group.1, Vec::with_capacity(self.lists.len()));
+        let (group, mut lists) = (Arc::clone(&self.group.1), Vec::with_capacity(self.lists.len()));
         let first = group.first_row + self.rows.start;
         self.timestamps.iter_mut().try_for_each(|column| column.check(len, first))?;
         for (_, reader) in &mut self.lists {
@@ -84,14 +90,25 @@ impl RowGroupReader {
         }
         let (mut fields, mut arrays) = (Vec::new(), Vec::new());
         if self.lists.len() < group.columns.len() {
-            let others = match self.others.take() {
-                Some(others) => others,
-                None => self.open_others().map_err(damaged)?,
-            };
-            let batch =
-                self.others.insert(others).next().ok_or_else(|| damaged("it ends early"))?;
-            let (schema, columns, _) = batch.map_err(damaged)?.into_parts();
+            // The decoder counts a dictionary's values in its keys' type, so it refuses one that uses every key.
+            let batch = self.read_others().or_else(|error| match self.has_wide_keys {
+                true => Err(error),
+                false => {
+                    (self.has_wide_keys, self.others) = (true, None);
+                    self.read_others().map_err(|_| error)
+                }
+            });
+            let (schema, columns, _) = batch?.into_parts();
             (fields, arrays) = (schema.fields().to_vec(), columns);
+            for (field, array) in fields.iter_mut().zip(&mut arrays).filter(|_| self.has_wide_keys)
+            {
+                let stated = self.group.1.fields.find(field.name()).map(|(_, it)| it);
+                if let Some(stated) = stated.filter(|it| *it != field && converts(it, field)) {
+                    let wide = DeviceArray::from_chunk(field, array)?;
+                    *array = gather(stated, &[(&wide).into()], &[(0, 0..len)], Keep::All)?;
+                    *field = Arc::clone(stated);
+                }
+            }
         }
         for ((leaf, _), array) in self.lists.iter().zip(lists.into_iter().flatten()) {
             let earlier = group.columns.chunk_by(|a, b| a.leaf.column == b.leaf.column);
@@ -105,13 +122,20 @@ impl RowGroupReader {
         batch.map(Some).map_err(damaged)
     }
 
+    fn read_others(&mut self) -> Result<RecordBatch> {
+        let others = self.others.take().map_or_else(|| self.open_others(), Ok).map_err(damaged)?;
+        self.others.insert(others).next().ok_or_else(|| damaged("it ends early"))?.map_err(damaged)
+    }
+
     fn open_others(&self) -> Result<ParquetRecordBatchReader, ParquetError> {
         let (group, Range { start, end }) = (&self.group.1, self.rows.clone());
         let is_other = |leaf: &LeafId| self.lists.binary_search_by_key(leaf, |it| it.0).is_err();
         let leaves = group.columns.iter().map(|it| it.leaf).filter(is_other).map(|it| it.index);
         let schema = group.schema.file_metadata().schema_descr();
         let mask = ProjectionMask::leaves(schema, leaves);
-        let levels = parquet_to_arrow_field_levels(schema, mask, Some(&group.fields))?;
+        let wide = self.has_wide_keys.then(|| group.fields.iter().map(with_wide_keys).collect());
+        let levels =
+            parquet_to_arrow_field_levels(schema, mask, wide.as_ref().or(Some(&group.fields)))?;
         let rows = vec![RowSelector::skip(start), RowSelector::select(end - start)];
         let rows = (end - start < group.rows).then(|| rows.into());
         ParquetRecordBatchReader::try_new_with_row_groups(
@@ -121,6 +145,20 @@ impl RowGroupReader {
             rows,
         )
     }
+}
+
+fn with_wide_keys(field: &FieldRef) -> FieldRef {
+    let data_type = match (field.data_type(), item(field.data_type())) {
+        (DataType::Dictionary(_, values), _) => {
+            DataType::Dictionary(DataType::Int64.into(), values.clone())
+        }
+        (DataType::Struct(fields), _) => {
+            DataType::Struct(fields.iter().map(with_wide_keys).collect())
+        }
+        (lists, Some(item)) => with_item(lists, with_wide_keys(item)),
+        _ => return Arc::clone(field),
+    };
+    field.as_ref().clone().with_data_type(data_type).into()
 }
 
 /// A row group as the Arrow reader asks for it.
