@@ -8,9 +8,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use arrow_array::{ArrayRef, FixedSizeBinaryArray, RecordBatch};
-use arrow_device::Error;
 use arrow_device::bytes::Bytes;
 use arrow_device::loader::{Loader, LoaderOptions, Output, Store};
+use arrow_device::{DType, Error};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterVersion};
@@ -149,7 +149,7 @@ fn every_format_gives_what_its_local_file_does() {
                 .shuffle(shuffle)
                 .shard(rank, 3)
                 .prefetch(prefetch);
-            let options = options.output(Output::column("x"));
+            let options = options.output(Output::column("x").stored(DType::U8));
             let all = |mut loader: Loader| -> Vec<Vec<u8>> {
                 loader.epoch(0).unwrap().map(|it| it.unwrap()["x"].to_vec().unwrap()).collect()
             };
@@ -170,8 +170,10 @@ fn a_rank_fetches_only_its_own_rows_of_the_chosen_columns() {
     {
         let store = store(format, shape, 2000);
         for (shuffle, rank) in [(false, 3), (true, 5)] {
-            let options =
-                LoaderOptions::new(32).shuffle(shuffle).shard(rank, 8).output(Output::column("x"));
+            let options = LoaderOptions::new(32)
+                .shuffle(shuffle)
+                .shard(rank, 8)
+                .output(Output::column("x").stored(DType::U8));
             assert_eq!(ids(&mut store.loader(options.clone()).unwrap()).len(), 1024);
             assert!(store.take_bytes() < store.size() / 2 / 5, "{format:?}");
             assert_eq!(
@@ -214,7 +216,8 @@ fn reading_ahead_is_bounded_and_fetches_nothing_twice() {
         let (store, file) = (Memory::default(), Bytes::from(writer.into_inner().unwrap()));
         (0..8).for_each(|it| store.put(&format!("data/{it}.parquet"), file.clone()));
 
-        let options = LoaderOptions::new(500).window(500).output(Output::column("x"));
+        let options =
+            LoaderOptions::new(500).window(500).output(Output::column("x").stored(DType::U8));
         let mut loader = store.loader(options.clone()).unwrap();
         assert!(store.state().reads.iter().all(|(_, it)| it.end - it.start <= 64 << 10));
         let mut fetched = 0;

@@ -5,6 +5,8 @@ import functools
 import operator
 import pickle
 import random
+import runpy
+from pathlib import Path
 from urllib.parse import quote
 
 import arrow_device as ad
@@ -302,3 +304,8 @@ def test_ragged_batches_suit_pytorch():
         torch.testing.assert_close(bag(batch["seen"], batch["seen_offsets"]), sums)
         jagged = torch.nested.nested_tensor_from_jagged(batch["seen"], batch["seen_offsets"])
         assert [it.tolist() for it in jagged.unbind()] == own
+
+
+def test_the_recommender_learns(capsys):
+    runpy.run_path(Path(__file__).parents[2] / "examples/recommender.py", run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) > 0.98  # never clicking gets 0.9 right

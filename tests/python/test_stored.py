@@ -93,11 +93,24 @@ def test_loader_states(tmp_path):
         assert [batch["id"].tolist() for batch in loader] == case["rows"]
 
 
+def test_a_filtered_dataset_of_0_1_1_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = runpy.run_path(FIXTURES / "write_filtered.py")
+    script["write_files"]()
+    stored = json.loads((FIXTURES / "0.1.1-filtered/state.json").read_text())
+    with pytest.warns(match="`filter=`"):
+        loader = script["open_loader"]()
+    loader.load_state_dict(stored["state"])
+    pickled = pickle.loads((FIXTURES / "0.1.1-filtered/loader.pickle").read_bytes())
+    for resumed in [loader, pickled]:
+        assert [batch["id"].tolist() for batch in resumed] == stored["rows"]
+
+
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="upgrade"):
         ad._unpickle(2, "tensor", b"")
     with pytest.raises(ValueError, match="upgrade"):
-        ad.Loader.__new__(ad.Loader).__setstate__((2, {}))
+        ad.Loader.__new__(ad.Loader).__setstate__((3, {}))
 
 
 def test_the_package_shows_only_its_public_names():
