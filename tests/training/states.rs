@@ -62,7 +62,7 @@ fn what_is_no_state_is_refused() {
     for (text, cause) in [
         (String::new(), "not a loader's state"),
         ("{}".into(), "no \"format\""),
-        (state.replace("\"format\":1", "\"format\":2"), "upgrade"),
+        (state.replace("\"format\":1", "\"format\":3"), "upgrade"),
         (state.replace("\"step\":0", "\"step\":-1"), "not a count"),
     ] {
         assert!(own.load_state(&text).unwrap_err().to_string().contains(cause), "{text}");

@@ -127,7 +127,7 @@ impl Ranges for Nearby {
         let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
         let known = held.iter().position(|(at, own)| *at <= start && end <= at + own.len() as u64);
         // Every rank reads every footer, so only a little of a small file is fetched for that.
-        let least = (size / 64).clamp(4 << 10, 64 << 10);
+        let least = (size / if size - end <= 8 { 64 } else { 1024 }).clamp(4 << 10, 64 << 10);
         let range = start.min(size.saturating_sub(least))..end.max(start + least).min(size);
         let slot = known.unwrap_or(usize::from(range.end < size));
         if known.is_none() {
