@@ -35,9 +35,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_buffer::NullBuffer;
 use arrow_schema::{Field, FieldRef};
 
-pub(crate) use self::input::{
-    ColumnBuilder, Pick, ResolvedColumn, RowShapes, Selection, check_fields,
-};
+pub(crate) use self::input::{ColumnBuilder, ResolvedColumn, RowShapes, Selection, check_fields};
 pub(crate) use self::job::Job;
 pub use self::padding::{PadOptions, Side};
 pub use self::ragged::Ragged;

@@ -178,4 +178,8 @@ impl PadOptions {
         let start = if self.side == Side::Left { room - kept.len() } else { 0 };
         Ok((kept, start))
     }
+
+    pub(crate) fn pads_on(&self) -> Side {
+        self.side
+    }
 }

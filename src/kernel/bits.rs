@@ -38,10 +38,14 @@ fn nonzero_bytes(word: u64) -> u64 {
 }
 
 #[inline(always)]
-fn spread(word: u64) -> [u8; 64] {
+pub(super) fn spread_byte(bits: u8) -> [u8; 8] {
     // Byte k of the product is a copy of the eight bits, of which the mask keeps bit k.
-    let eight = |bits: u8| nonzero_bytes((u64::from(bits) * LOW_BITS) & 0x8040_2010_0804_0201);
-    bytemuck::cast(word.to_le_bytes().map(|bits| eight(bits).to_le_bytes()))
+    nonzero_bytes((u64::from(bits) * LOW_BITS) & 0x8040_2010_0804_0201).to_le_bytes()
+}
+
+#[inline(always)]
+fn spread(word: u64) -> [u8; 64] {
+    bytemuck::cast(word.to_le_bytes().map(spread_byte))
 }
 
 #[inline(always)]

@@ -8,13 +8,77 @@ use std::cmp::Ordering;
 use arrow_buffer::i256;
 use bytemuck::pod_read_unaligned as read;
 
-use super::Out;
 use super::cast::encode;
+use super::{Isa, Out};
 use crate::dtype::{DType, Scalar};
 
 /// Appends an `f64` for each decimal of `width` bytes. Cast to the float type `to`, it is the nearest one
 /// of that type.
-pub(crate) fn to_floats(source: &[u8], width: usize, scale: i8, to: DType, out: &mut Out<'_>) {
+pub(crate) fn to_floats(
+    isa: Isa,
+    source: &[u8],
+    width: usize,
+    scale: i8,
+    to: DType,
+    out: &mut Out<'_>,
+) {
+    for source in source.chunks(256 * width) {
+        let start = out.position();
+        let is_done = isa.run(
+            #[inline(always)]
+            || match width {
+                4 => divide(source, scale, to, out, |bytes| (i32::from_ne_bytes(*bytes).into(), 0)),
+                8 => divide(source, scale, to, out, |bytes| (i64::from_ne_bytes(*bytes), 0)),
+                16 => divide(source, scale, to, out, |bytes: &[u8; 16]| {
+                    let [low, high]: [i64; 2] = read(bytes);
+                    (low, high ^ (low >> 63))
+                }),
+                _ => false,
+            },
+        );
+        if !is_done {
+            out.rewind(start);
+            round_each(source, width, scale, to, out);
+        }
+    }
+}
+
+/// Most decimals and their powers of ten are exact floats, whose quotient is the nearest one. This loop
+/// vectorises, and tells whether that held for all. `parts` gives a value's low bits, and 0 if it has no others.
+#[inline(always)]
+fn divide<const W: usize>(
+    source: &[u8],
+    scale: i8,
+    to: DType,
+    out: &mut Out<'_>,
+    parts: impl Fn(&[u8; W]) -> (i64, i64),
+) -> bool {
+    // Added to its bits, an integer of up to 51 bits is added to its value. AVX2 has no such conversion.
+    const MAGIC: f64 = (3_u64 << 51) as f64;
+    let Some(power) =
+        u32::try_from(scale).ok().filter(|&it| it <= 22).map(|it| 10_u128.pow(it) as f64)
+    else {
+        return false;
+    };
+    // The low bits of a float that may be the middle of two narrower ones.
+    let (mask, tie) = match to {
+        DType::F64 => (0, 1),
+        DType::F32 => ((1 << 29) - 1, 1 << 28),
+        _ => ((1 << 28) - 1, 0),
+    };
+    let mut doubts = 0;
+    out.extend(source.as_chunks().0.iter().map(|bytes| {
+        let (low, high) = parts(bytes);
+        let value = f64::from_bits(MAGIC.to_bits().wrapping_add_signed(low)) - MAGIC;
+        let bits = (value / power).to_bits();
+        doubts |=
+            high as u64 | (low.wrapping_add(1 << 51) as u64 >> 52) | u64::from(bits & mask == tie);
+        bits.to_ne_bytes()
+    }));
+    doubts == 0
+}
+
+fn round_each(source: &[u8], width: usize, scale: i8, to: DType, out: &mut Out<'_>) {
     #[inline(always)]
     fn each<const W: usize>(
         source: &[u8],
@@ -138,7 +202,7 @@ mod tests {
     fn convert(value: i256, width: usize, scale: i8, to: DType) -> f64 {
         let mut bytes = [0; 8];
         Out::overwrite(&mut bytes, |out| {
-            to_floats(&value.to_le_bytes()[..width], width, scale, to, out)
+            to_floats(Isa::best(), &value.to_le_bytes()[..width], width, scale, to, out)
         });
         f64::from_ne_bytes(bytes)
     }

@@ -17,7 +17,7 @@ pub(crate) fn prefetch(bytes: &[u8]) {
 }
 
 /// Appends `count` rows of `len` bytes. `row` is given an index, and that length again so that it
-/// can be a constant.
+/// can be a constant. It gives the row's bytes and any that follow them.
 pub(crate) fn rows<'a>(
     isa: Isa,
     row: impl Fn(usize, usize) -> &'a [u8],
@@ -31,14 +31,33 @@ pub(crate) fn rows<'a>(
         count: usize,
         out: &mut Out<'_>,
     ) {
-        out.extend::<W>((0..count).map(|index| bytemuck::pod_read_unaligned(row(index, W))));
+        out.extend::<W>((0..count).map(|index| bytemuck::pod_read_unaligned(&row(index, W)[..W])));
+    }
+    /// Some rows ahead, since these fill the processor's queue before it reaches many of them.
+    #[inline(always)]
+    fn middling<'a, const W: usize>(
+        row: impl Fn(usize, usize) -> &'a [u8],
+        count: usize,
+        len: usize,
+        out: &mut Out<'_>,
+    ) {
+        for index in 0..count {
+            let later = row((index + 16).min(count - 1), len).as_ptr();
+            prefetch_line(later);
+            prefetch_line(later.wrapping_add(len - 1));
+            out.push_first::<W>(row(index, len), len);
+        }
     }
     by_width!(
         len,
         short(row, count, out),
         isa.run(
             #[inline(always)]
-            || long(row, count, len, out)
+            || match len {
+                ..=32 => middling::<32>(row, count, len, out),
+                33..=64 => middling::<64>(row, count, len, out),
+                _ => long(row, count, len, out),
+            }
         )
     )
 }
@@ -66,19 +85,39 @@ fn long<'a>(row: impl Fn(usize, usize) -> &'a [u8], count: usize, len: usize, ou
     }
 }
 
-/// Appends up to `count` pieces of `len` bytes. It stops at one that is missing, and tells whether
-/// none was.
-#[inline]
-pub(crate) fn pieces<'a>(
-    piece: impl Fn(usize) -> Option<&'a [u8]>,
+/// Appends `count` rows of `len` bits, each bit as a byte of 0 or 1. `row` gives a bitmap, and the row's first
+/// bit there. An empty bitmap has every bit set.
+pub(crate) fn bits<'a>(
+    isa: Isa,
+    row: impl Fn(usize) -> (&'a [u8], usize),
     count: usize,
     len: usize,
     out: &mut Out<'_>,
-) -> bool {
-    fn fixed<'a, const W: usize>(pieces: impl Iterator<Item = &'a [u8]>, out: &mut Out<'_>) {
-        out.extend::<W>(pieces.map(bytemuck::pod_read_unaligned));
+) {
+    if len == 1 {
+        let bit =
+            |(bits, at): (&[u8], usize)| bits.get(at / 8).map_or(1, |byte| (byte >> (at % 8)) & 1);
+        return out.extend((0..count).map(|index| [bit(row(index))]));
     }
-    let (start, pieces) = (out.position(), (0..count).map_while(piece));
-    by_width!(len, fixed(pieces, out), pieces.for_each(|piece| out.push(piece)));
-    out.position() - start == count * len
+    for (bitmap, first) in (0..count).map(row) {
+        match bitmap.get(first / 8..).and_then(<[u8]>::first_chunk) {
+            _ if bitmap.is_empty() => out.push_byte(1, len),
+            Some(&pair) if len <= 8 => {
+                let byte = (u16::from_le_bytes(pair) >> (first % 8)) as u8;
+                out.push_first::<8>(&super::bits::spread_byte(byte), len);
+            }
+            _ => super::bits::unpack(isa, bitmap, first, len, out),
+        }
+    }
+}
+
+/// Whether every index is below `len`.
+pub(crate) fn are_below(isa: Isa, indices: &[usize], len: usize) -> bool {
+    // Without a branch or an unsigned comparison, this vectorises.
+    let (last, is_small) = (len.wrapping_sub(1), len <= isize::MAX as usize);
+    let signs = isa.run(
+        #[inline(always)]
+        || indices.iter().fold(0, |signs, &index| signs | index | last.wrapping_sub(index)),
+    );
+    is_small && signs.cast_signed() >= 0
 }

@@ -12,6 +12,7 @@ pub(crate) mod gather;
 mod grid;
 mod isa;
 mod out;
+pub(crate) mod ragged;
 pub(crate) mod strided;
 pub(crate) mod threads;
 mod transpose;

@@ -103,6 +103,20 @@ impl Out<'_> {
         self.position += source.len();
     }
 
+    /// Appends the first `len` bytes of `source`. A few are copied as `N` where both sides have room, which
+    /// needs no branch on their number. The surplus is written over by whatever comes next.
+    #[inline(always)]
+    pub(crate) fn push_first<const N: usize>(&mut self, source: &[u8], len: usize) {
+        match (source.first_chunk::<N>(), self.bytes[self.position..].first_chunk_mut::<N>()) {
+            (Some(source), Some(target)) if len <= N => {
+                // SAFETY: the target has `N` bytes, which need no alignment.
+                unsafe { target.as_mut_ptr().cast::<[u8; N]>().write(*source) };
+                self.position += len;
+            }
+            _ => self.push(&source[..len]),
+        }
+    }
+
     /// Appends `count` bytes of one value.
     #[inline]
     pub(crate) fn push_byte(&mut self, byte: u8, count: usize) {

@@ -9,7 +9,7 @@ use arrow_schema::FieldRef;
 use super::carry::Carried;
 use super::output::{Output, OutputKind};
 use crate::array::gather::Span;
-use crate::column::{ColumnBuilder, PadOptions, Pick, ResolvedColumn, Selection};
+use crate::column::{ColumnBuilder, PadOptions, ResolvedColumn, Selection};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -78,13 +78,6 @@ impl Places {
         places
     }
 
-    /// Appends a pick for each of `rows`.
-    pub(super) fn pick(&self, rows: Range<usize>, picks: &mut Vec<Pick>) {
-        for (chunk, rows) in self.parts(rows) {
-            picks.extend(rows.map(|row| Pick { chunk, row }));
-        }
-    }
-
     /// Where the source has `row`, if it is among these.
     pub(super) fn source_row(&self, row: usize) -> Option<usize> {
         let (chunk, rows) = self.parts(row..row + 1).next().filter(|_| row >= self.start())?;
@@ -106,7 +99,7 @@ impl Opened {
         scratch: Option<&Arc<dyn Allocator>>,
     ) -> Self {
         if let Some(scratch) = scratch {
-            builders.iter_mut().for_each(|builder| builder.join_columns(&places.starts, scratch));
+            builders.iter_mut().for_each(|builder| builder.join_columns(places.end(), scratch));
         }
         Self { builders, places }
     }
@@ -153,7 +146,7 @@ impl Opened {
         match rows {
             Selection::Range(rows) => self.places.parts(rows.clone()).collect(),
             Selection::Picks(picks) => {
-                picks.iter().map(|&Pick { chunk, row }| (chunk, row..row + 1)).collect()
+                picks.iter().flat_map(|&row| self.places.parts(row..row + 1).next()).collect()
             }
         }
     }
@@ -207,16 +200,15 @@ impl OutputBuilder {
 
     /// A scattered row of many columns costs a cache miss for each. Making the whole matrix first
     /// is many times cheaper, where there is room. If that fails, the batches report why in turn.
-    fn join_columns(&mut self, starts: &[usize], scratch: &Arc<dyn Allocator>) {
-        let (Self::Matrix(matrix), rows) = (&*self, starts[starts.len() - 1]) else { return };
+    fn join_columns(&mut self, rows: usize, scratch: &Arc<dyn Allocator>) {
+        let Self::Matrix(matrix) = &*self else { return };
         if matrix.num_columns() < 4 || matrix.row_bytes().saturating_mul(rows) > MOST_JOINED {
             return;
         }
         let join = || {
             let options = &Options::new().allocator(Arc::clone(scratch));
             let whole = matrix.to_tensor(Selection::Range(0..rows), Order::RowMajor, options)?;
-            // The same chunks as the other outputs', so that the same picks serve.
-            ResolvedColumn::of_matrix(&whole, starts, options)
+            ResolvedColumn::of_matrix(&whole, options)
         };
         if let Ok(column) = scope::with_allocator(None, join) {
             *self = Self::Column(column.into());

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::destination::Destination;
 use super::opened::{BatchValue, Opened};
-use crate::column::{Pick, Selection};
+use crate::column::Selection;
 use crate::error::{Error, Result};
 use crate::unwind;
 
@@ -21,7 +21,7 @@ pub(super) struct Window {
     pub(super) end: usize,
     /// The steps before this are as they would be had the source not failed.
     pub(super) repeatable_end: usize,
-    pub(super) shuffled: Option<Vec<Pick>>,
+    pub(super) shuffled: Option<Vec<usize>>,
     /// A step's places among `shuffled` if there is that, or else among the opened rows.
     pub(super) rows_of: Box<dyn Fn(usize) -> Ranges + Send + Sync>,
 }
@@ -78,7 +78,7 @@ impl Turns {
 /// Makes the batch of a step.
 struct BatchMaker {
     destination: Destination,
-    picks: Vec<Pick>,
+    picks: Vec<usize>,
 }
 
 impl BatchMaker {
@@ -91,7 +91,7 @@ impl BatchMaker {
                 for rows in ranges.iter().cloned() {
                     match shuffled {
                         Some(picks) => self.picks.extend_from_slice(&picks[rows]),
-                        None => window.opened.places().pick(rows, &mut self.picks),
+                        None => self.picks.extend(rows),
                     }
                 }
                 Selection::Picks(&self.picks)

@@ -1,5 +1,6 @@
 """The loader on the S3 server that `.ci/deep s3` starts."""
 
+import io
 import os
 import pickle
 
@@ -39,7 +40,8 @@ SOURCES = {
 def put(part, sign=1):
     table = pa.table({"id": sign * np.arange(1000 * part, 1000 * (part + 1))})
     options = {"compression": None, "use_dictionary": False, "row_group_size": 500}
-    pq.write_table(table, f"bucket/python/part={part:02}/0.parquet", filesystem=ARROW, **options)
+    pq.write_table(table, file := io.BytesIO(), **options)
+    FSSPEC.pipe_file(f"bucket/python/part={part:02}/0.parquet", file.getvalue())
 
 
 @pytest.fixture(params=SOURCES)

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::array::Node;
-use crate::column::input::{Chunk, Pick, ResolvedColumn};
+use crate::column::input::{Chunk, ResolvedColumn};
 use crate::column::schema::{Binary, ColumnLayout, Encoding, Extents, LevelType, Link};
 use crate::column::walk::{Bytes, Slots};
 use crate::error::Result;
@@ -32,7 +32,7 @@ impl Chunk {
 impl ResolvedColumn {
     /// A column of which the host can read this row alone.
     pub(crate) fn excerpt(&self, row: usize, values: bool, options: &Options) -> Result<Self> {
-        let Pick { chunk, row } = self.pick(row);
+        let (chunk, row) = self.place_of(row);
         self.with_chunks(|chunks| {
             chunks[chunk].excerpt(row..row + 1, values, options).map(|it| chunks[chunk] = it)
         })

@@ -19,9 +19,7 @@ pub(crate) fn run(job: &Job<'_>, options: &Options) -> Result<Option<Tensor>> {
     if let (Arrangement::Stacked, [column]) = (job.arrangement, job.columns) {
         let chosen = match &job.rows {
             Selection::Range(rows) => Chosen::Range(rows.clone()),
-            Selection::Picks(picks) => {
-                Chosen::Listed(picks.iter().map(|&it| column.row_of(it) as u64).collect())
-            }
+            Selection::Picks(picks) => Chosen::Listed(picks.iter().map(|&it| it as u64).collect()),
         };
         let (verdict, tensor) = stack(job, &reading(column, job.content), chosen, options)?;
         return Ok(if is_done(verdict, job, options)? { tensor } else { None });
@@ -174,7 +172,7 @@ fn is_done(verdict: Verdict, job: &Job<'_>, options: &Options) -> Result<bool> {
     let column = &job.columns[column];
     let row = match &job.rows {
         Selection::Range(rows) => rows.start + position,
-        Selection::Picks(picks) => column.row_of(picks[position]),
+        Selection::Picks(picks) => picks[position],
     };
     host::check_row(job, &column.excerpt(row, true, options)?, row).map(|()| false)
 }

@@ -43,7 +43,7 @@ pub(super) fn for_kernels<'a>(
         let values = host::to_tensor(&alone, &step)?;
         let values =
             column.input().row_type().arrange(values, 1, 0)?.to_device_with(device, &step)?;
-        ResolvedColumn::of_matrix(&values.reshape(&[rows, column.width(0)])?, &[0, rows], &step)
+        ResolvedColumn::of_matrix(&values.reshape(&[rows, column.width(0)])?, &step)
     };
     let converted: Result<Vec<_>> = job.columns.iter().map(convert).collect();
     converted.map_or(job.columns.into(), Cow::Owned)

@@ -1,10 +1,10 @@
 //! Reading chosen rows, in any order.
 
 use super::rows::Pass;
-use super::values::SCRATCH;
-use crate::column::input::{Chunk, Pick, Selection};
+use super::tile::{SPANS, Spans, Tile, VALUES};
+use crate::column::input::{Chunk, Selection};
 use crate::column::job::Content;
-use crate::column::schema::Encoding;
+use crate::column::walk::Tree;
 use crate::error::Result;
 use crate::kernel::{Out, Scratch, gather};
 
@@ -17,6 +17,7 @@ impl Pass<'_> {
         let weight = match rows {
             _ if out.remaining() == 0 => return self.check(rows),
             Selection::Range(_) => self.column.weight(),
+            Selection::Picks(picks) if self.stack_decoded(picks, out).is_some() => return Ok(()),
             Selection::Picks(_) => (128 * rows.len() / out.remaining()).max(PICK_WEIGHT),
         };
         out.share_rows(rows.len(), weight, |part, out| self.read_rows(&rows.part(part), out))
@@ -37,57 +38,68 @@ impl Pass<'_> {
     /// Appends `rows`, which have values, each in its stored order.
     #[inline]
     pub(super) fn read_rows(self, rows: &Selection<'_>, out: &mut Out<'_>) -> Result<()> {
-        match (rows, self.column.plain_dtype()) {
-            (Selection::Picks(picks), Some(dtype)) if self.content == Content::Values => {
-                self.gather(picks, Encoding::Plain(dtype), out)
-            }
-            _ => self.read_each(rows, out),
+        let (Selection::Picks(picks), Content::Values, width) =
+            (rows, self.content, self.column.width(0))
+        else {
+            return self.read_each(rows, out);
+        };
+        // Very long rows are read where they lie.
+        let Some(tree) =
+            self.column.tree().filter(|it| width <= VALUES / 4 && !it.place().has_runs())
+        else {
+            return self.read_each(rows, out);
+        };
+        let is_direct = self.column.is_stored_as_read()
+            && !self.column.has_null_values()
+            && tree.place().has_fixed_sizes();
+        Tile::with(|tile| {
+            picks.chunks(if is_direct { SPANS } else { SPANS.min(VALUES / width) }).try_for_each(
+                |picks| {
+                    self.choose(tree, picks, &mut tile.spans);
+                    tile.read(self, tree, out)
+                        .map_or_else(|| self.read_each(&Selection::Picks(picks), out), Ok)
+                },
+            )
+        })
+    }
+
+    /// Makes a span of each of these rows of the column, whose `tree` this is.
+    pub(super) fn choose(self, tree: Tree<'_>, rows: &[usize], spans: &mut Spans) {
+        spans.set(0..1);
+        spans.starts.clear();
+        spans.starts.extend_from_slice(rows);
+        if let Tree::Many(..) = tree {
+            let place_of = self.column.places();
+            spans.chunks.resize(rows.len(), 0);
+            let places = spans.starts.iter_mut().zip(&mut spans.chunks);
+            places.for_each(|(row, chunk)| (*chunk, *row) = place_of(*row));
         }
+    }
+
+    /// Finding a run takes as long as decoding dozens of values. So for many short rows, all are decoded first.
+    fn stack_decoded(self, picks: &[usize], out: &mut Out<'_>) -> Option<()> {
+        let (input, len) = (self.column.input(), self.column.width(0) * self.size());
+        let has_runs = input.chunks().first()?.rows().has_runs();
+        let bytes =
+            input.len().checked_mul(len).filter(|&all| has_runs && all / 512 <= picks.len())?;
+        let mut scratch = Scratch::default();
+        // A fault may lie in a row that is not chosen.
+        let all = scratch.fill(bytes, |out| self.stack(&self.column.all(), out)).ok()?;
+        out.share_rows(picks.len(), PICK_WEIGHT, |part, out| {
+            let picks = &picks[part];
+            Ok::<_, ()>(gather::rows(
+                self.isa,
+                |index, len| &all[picks[index] * len..],
+                picks.len(),
+                len,
+                out,
+            ))
+        })
+        .ok()
     }
 
     fn read_each(self, rows: &Selection<'_>, out: &mut Out<'_>) -> Result<()> {
         self.column.for_each_part(rows, |chunk, rows| self.read(chunk.rows(), rows, out))
-    }
-
-    /// Copies scattered rows of a fixed size a block at a time. Other rows go through `read_each`.
-    fn gather(self, picks: &[Pick], encoding: Encoding, out: &mut Out<'_>) -> Result<()> {
-        let (chunks, width) = (self.column.input().chunks(), self.column.width(0));
-        let (converter, len) = (self.converter(encoding, 0), width * encoding.dtype().size());
-        let has_nulls = self.column.has_null_values();
-        // This loop does so little for each row that many cache misses are in flight at once.
-        if let Some(chunks) = self.column.dense().filter(|_| len <= 16 << 10) {
-            let row = |index: usize, len: usize| {
-                let Pick { chunk, row } = picks[index];
-                &chunks[chunk].bytes()[row * len..][..len]
-            };
-            gather::rows(self.isa, row, picks.len(), len, out);
-            return Ok(());
-        }
-        let row = |&Pick { chunk, row }: &Pick| stored(&chunks[chunk], row..row + 1, width);
-        let has_null = |&Pick { chunk, row }: &Pick| {
-            let slots = chunks[chunk].dense_slots(row..row + 1, width);
-            slots.is_none_or(|slots| chunks[chunk].rows().leaf().first_null(slots).is_some())
-        };
-        let mut blocks = picks.chunks((SCRATCH / len).max(1)).peekable();
-        while let Some(picks) = blocks.next() {
-            // The processor overlaps the loads of short rows by itself. Long ones need a prefetch.
-            if let Some(next) = blocks.peek().filter(|_| len >= 128) {
-                next.iter().filter_map(row).for_each(gather::prefetch);
-            }
-            let (start, row_bytes) = (out.position(), width * self.size());
-            if !converter.gather(picks.len(), len, |index| row(&picks[index]), out) {
-                self.read_each(&Selection::Picks(picks), out)?;
-                continue;
-            }
-            for (index, pick) in
-                picks.iter().enumerate().filter(|(_, pick)| has_nulls && has_null(pick))
-            {
-                let written = &mut out.since(start)[index * row_bytes..][..row_bytes];
-                let pick = Selection::Picks(std::slice::from_ref(pick));
-                Out::try_overwrite(written, |out| self.read_each(&pick, out))?;
-            }
-        }
-        Ok(())
     }
 }
 

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::gather::stored;
 use super::rows::Pass;
 use super::values::Converter;
-use crate::column::input::{Pick, ResolvedColumn, Selection};
+use crate::column::input::{ResolvedColumn, Selection};
 use crate::column::job::{Content, Job};
 use crate::column::schema::Encoding;
 use crate::column::walk::Leaf;
@@ -127,8 +127,8 @@ impl<'a> Writer<'a> {
     ) -> Range<usize> {
         let end = rows.len().min(start.saturating_add(height));
         let (Selection::Range(rows), true) = (rows, by_rows) else { return start..end };
-        let chunks = self.columns[0].input();
-        start..end.min(chunks.starts()[chunks.chunk_of(rows.start + start) + 1] - rows.start)
+        let (chunk, _) = self.columns[0].place_of(rows.start + start);
+        start..end.min(self.columns[0].input().starts()[chunk + 1] - rows.start)
     }
 
     /// Transposes adjacent columns of one value each into a row-major band.
@@ -139,7 +139,7 @@ impl<'a> Writer<'a> {
         band: &mut Band<'_>,
     ) -> Result<()> {
         let first = match rows {
-            Selection::Range(rows) => Some(columns[0].pick(rows.start)),
+            Selection::Range(rows) => Some(columns[0].place_of(rows.start)),
             Selection::Picks(_) => None,
         };
         let (len, isa) = (rows.len(), self.isa);
@@ -152,7 +152,7 @@ impl<'a> Writer<'a> {
             // Filled while the band is in the cache, which spares these columns the scratch.
             for (index, column) in columns.iter().enumerate().filter(|(_, it)| it.has_null_values())
             {
-                if let Some((Pick { chunk, row }, _)) = first.zip(stored(index))
+                if let Some(((chunk, row), _)) = first.zip(stored(index))
                     && let Some(nulls) = column.input().chunks()[chunk].rows().leaf().nulls()
                     && let Some(fill) = column.fill(0)
                 {
@@ -259,7 +259,7 @@ fn is_staged(column: &ResolvedColumn, size: usize) -> bool {
 /// The stored bytes of `len` rows of one value each, if they need no cast. They may have nulls that
 /// the caller fills afterwards.
 #[inline]
-fn as_stored(column: &ResolvedColumn, Pick { chunk, row }: Pick, len: usize) -> Option<&[u8]> {
+fn as_stored(column: &ResolvedColumn, (chunk, row): (usize, usize), len: usize) -> Option<&[u8]> {
     let chunk = &column.input().chunks()[chunk];
     let can_fill = !column.has_null_values()
         || chunk.rows().leaf().nulls().is_none()

@@ -1,9 +1,12 @@
 //! The executor for the host: it copies a job's rows with the loops in `kernel/`.
 
+mod encoded;
 mod gather;
+mod lists;
 mod matrix;
 mod ragged;
 mod rows;
+mod tile;
 mod values;
 
 pub(super) use self::matrix::write_plain;

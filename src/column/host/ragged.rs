@@ -8,12 +8,12 @@ use crate::column::fault::{Outcome, malformed, relocate};
 use crate::column::input::{Chunk, ResolvedColumn, Selection};
 use crate::column::job::{Content, Items};
 use crate::column::padding::PadOptions;
-use crate::column::walk::{Level, RaggedRow, Slots};
+use crate::column::walk::RaggedRow;
 use crate::error::Result;
-use crate::kernel::{Out, Scratch, gather, strided};
+use crate::kernel::{Out, Scratch, strided};
 use crate::layout::{Axes, Layout};
 
-impl<'a> Pass<'a> {
+impl Pass<'_> {
     /// Fills `out` with the items of `rows`.
     pub(super) fn join(self, rows: &Selection<'_>, items: &Items, out: &mut Out<'_>) -> Result<()> {
         if out.remaining() == 0 {
@@ -69,19 +69,20 @@ impl<'a> Pass<'a> {
             return if room == 0 { Ok(()) } else { self.check_items(rows, kept) };
         }
         let weight = if matches!(rows, Selection::Picks(_)) { PICK_WEIGHT } else { 1 };
-        if let (&[room], Some(lists)) = (room, self.plain_lists(rows)) {
-            return out.share_rows(rows.len(), weight, |part, out| {
-                self.pad_plain(&lists, &rows.part(part), padding, room, out)
-            });
-        }
         out.share_rows(rows.len(), weight, |part, out| {
             let mut scratch = Scratch::default();
-            self.for_each_row(&rows.part(part), |chunk, row| {
-                match (RaggedRow::find(chunk.rows(), row)?, room) {
-                    (row, &[room]) => self.pad_list(row, padding, room, &mut scratch, out),
-                    (row, _) => self.pad_tensor(row, padding, room, &mut scratch, out),
-                }
-            })
+            let mut walk = |rows: &Selection<'_>, out: &mut Out<'_>| {
+                self.for_each_row(rows, |chunk, row| {
+                    match (RaggedRow::find(chunk.rows(), row)?, room) {
+                        (row, &[room]) => self.pad_list(row, padding, room, &mut scratch, out),
+                        (row, _) => self.pad_tensor(row, padding, room, &mut scratch, out),
+                    }
+                })
+            };
+            match *room {
+                [room] => self.pad_lists(&rows.part(part), (padding, room), out, walk),
+                _ => walk(&rows.part(part), out),
+            }
         })
     }
 
@@ -117,75 +118,6 @@ impl<'a> Pass<'a> {
         match row.sparse {
             Some(sparse) => self.read_sparse(row.place(), sparse, row.slots(items), out),
             None => self.read(row.place(), row.slots(items), out),
-        }
-    }
-
-    /// Each chunk's lists and their values, if all are lists of numbers without nulls, as tokens are,
-    /// and there are enough rows to make finding that out worth while.
-    fn plain_lists(self, rows: &Selection<'_>) -> Option<Vec<(Level<'a>, &'a [u8])>> {
-        let chunks = self.column.input().chunks();
-        let suits = self.column.plain_dtype().is_some() && !self.column.has_null_values();
-        let lists = |chunk: &'a Chunk| {
-            let level = chunk.rows().level().filter(|level| {
-                level.is_plain_list() && level.child.is_leaf() && !level.child.leaf().is_bytes()
-            })?;
-            let leaf = level.child.leaf();
-            let is_read = self.content == Content::Values;
-            Some((level, if is_read { leaf.bytes(0..leaf.len()) } else { &[] }))
-        };
-        (suits && chunks.len() <= rows.len()).then(|| chunks.iter().map(lists).collect())?
-    }
-
-    fn pad_plain(
-        self,
-        lists: &[(Level<'_>, &[u8])],
-        rows: &Selection<'_>,
-        padding: &PadOptions,
-        room: usize,
-        out: &mut Out<'_>,
-    ) -> Result<()> {
-        let (input, fill) = (self.column.input(), self.fill(0).expect("padding has a fill"));
-        let cast = self.column.cast(lists[0].0.child.leaf().encoding);
-        let (size, is_values) = (cast.from.size(), self.content == Content::Values);
-        let mut pad = |chunk: usize, row: usize| {
-            let (level, values) = &lists[chunk];
-            let span = if level.is_null(row) { 0..0 } else { level.span(row)? };
-            let (kept, before) = padding.fit(0, span.len(), room)?;
-            let items = span.start + kept.start..span.start + kept.end;
-            out.repeat(fill, before);
-            let start = out.position();
-            if !is_values {
-                out.push_byte(1, items.len());
-            } else if !cast.run(&values[items.start * size..items.end * size], out) {
-                // `read` fails too, and its error names the value that does not fit.
-                out.rewind(start);
-                self.read(level.child, items, out)?;
-            }
-            out.repeat(fill, room - before - kept.len());
-            Ok(())
-        };
-        let mut pad = |chunk, row| {
-            input.explain(input.starts()[chunk] + row, relocate(pad(chunk, row), |_| 0))
-        };
-        match rows {
-            Selection::Range(rows) => input
-                .parts(rows.clone())
-                .try_for_each(|(chunk, mut rows)| rows.try_for_each(|row| pad(chunk, row))),
-            Selection::Picks(picks) => picks.iter().enumerate().try_for_each(|(index, pick)| {
-                // Fetches the offsets of a later row, and the values of one that comes soon.
-                if let Some(later) = picks.get(index + 16)
-                    && let Slots::List(offsets) = lists[later.chunk].0.slots
-                {
-                    gather::prefetch_line(offsets.address(later.row));
-                }
-                if let Some(soon) = picks.get(index + 6).filter(|_| is_values)
-                    && let (level, values) = &lists[soon.chunk]
-                    && let Ok(span) = level.span(soon.row)
-                {
-                    gather::prefetch(&values[span.start * size..span.end * size]);
-                }
-                pad(pick.chunk, pick.row)
-            }),
         }
     }
 
@@ -254,20 +186,24 @@ pub(crate) fn longest(
 ) -> Result<Axes<usize>> {
     let row = column.input().row_type();
     let mut longest = Axes::from_elem(0, column.input().ragged_axes());
-    column.for_each_part(rows, |chunk, rows| {
-        chunk.rows().for_each_list(rows, &mut |level, slots| {
-            // There may be billions of rows of a fixed size, so look only at the first.
-            let count = if level.is_implicit() { 1 } else { slots.len() };
-            for slot in slots.take(count).filter(|&slot| !level.is_null(slot)) {
-                let shape = RaggedRow::new(level, slot)?.shape()?;
-                for (axis, longest) in longest.iter_mut().enumerate() {
-                    let len = shape[row.stored_axis(axis)];
-                    *longest = len.max(*longest);
-                    relocate(padding.fit(axis, len, usize::MAX), |_| slot)?;
+    let walk = |rows: &Selection<'_>| {
+        column.for_each_part(rows, |chunk, rows| {
+            chunk.rows().for_each_list(rows, &mut |level, slots| {
+                // There may be billions of rows of a fixed size, so look only at the first.
+                let count = if level.is_implicit() { 1 } else { slots.len() };
+                for slot in slots.take(count).filter(|&slot| !level.is_null(slot)) {
+                    let shape = RaggedRow::new(level, slot)?.shape()?;
+                    for (axis, longest) in longest.iter_mut().enumerate() {
+                        let len = shape[row.stored_axis(axis)];
+                        *longest = len.max(*longest);
+                        relocate(padding.fit(axis, len, usize::MAX), |_| slot)?;
+                    }
                 }
-            }
-            Ok(())
+                Ok(())
+            })
         })
-    })?;
+    };
+    let of_lists = Pass::new(column, Content::Validity).longest_list(rows, padding, walk)?;
+    longest.iter_mut().take(1).for_each(|longest| *longest = of_lists.max(*longest));
     Ok(longest)
 }

@@ -68,12 +68,9 @@ impl<'a> Pass<'a> {
 
     fn read_lists(self, place: Place<'_>, slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
         let level = place.level().expect("it is not the values");
-        if let (Slots::Dictionary(keys), Content::Values, true) =
-            (level.slots, self.content, level.child.is_leaf())
-            && let leaf = level.child.leaf()
-            && let (Encoding::Plain(_), 1) = (leaf.encoding, self.column.width(place.axis()))
-            && let converter = self.converter(leaf.encoding, place.axis())
-            && converter.look_up(keys, level.nulls(), leaf, slots.clone(), out)
+        if let (Slots::Dictionary(_) | Slots::RunEnd { .. }, Content::Values) =
+            (level.slots, self.content)
+            && self.decode(place, slots.clone(), out).is_some()
         {
             return Ok(());
         }

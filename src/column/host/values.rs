@@ -4,16 +4,16 @@ use std::convert::Infallible;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use crate::array::{Integers, Nulls};
+use crate::array::Nulls;
 use crate::column::fault::{Outcome, Problem};
 use crate::column::schema::Encoding;
 use crate::column::walk::Leaf;
 use crate::dtype::DType;
 use crate::kernel::cast::Cast;
-use crate::kernel::{Isa, Out, bits, decimal, fill, gather};
+use crate::kernel::{Isa, Out, bits, decimal, fill};
 
 /// Values that take two steps go through both in blocks of this many bytes, which stay in the cache.
-pub(super) const SCRATCH: usize = 8192;
+const SCRATCH: usize = 8192;
 /// The number of values in a block of [`SCRATCH`] bytes, for the widest decoded type.
 const BLOCK: usize = SCRATCH / size_of::<f64>();
 
@@ -54,7 +54,9 @@ impl Converter<'_> {
             Encoding::Decimal { width, scale } => {
                 let (bytes, to) = (leaf.bytes(slots.clone()), self.cast.to);
                 let scratch = &mut scratch[..slots.len() * size_of::<f64>()];
-                decode(scratch, |out| decimal::to_floats(bytes, width.into(), scale, to, out))
+                decode(scratch, |out| {
+                    decimal::to_floats(self.isa, bytes, width.into(), scale, to, out)
+                })
             }
             _ => leaf.bytes(slots.clone()),
         };
@@ -85,68 +87,19 @@ impl Converter<'_> {
         }
     }
 
-    /// Appends what `slots` of a dictionary stand for, if its plain values have no nulls and nothing
-    /// is wrong. Otherwise it appends nothing and returns false, and the caller walks the slots one by one.
-    pub(super) fn look_up(
-        &self,
-        keys: Integers<'_>,
-        nulls: Option<Nulls<'_>>,
-        leaf: Leaf<'_>,
-        slots: Range<usize>,
-        out: &mut Out<'_>,
-    ) -> bool {
-        const NOTHING: [u8; 16] = [0; 16];
-        let (size, before) = (self.cast.from.size(), out.position());
-        if size > NOTHING.len()
-            || leaf.nulls().is_some()
-            || (nulls.is_some() && self.fill.is_none())
-        {
-            return false;
-        }
-        let (values, block) = (leaf.bytes(0..leaf.len()), SCRATCH / size);
-        let all_found = slots.clone().step_by(block).all(|first| {
-            let value = |index: usize| match keys.get(first + index).filter(|&key| key < leaf.len())
-            {
-                Some(key) => Some(&values[key * size..][..size]),
-                None => nulls?.is_null(first + index).then(|| &NOTHING[..size]),
-            };
-            let start = out.position();
-            let found = self.gather(block.min(slots.end - first), size, value, out);
-            self.fill_nulls(nulls, first, out.since(start));
-            found
-        });
-        if !all_found {
-            out.rewind(before);
-        }
-        all_found
-    }
-
-    /// Appends `count` pieces of `bytes` stored bytes each: one, or as many as fit the scratch. If a
-    /// piece is missing or a value does not fit, it appends nothing and returns false.
-    #[inline]
-    pub(super) fn gather<'b>(
-        &self,
-        count: usize,
-        bytes: usize,
-        piece: impl Fn(usize) -> Option<&'b [u8]>,
-        out: &mut Out<'_>,
-    ) -> bool {
-        let start = out.position();
-        let is_done = if self.cast.is_identity() {
-            gather::pieces(piece, count, bytes, out)
-        } else if count == 1 {
-            piece(0).is_some_and(|piece| self.cast.run(piece, out))
-        } else {
-            let scratch = &mut [MaybeUninit::uninit(); SCRATCH][..count * bytes];
-            let collect = |out: &mut Out<'_>| {
-                gather::pieces(piece, count, bytes, out).then_some(()).ok_or(())
-            };
-            Out::fill(scratch, collect).is_ok_and(|source| self.cast.run(source, out))
+    /// Appends values that are stored like this, but for bits, which have a byte each. It tells whether all fit.
+    pub(super) fn convert(&self, encoding: Encoding, source: &[u8], out: &mut Out<'_>) -> bool {
+        let Encoding::Decimal { width, scale } = encoding else {
+            return self.cast.run(source, out);
         };
-        if !is_done {
-            out.rewind(start);
-        }
-        is_done
+        let (mut scratch, width) = ([MaybeUninit::uninit(); SCRATCH], usize::from(width));
+        source.chunks(BLOCK * width).all(|source| {
+            let scratch = &mut scratch[..source.len() / width * size_of::<f64>()];
+            let to_floats = |out: &mut Out<'_>| {
+                decimal::to_floats(self.isa, source, width, scale, self.cast.to, out)
+            };
+            self.cast.run(decode(scratch, to_floats), out)
+        })
     }
 }
 

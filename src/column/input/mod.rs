@@ -6,6 +6,7 @@
 mod builder;
 mod chunk;
 mod find;
+mod index;
 mod resolved;
 mod survey;
 
@@ -14,4 +15,4 @@ pub(super) use self::builder::Learn;
 pub(crate) use self::builder::{ColumnBuilder, RowShapes, check_fields};
 pub(super) use self::chunk::Chunk;
 pub(super) use self::find::find;
-pub(crate) use self::resolved::{Pick, ResolvedColumn, Selection};
+pub(crate) use self::resolved::{ResolvedColumn, Selection};

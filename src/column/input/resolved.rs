@@ -7,33 +7,27 @@ use once_cell::race::OnceBox;
 
 use super::builder::{ColumnBuilder, RowShapes};
 use super::chunk::Chunk;
+use super::index::ChunkIndex;
 use super::survey::{Goal, Survey};
-use crate::array::{DeviceArray, Node, Region};
+use crate::array::{DeviceArray, Node};
 use crate::column::fault::Outcome;
 use crate::column::schema::metadata::element_field;
 use crate::column::schema::{Encoding, list_size};
+use crate::column::walk::{Chunks, Tree};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Origin, Result};
-use crate::kernel::Isa;
 use crate::kernel::cast::{Cast, ElementBytes};
+use crate::kernel::{Isa, gather};
 use crate::layout::{Axes, checked_size, element_count};
 use crate::memory::vec_with_capacity;
 use crate::tensor::{Options, Tensor};
-
-/// A row, by its chunk and its place there. Columns of one table share their chunks' borders, so
-/// they can share these.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Pick {
-    pub(crate) chunk: usize,
-    pub(crate) row: usize,
-}
 
 /// The rows that make a result.
 #[derive(Clone, Debug)]
 pub(crate) enum Selection<'a> {
     Range(Range<usize>),
-    Picks(&'a [Pick]),
+    Picks(&'a [usize]),
 }
 
 impl Selection<'_> {
@@ -70,8 +64,9 @@ pub(crate) struct ResolvedColumn {
     encoding: Option<Encoding>,
     /// Whether any chunk has a null among its innermost values.
     has_null_values: bool,
-    /// See [`dense`](Self::dense). Not a `OnceLock`, which a fork could leave locked.
-    dense: OnceBox<Option<Vec<Region>>>,
+    /// For scattered rows of several chunks, made on first use. Not `OnceLock`s, which a fork could leave locked.
+    index: OnceBox<ChunkIndex>,
+    tree: OnceBox<Option<Chunks>>,
 }
 
 impl ResolvedColumn {
@@ -123,37 +118,31 @@ impl ResolvedColumn {
         element_count(&dims)?;
         let cast =
             Cast::new(Isa::best(), DType::Bool, DType::Bool).expect("a type converts to itself");
-        let (fill, row_fill, encoding, dense) = Default::default();
-        Ok(Self { input, dims, cast, fill, row_fill, encoding, has_null_values: true, dense })
+        let (fill, row_fill, encoding, index, tree) = Default::default();
+        Ok(Self { input, dims, cast, fill, row_fill, encoding, has_null_values: true, index, tree })
     }
 
-    /// The rows of a matrix on any device as a column, whose chunks have the rows between `borders`.
-    pub(crate) fn of_matrix(matrix: &Tensor, borders: &[usize], options: &Options) -> Result<Self> {
+    /// The rows of a matrix on any device as a column.
+    pub(crate) fn of_matrix(matrix: &Tensor, options: &Options) -> Result<Self> {
         let ([rows, width], values) = (matrix.layout.dims()?, matrix.contiguous_with(options)?);
         let item = element_field(Field::LIST_FIELD_DEFAULT_NAME, matrix.dtype);
         let field = Field::new_fixed_size_list("", item, list_size(width)?, true).into();
         let values = Node::new(rows * width, [values.into_span().into()], Vec::new());
         let mut input = ColumnBuilder::new(&field, RowShapes::Uniform, options)?;
         let array = DeviceArray::new(field, matrix.device(), Node::new(rows, [], vec![values]));
-        for (number, rows) in borders.windows(2).enumerate() {
-            input.push(array.slice(rows[0]..rows[1])?, &[], Origin::Batch(number), options)?;
-        }
+        input.push(array, &[], Origin::Batch(0), options)?;
         Self::new(input, options)
     }
 
-    /// Each chunk's values, if they need no cast or fill and the host can read them. They are found
-    /// once, since a loader asks for scattered rows many times.
-    pub(crate) fn dense(&self) -> Option<&[Region]> {
-        let values = |chunk: &Chunk| {
-            let slots = chunk.dense_slots(0..chunk.len(), self.width(0))?;
-            let (region, bytes) = chunk.rows().leaf().locate(slots);
-            (!bytes.is_empty() && region.is_readable()).then(|| region.slice(bytes))
-        };
-        if !self.is_stored_as_read() || self.has_null_values {
-            return None;
+    /// The arrays of all chunks, if those store their rows alike. They are found once, since a loader asks for
+    /// scattered rows many times.
+    pub(crate) fn tree(&self) -> Option<Tree<'_>> {
+        if let [only] = self.input.chunks() {
+            return Some(Tree::One(only.rows()));
         }
-        let find = || Box::new(self.input.chunks().iter().map(values).collect());
-        self.dense.get_or_init(find).as_deref()
+        let find = || Box::new(Chunks::new(self.input.chunks().iter().map(Chunk::rows)));
+        let chunks = self.tree.get_or_init(find).as_ref()?;
+        Some(Tree::Many(self.input.chunks()[0].rows(), chunks.arrays()))
     }
 
     /// The chunks, and the row type that they agree on.
@@ -172,7 +161,7 @@ impl ResolvedColumn {
         &self,
         change: impl FnOnce(&mut [Chunk]) -> Result<()>,
     ) -> Result<Self> {
-        let mut column = Self { dense: OnceBox::new(), ..self.clone() };
+        let mut column = Self { tree: OnceBox::new(), ..self.clone() };
         change(column.input.chunks_mut()).map(|()| column)
     }
 
@@ -259,36 +248,40 @@ impl ResolvedColumn {
         Survey::new(dims, Goal::Check { refuses_nulls_from })
     }
 
+    /// The chunk that has `row`, and the row's place there.
     #[inline]
-    pub(crate) fn pick(&self, row: usize) -> Pick {
-        let chunk = self.input.chunk_of(row);
-        Pick { chunk, row: row - self.input.starts()[chunk] }
+    pub(crate) fn place_of(&self, row: usize) -> (usize, usize) {
+        self.places()(row)
     }
 
-    /// The row of the column that a pick stands for.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn row_of(&self, pick: Pick) -> usize {
-        self.input.starts()[pick.chunk] + pick.row
+    /// [`place_of`](Self::place_of), for many rows.
+    #[inline]
+    pub(crate) fn places(&self) -> impl Fn(usize) -> (usize, usize) {
+        let starts = self.input.starts();
+        let index =
+            (starts.len() > 2).then(|| self.index.get_or_init(|| ChunkIndex::new(starts).into()));
+        move |row| index.map_or((0, row), |index| index.find(starts, row))
     }
 
-    /// Finds each row, or names the first index that is not one.
-    pub(crate) fn picks<I: Copy + TryInto<i128>>(&self, indices: &[I]) -> Result<Vec<Pick>> {
+    /// A copy of `indices`, or else an error that names the first that is no row.
+    pub(crate) fn picks<I: Copy + TryInto<i128>>(&self, indices: &[I]) -> Result<Vec<usize>> {
         let (mut picks, rows) = (vec_with_capacity(indices.len())?, self.input.len());
-        for &index in indices {
-            let index = index.try_into().unwrap_or(i128::MAX);
-            match usize::try_from(index) {
-                Ok(row) if row < rows => picks.push(self.pick(row)),
-                _ => {
-                    let column = self.input.field().name().clone();
-                    return Err(Error::NoSuchRow { column, index, rows });
-                }
+        let wide = |&index: &I| index.try_into().unwrap_or(i128::MAX);
+        for part in indices.chunks(1024) {
+            picks.extend(part.iter().map(|it| usize::try_from(wide(it)).unwrap_or(usize::MAX)));
+            let own = &picks[picks.len() - part.len()..];
+            if !gather::are_below(Isa::best(), own, rows)
+                && let Some(position) = own.iter().position(|&row| row >= rows)
+            {
+                let (column, index) = (self.input.field().name().clone(), wide(&part[position]));
+                return Err(Error::NoSuchRow { column, index, rows });
             }
         }
         Ok(picks)
     }
 
     /// Like [`picks`](Self::picks), for a tensor of integers on any device.
-    pub(crate) fn picks_at(&self, indices: &Tensor) -> Result<Vec<Pick>> {
+    pub(crate) fn picks_at(&self, indices: &Tensor) -> Result<Vec<usize>> {
         let indices = indices.to_device(Device::Cpu)?;
         match indices.dtype() {
             DType::U64 => self.picks(indices.contiguous()?.as_slice::<u64>()?),
@@ -313,7 +306,8 @@ impl ResolvedColumn {
                 input.parts(rows.clone()).try_for_each(|(index, rows)| visit(index, rows))
             }
             Selection::Picks(picks) => {
-                picks.iter().try_for_each(|pick| visit(pick.chunk, pick.row..pick.row + 1))
+                let mut places = picks.iter().map(|&row| self.place_of(row));
+                places.try_for_each(|(chunk, row)| visit(chunk, row..row + 1))
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Chosen rows of a column, in any order.
 
-use crate::column::input::{ColumnBuilder, Pick, ResolvedColumn, Selection};
+use crate::column::input::{ColumnBuilder, ResolvedColumn, Selection};
 use crate::column::job::{Arrangement, Job};
 use crate::error::{Error, Result};
 use crate::tensor::{Options, Tensor};
@@ -30,7 +30,7 @@ impl ResolvedColumn {
     /// The `picks` as a tensor whose first axes have the `shape` of their indices.
     pub(crate) fn take(
         &self,
-        picks: &[Pick],
+        picks: &[usize],
         shape: &[usize],
         options: &Options,
     ) -> Result<Tensor> {

@@ -7,6 +7,7 @@ mod bytes;
 mod leaf;
 mod ragged_row;
 mod structs;
+mod tree;
 
 use std::ops::Range;
 
@@ -14,6 +15,7 @@ pub(super) use self::bytes::Bytes;
 pub(super) use self::leaf::Leaf;
 pub(super) use self::ragged_row::RaggedRow;
 pub(super) use self::structs::Sparse;
+pub(super) use self::tree::{Chunks, Parts, Tree};
 use crate::array::{Integers, Node, Nulls, run_of};
 use crate::column::fault::{Outcome, Problem, malformed, relocate};
 use crate::column::row_type::describe_shape;
@@ -131,6 +133,11 @@ impl<'a> Place<'a> {
                 ((node.offset() + start) * size, node.children().first().unwrap_or(node));
         }
         (self.layout.encoding != Encoding::Null).then_some(start)
+    }
+
+    /// Whether some level is run-end encoded, so that a slot is found by a search.
+    pub(crate) fn has_runs(self) -> bool {
+        self.levels.iter().any(|level| matches!(level.link, Link::RunEnd(_)))
     }
 
     /// Whether all slots here have equally many values, whatever the buffers say.

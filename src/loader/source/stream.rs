@@ -166,7 +166,7 @@ impl Windows for StreamWindows {
         let mut picks = vec_with_capacity((first..last).map(|step| batch(step).len()).sum())?;
         borders.push(0);
         for step in first..last {
-            opened.places().pick(batch(step), &mut picks);
+            picks.extend(batch(step));
             borders.push(picks.len());
         }
         shuffle.of_window(rank, first / count).apply(&mut picks);

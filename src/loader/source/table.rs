@@ -25,7 +25,7 @@ impl Windows for TableWindows {
         let mut shuffled = None;
         if let Some(shuffle) = self.shuffle {
             let picks = shuffled.insert(vec_with_capacity(places.end())?);
-            places.pick(0..places.end(), picks);
+            picks.extend(0..places.end());
             shuffle.apply(picks);
         }
         let rows_of = Box::new(move |step| {

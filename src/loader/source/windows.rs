@@ -193,7 +193,7 @@ impl Windows for FragmentWindows {
         for run in self.runs.clone() {
             let rows = steps.rows_of(run, within.clone());
             if let Some((shuffle, picks)) = self.shuffle.zip(shuffled.as_mut()) {
-                opened.places().pick(len..len + rows.len(), picks);
+                picks.extend(len..len + rows.len());
                 shuffle.of_window(run, number).apply(&mut picks[len..]);
             }
             runs.push((run, len, rows.start));
