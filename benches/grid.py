@@ -29,8 +29,11 @@ import pyarrow.compute as pc
 PLAIN = ["float32", "float64", "int64", "int16", "float16", "bool"]
 KINDS = [*PLAIN, "nulls", "dictionary", "run-end", "decimal"]
 CHUNKS = {"one chunk": None, "chunks of 100 rows": 100}
-OPTIONS = {"dtype": "float32", "fill": math.nan}
 rng = np.random.default_rng(0)
+
+
+def options(kind):
+    return {"dtype": "float32"} | ({"fill": math.nan} if kind == "nulls" else {})
 
 
 def values(kind, count):
@@ -86,7 +89,7 @@ WAYS += [lambda array, way=way: way(joined(array)) for way in WAYS]
 
 def to_tensor(kind, rows):
     column = chunked(values(kind, 1_000_000), rows)
-    return column, partial(ad.to_tensor, column, **OPTIONS), [partial(it, column) for it in WAYS]
+    return column, partial(ad.to_tensor, column, **options(kind)), [partial(it, column) for it in WAYS]
 
 
 def matrix_ways(table):
@@ -115,7 +118,7 @@ def table_of(kind, count, rows):
 
 def to_matrix(kind, rows):
     table = table_of(kind, 250_000, rows)
-    return table, partial(ad.to_matrix, table, **OPTIONS), matrix_ways(table)
+    return table, partial(ad.to_matrix, table, **options(kind)), matrix_ways(table)
 
 
 def take(width, count, taken, kind, rows):
@@ -142,7 +145,7 @@ def take(width, count, taken, kind, rows):
         ).reshape(shape)
 
     peers = [partial(order, way) for order in (in_arrow, afterwards) for way in WAYS[:3]]
-    return column, partial(ad.take, column, indices, **OPTIONS), [before_the_cast, polars, *peers]
+    return column, partial(ad.take, column, indices, **options(kind)), [before_the_cast, polars, *peers]
 
 
 def pad(longest, count, kind, rows):
@@ -169,7 +172,7 @@ def pad(longest, count, kind, rows):
 
 def epoch(kind, rows):
     table = table_of(kind, 200_000, rows)
-    columns = {"x": ad.Output.matrix(table.schema.names, **OPTIONS)}
+    columns = {"x": ad.Output.matrix(table.schema.names, **options(kind))}
 
     def ours():
         loader = ad.Loader(table, batch_size=1024, shuffle=True, columns=columns, prefetch=0)

@@ -95,7 +95,7 @@ impl DeviceArray {
 pub(crate) enum Holding {
     /// Only themselves.
     EachColumn,
-    /// The whole batch, which is cheaper for one that is only read and dropped.
+    /// The whole batch, which is cheaper for one that is only read and dropped. A stream's tiny chunks are then merged.
     #[cfg_attr(not(feature = "extension-module"), expect(dead_code))]
     Whole,
 }

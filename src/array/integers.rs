@@ -94,12 +94,6 @@ impl<'a> Integers<'a> {
             _ => false,
         }
     }
-
-    /// Where an entry would lie, for prefetching.
-    #[inline]
-    pub(crate) fn address(self, index: usize) -> *const u8 {
-        self.bytes.as_ptr().wrapping_add(index * self.dtype.size())
-    }
 }
 
 /// The index of the run that has `row`, among `runs` with these ends.

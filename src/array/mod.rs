@@ -11,6 +11,7 @@ mod import;
 pub(crate) mod inner;
 mod integers;
 mod join;
+mod merge;
 #[cfg(feature = "cuda")]
 mod mirror;
 pub(crate) mod names;

@@ -7,7 +7,9 @@ use arrow_array::RecordBatchReader;
 use arrow_array::ffi::FFI_ArrowSchema;
 use arrow_schema::{ArrowError, FieldRef};
 
+use super::ffi::RawArray;
 use super::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream, describe, device_of};
+use super::merge;
 use super::schema::{export_field, import_field};
 use super::{DeviceArray, Holding, batch_field};
 use crate::device::Device;
@@ -93,7 +95,7 @@ impl DeviceStream {
         or_reject!(super::types::check_readable(&field), stream);
         let device = or_reject!(device_of(stream.0.head, 0), stream);
         // SAFETY: passed on from the caller.
-        Ok(unsafe { Self::import(stream.0, field, device) })
+        Ok(unsafe { Self::import(stream.0, field, device, Holding::EachColumn) })
     }
 
     /// # Safety
@@ -102,23 +104,28 @@ impl DeviceStream {
         mut stream: RawStream<Head, I>,
         field: FieldRef,
         device: Device,
+        holding: Holding,
     ) -> Self {
         let each = field.clone();
-        let next = move || {
+        let next = move |merged: &mut dyn FnMut(&RawArray) -> bool| loop {
             let mut item = I::released();
             // SAFETY: `field` found the callbacks, and the caller vouches for the rest.
             unsafe {
                 let status = stream.get_next?(&raw mut stream, &raw mut item);
                 let array: ArrowDeviceArray = item.into();
-                match stream.check(status) {
+                return match stream.check(status) {
                     Ok(()) if array.is_released() => None,
+                    Ok(()) if matches!(array.device(), Ok(Device::Cpu)) && merged(&array.array) => {
+                        continue;
+                    }
                     outcome => Some(outcome.and_then(|()| {
                         Ok(DeviceArray::import(array, each.clone(), Holding::EachColumn)?)
                     })),
-                }
+                };
             }
         };
-        Self::new(field, device, std::iter::from_fn(next))
+        // SAFETY: `next` passes on only arrays of this stream that are on the CPU.
+        Self::new(field, device, unsafe { merge::tiny_chunks(next, holding == Holding::Whole) })
     }
 
     pub(crate) fn export<Head, I: Item>(self, head: Head) -> RawStream<Head, I> {

@@ -50,6 +50,8 @@ impl Cast {
                 out.push(source);
                 true
             },
+            (DType::I64, DType::F32) => from_long::<f32>,
+            (DType::I64, DType::F64) => from_long::<f64>,
             (DType::F16, to) => with_number!(to, D => from_half::<D> as CastLoop)?,
             (from, DType::F16) => with_number!(from, S => to_half::<S> as CastLoop)?,
             (from, to) => {
@@ -255,6 +257,46 @@ fn convert<S: Number, D: Number>(isa: Isa, source: &[u8], out: &mut Out<'_>) -> 
     // SAFETY: the loop writes every element, and a `Pod` has no padding.
     let Ok(all_fit) = unsafe { out.append(len * size_of::<D>(), write) };
     all_fit
+}
+
+/// An integer of up to 51 bits as a float, and beside it 0 unless it has more. AVX2 cannot convert one of 64.
+#[inline(always)]
+pub(super) fn small_to_float(value: i64) -> (f64, u64) {
+    // Added to the bits of this float, such an integer is added to its value.
+    const MAGIC: f64 = (3_u64 << 51) as f64;
+    let float = f64::from_bits(MAGIC.to_bits().wrapping_add_signed(value)) - MAGIC;
+    (float, value.wrapping_add(1 << 51).cast_unsigned() >> 52)
+}
+
+/// A float that only a small `i64` fits.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+struct Small<D>(D);
+
+impl<D: Number> Number for Small<D> {
+    fn widen(self) -> Scalar {
+        self.0.widen()
+    }
+
+    #[inline(always)]
+    fn narrow(value: Scalar) -> (Self, bool) {
+        let Scalar::Int(value) = value else { unreachable!("it is made from an i64") };
+        let (float, excess) = small_to_float(value);
+        (Self(D::narrow(Scalar::Float(float)).0), excess == 0)
+    }
+}
+
+fn from_long<D: Number>(isa: Isa, source: &[u8], out: &mut Out<'_>) -> bool {
+    let mut are_small = true;
+    for source in source.chunks(8 << 10) {
+        let start = out.position();
+        are_small = are_small && convert::<i64, Small<D>>(isa, source, out);
+        if !are_small {
+            out.rewind(start);
+            convert::<i64, D>(isa, source, out);
+        }
+    }
+    true
 }
 
 /// Elements in one step through `f32`. `half` converts whole slices with the CPU's instructions.

@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use arrow_buffer::i256;
 use bytemuck::pod_read_unaligned as read;
 
-use super::cast::encode;
+use super::cast::{encode, small_to_float};
 use super::{Isa, Out};
 use crate::dtype::{DType, Scalar};
 
@@ -53,8 +53,6 @@ fn divide<const W: usize>(
     out: &mut Out<'_>,
     parts: impl Fn(&[u8; W]) -> (i64, i64),
 ) -> bool {
-    // Added to its bits, an integer of up to 51 bits is added to its value. AVX2 has no such conversion.
-    const MAGIC: f64 = (3_u64 << 51) as f64;
     let Some(power) =
         u32::try_from(scale).ok().filter(|&it| it <= 22).map(|it| 10_u128.pow(it) as f64)
     else {
@@ -69,10 +67,9 @@ fn divide<const W: usize>(
     let mut doubts = 0;
     out.extend(source.as_chunks().0.iter().map(|bytes| {
         let (low, high) = parts(bytes);
-        let value = f64::from_bits(MAGIC.to_bits().wrapping_add_signed(low)) - MAGIC;
+        let (value, excess) = small_to_float(low);
         let bits = (value / power).to_bits();
-        doubts |=
-            high as u64 | (low.wrapping_add(1 << 51) as u64 >> 52) | u64::from(bits & mask == tie);
+        doubts |= high.cast_unsigned() | excess | u64::from(bits & mask == tie);
         bits.to_ne_bytes()
     }));
     doubts == 0

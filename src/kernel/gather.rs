@@ -62,6 +62,46 @@ pub(crate) fn rows<'a>(
     )
 }
 
+/// Like [`rows`], for rows of one buffer that start at these multiples of `step` bytes.
+pub(crate) fn take(
+    isa: Isa,
+    source: &[u8],
+    starts: &[usize],
+    step: usize,
+    len: usize,
+    out: &mut Out<'_>,
+) {
+    /// With one comparison for each row, more of them are in flight.
+    fn short<const W: usize>(source: &[u8], starts: &[usize], step: usize, out: &mut Out<'_>) {
+        let last = source.len().checked_sub(W).expect("the source holds a row");
+        let row = move |start: usize| {
+            let at = start.wrapping_mul(step);
+            assert!(at <= last);
+            // SAFETY: the source has `W` bytes from there, which need no alignment.
+            unsafe { source.as_ptr().add(at).cast::<[u8; W]>().read() }
+        };
+        // A source that the cache does not hold is asked for some rows ahead.
+        let later = starts.get(AHEAD..).filter(|_| source.len() > 1 << 20).unwrap_or_default();
+        out.extend(starts.iter().zip(later).map(move |(&start, &later)| {
+            prefetch_line(source.as_ptr().wrapping_add(later.wrapping_mul(step)));
+            row(start)
+        }));
+        let (fours, rest) = starts[later.len()..].as_chunks::<4>();
+        fours.iter().for_each(|four| out.push(four.map(row).as_flattened()));
+        out.extend(rest.iter().map(|&start| row(start)));
+    }
+    const AHEAD: usize = 32;
+    match len {
+        _ if starts.is_empty() => {}
+        32 => short::<32>(source, starts, step, out),
+        _ => by_width!(
+            len,
+            short(source, starts, step, out),
+            rows(isa, |index, _| &source[starts[index] * step..], starts.len(), len, out)
+        ),
+    }
+}
+
 /// Each line that is copied asks for one of a later row, which keeps more misses in flight than
 /// asking for whole rows does. Rows further ahead are only touched, to have their pages looked up.
 #[inline(always)]

@@ -113,8 +113,15 @@ impl Out<'_> {
                 unsafe { target.as_mut_ptr().cast::<[u8; N]>().write(*source) };
                 self.position += len;
             }
-            _ => self.push(&source[..len]),
+            _ => self.push_rarely(&source[..len]),
         }
+    }
+
+    /// Kept apart, or the compiler makes one call of both branches.
+    #[cold]
+    #[inline(never)]
+    fn push_rarely(&mut self, source: &[u8]) {
+        self.push(source);
     }
 
     /// Appends `count` bytes of one value.

@@ -12,7 +12,9 @@ pub(crate) fn runs(isa: Isa, values: &[u8], size: usize, counts: &[usize], out: 
         for (value, &count) in values.as_chunks::<W>().0.iter().zip(counts) {
             match count * W {
                 len @ ..=SHORT => {
-                    out.push_first::<SHORT>(&[*value; SHORT].as_flattened()[..SHORT], len)
+                    let mut copies = [0; SHORT];
+                    copies.as_chunks_mut().0.fill(*value);
+                    out.push_first::<SHORT>(&copies, len)
                 }
                 _ => out.repeat(value, count),
             }

@@ -290,6 +290,12 @@ impl LoaderOptions {
         Self { allocator: Some(allocator), ..self }
     }
 
+    /// Whether no batch is a view of the source.
+    #[cfg(feature = "extension-module")]
+    pub(crate) fn copies_all(&self) -> bool {
+        self.shuffle || self.writable
+    }
+
     pub(super) fn runs(&self) -> usize {
         self.splits.unwrap_or(self.world_size)
     }

@@ -55,6 +55,7 @@ fn check_last_offsets(object: &Bound<'_, PyAny>, field: &Field) -> PyResult<()> 
 pub(super) fn find_stream(
     object: &Bound<'_, PyAny>,
     wanted: Option<&[String]>,
+    holding: Holding,
 ) -> PyResult<Option<DeviceStream>> {
     let (py, object) = (object.py(), &super::frames::prepare(object, wanted)?);
     if let Some(capsule) = call(object, intern!(py, "__arrow_c_device_stream__"))? {
@@ -75,7 +76,7 @@ pub(super) fn find_stream(
     let field = py.detach(|| unsafe { stream.field() })?;
     check_last_offsets(object, &field)?;
     // SAFETY: as for an array's import.
-    Ok(Some(unsafe { DeviceStream::import(stream, field, Device::Cpu) }))
+    Ok(Some(unsafe { DeviceStream::import(stream, field, Device::Cpu, holding) }))
 }
 
 /// The field of a schema, a field or a type.

@@ -47,7 +47,7 @@ impl Feed {
         if let Some(array) = find_array(item, Holding::EachColumn)? {
             return Ok(array.into_stream());
         }
-        find_stream(item, wanted)?.ok_or_else(|| {
+        find_stream(item, wanted, Holding::EachColumn)?.ok_or_else(|| {
             let found = type_name(item);
             PyTypeError::new_err(format!("`source` yields {found}; yield record batches, tables or frames, or for files give a list of paths"))
         })

@@ -53,7 +53,7 @@ impl ArrowData {
         {
             return Ok(Some(Self::Reader(field, Feed::new(batches, None))));
         }
-        Ok(capsules::find_stream(object, wanted)?.map(Self::Stream))
+        Ok(capsules::find_stream(object, wanted, holding)?.map(Self::Stream))
     }
 
     #[inline]

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::rows::Pass;
 use super::tile::{SPANS, Tile};
 use crate::array::run_of;
+use crate::column::job::Content;
 use crate::column::schema::Link;
 use crate::column::walk::{Place, Slots, Tree};
 use crate::kernel::{Out, Scratch, ragged};
@@ -41,7 +42,8 @@ impl Pass<'_> {
     ) -> Option<()> {
         // The values are cast once if each is used about twice. One that fails may be unused.
         let (count, mut scratch) = (values.node().len(), Scratch::default());
-        let is_worth_it = values.is_leaf() && count <= slots.len() / 2;
+        let is_worth_it =
+            self.content == Content::Values && values.is_leaf() && count <= slots.len() / 2;
         let convert = |out: &mut Out<'_>| self.read(values, 0..count, out);
         let converted =
             is_worth_it.then(|| scratch.fill(count * self.size(), convert).ok()).flatten();

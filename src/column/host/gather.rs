@@ -86,14 +86,8 @@ impl Pass<'_> {
         // A fault may lie in a row that is not chosen.
         let all = scratch.fill(bytes, |out| self.stack(&self.column.all(), out)).ok()?;
         out.share_rows(picks.len(), PICK_WEIGHT, |part, out| {
-            let picks = &picks[part];
-            Ok::<_, ()>(gather::rows(
-                self.isa,
-                |index, len| &all[picks[index] * len..],
-                picks.len(),
-                len,
-                out,
-            ))
+            gather::take(self.isa, all, &picks[part], len, len, out);
+            Ok::<_, ()>(())
         })
         .ok()
     }

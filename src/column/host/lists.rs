@@ -66,12 +66,11 @@ impl<'a> Pass<'a> {
             return walk(rows).map(|()| 0);
         }
         self.for_each_tile(rows, SPANS, |rows, lists| {
-            match lists.and_then(|it| it.bounds.iter().map(|[_, len]| *len).max()) {
-                Some(len) if padding.fit(0, len, usize::MAX).is_ok() => {
-                    Ok(longest = len.max(longest))
-                }
-                _ => walk(&rows),
+            match lists.map(|it| it.longest()) {
+                Some(len) if padding.fit(0, len, usize::MAX).is_ok() => longest = len.max(longest),
+                _ => walk(&rows)?,
             }
+            Ok(())
         })?;
         Ok(longest)
     }
@@ -91,7 +90,8 @@ impl<'a> Pass<'a> {
             |rows, lists| {
                 let start = out.position();
                 let pad = |lists: Lists<'_, '_>| {
-                    for [first, len] in lists.bounds.iter_mut() {
+                    let most = padding.fit(0, lists.longest(), room).ok()?.0.len();
+                    for [first, len] in lists.bounds.iter_mut().filter(|[_, len]| *len > most) {
                         let (kept, _) = padding.fit(0, *len, room).ok()?;
                         (*first, *len) = (*first + kept.start, kept.len());
                     }
@@ -121,19 +121,11 @@ impl<'a> Pass<'a> {
     ) -> Option<()> {
         let (size, fill) = (self.size(), (self.fill(0)?, is_before));
         let lens = lists.bounds.iter().map(|[_, len]| len * size);
-        if self.content == Content::Validity && lists.are_plain() {
-            return Some(ragged::pad(
-                self.isa,
-                lens.map(|len| (&[1; SHORT][..], len)),
-                room,
-                fill,
-                out,
-            ));
+        if self.content == Content::Validity && !lists.have_nulls() {
+            ragged::pad(self.isa, lens.map(|len| (&[1; SHORT][..], len)), room, fill, out);
+            return Some(());
         }
         let (total, adjacent) = (lens.clone().sum::<usize>(), lists.adjacent());
-        if adjacent.is_none() && self.content == Content::Validity {
-            return self.pad_long(lists, room, is_before, out);
-        }
         Tile::with(|own| {
             let read = |out: &mut Out<'_>| match adjacent {
                 _ if total == 0 => Some(()),
@@ -161,9 +153,12 @@ impl<'a> Pass<'a> {
         is_before: bool,
         out: &mut Out<'_>,
     ) -> Option<()> {
-        let (fill, is_plain, encoding) = (self.fill(0)?, lists.are_plain(), lists.items.encoding());
-        let is_cast =
-            is_plain && self.content == Content::Values && matches!(encoding, Encoding::Plain(_));
+        let (fill, is_plain, encoding) =
+            (self.fill(0)?, !lists.have_nulls(), lists.items.encoding());
+        let is_cast = is_plain
+            && lists.items.place().is_leaf()
+            && self.content == Content::Values
+            && matches!(encoding, Encoding::Plain(_));
         let plain = is_cast.then(|| (lists.items.data(), self.column.cast(encoding)));
         let chunk = |index: usize| lists.chunks.get(index).copied();
         for (index, &[first, len]) in lists.bounds.iter().enumerate() {
@@ -209,35 +204,42 @@ impl<'a, 't> Lists<'a, 't> {
         let (count, offsets) = (spans.starts.len() * spans.len, (tree.data(), dtype));
         let nulls = spans.validity(tree, flags)?;
         spans.integers(offsets, spans.len + 1, stored, integers)?;
-        let mut is_inside = true;
-        let mut bounds = |[first, end]: [usize; 2], len| {
-            is_inside &= (first <= end) & (end <= len);
-            [first, end.wrapping_sub(first)]
+        // A sign bit is set unless the offsets rise and end within the items.
+        let measure = |own: &mut [usize; 2], [first, end]: [usize; 2], len: usize| {
+            *own = [first, end.wrapping_sub(first)];
+            first | end | own[1] | len.wrapping_sub(end)
         };
-        if spans.len > 1 {
+        let signs = if spans.len > 1 {
             // Adjacent lists share their offsets.
             std::mem::swap(integers, &mut spans.starts);
             integers.resize(2 * count, 0);
-            let (pairs, len) =
-                (spans.starts.windows(2).zip(integers.as_chunks_mut().0), items.len(0));
-            pairs.for_each(|(pair, own)| *own = bounds([pair[0], pair[1]], len));
+            let (pairs, len) = (spans.starts.iter().zip(&spans.starts[1..]), items.len(0));
+            let pairs = integers.as_chunks_mut().0.iter_mut().zip(pairs);
+            pairs.fold(0, |signs, (own, (&first, &end))| signs | measure(own, [first, end], len))
         } else {
             let pairs = integers.as_chunks_mut().0.iter_mut().enumerate();
-            pairs.for_each(|(index, own)| *own = bounds(*own, items.len(spans.chunk(index))));
-        }
+            pairs.fold(0, |signs, (index, own)| {
+                signs | measure(own, *own, items.len(spans.chunk(index)))
+            })
+        };
         let bounds = integers.as_chunks_mut().0;
         for ([_, len], flag) in bounds.iter_mut().zip(nulls.unwrap_or_default()) {
             *len *= usize::from(*flag);
         }
-        is_inside.then_some(Self { items, bounds, chunks: &spans.chunks })
+        (signs.cast_signed() >= 0).then_some(Self { items, bounds, chunks: &spans.chunks })
     }
 
-    /// Whether the items are values of which none is null.
-    fn are_plain(&self) -> bool {
-        let place = self.items.place();
-        place.is_leaf()
-            && self.items.validity().is_none()
-            && self.items.encoding() != Encoding::Null
+    /// Whether any item may be null. If none is, their mask needs no look at keys or runs, which reading the values has checked.
+    fn have_nulls(&self) -> bool {
+        let mut trees =
+            std::iter::successors(Some(self.items), |it| it.below().map(|(_, below)| below));
+        let is_unknown = |it: Tree<'_>| !it.place().is_leaf() && it.below().is_none();
+        self.items.encoding() == Encoding::Null
+            || trees.any(|it| it.validity().is_some() || is_unknown(it))
+    }
+
+    fn longest(&self) -> usize {
+        self.bounds.iter().fold(0, |longest, [_, len]| longest.max(*len))
     }
 
     /// The slots of all items, if they are one run of one chunk.

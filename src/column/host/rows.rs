@@ -68,8 +68,7 @@ impl<'a> Pass<'a> {
 
     fn read_lists(self, place: Place<'_>, slots: Range<usize>, out: &mut Out<'_>) -> Outcome {
         let level = place.level().expect("it is not the values");
-        if let (Slots::Dictionary(_) | Slots::RunEnd { .. }, Content::Values) =
-            (level.slots, self.content)
+        if let Slots::Dictionary(_) | Slots::RunEnd { .. } = level.slots
             && self.decode(place, slots.clone(), out).is_some()
         {
             return Ok(());

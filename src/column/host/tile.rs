@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::rows::Pass;
 use super::values::Converter;
+use crate::column::job::Content;
 use crate::column::schema::{Encoding, Link};
 use crate::column::walk::{Parts, Tree};
 use crate::dtype::DType;
@@ -67,13 +68,21 @@ impl Spans {
     /// Appends `count` entries of `size` bytes from the start of each span.
     fn gather(&self, parts: Parts<'_>, size: usize, count: usize, out: &mut Out<'_>) {
         let starts = &self.starts[..];
-        with_parts!(parts, self, part => {
-            let row = move |index: usize, len: usize| {
-                let ((bytes, first), size) = (part(index), if count == 1 { len } else { size });
-                &bytes[(first + starts[index]) * size..]
-            };
-            gather::rows(Isa::best(), row, starts.len(), count * size, out)
-        })
+        if let Parts::One((bytes, first)) = parts {
+            return gather::take(
+                Isa::best(),
+                &bytes[first * size..],
+                starts,
+                size,
+                count * size,
+                out,
+            );
+        }
+        let row = move |index: usize, _| {
+            let (bytes, first) = parts.of(self.chunks[index]);
+            &bytes[(first + starts[index]) * size..]
+        };
+        gather::rows(Isa::best(), row, starts.len(), count * size, out)
     }
 
     /// Appends a byte for each slot's bit.
@@ -128,7 +137,11 @@ pub(super) fn filled(
     len: usize,
     write: impl FnOnce(&mut Out<'_>),
 ) -> Option<&[u8]> {
-    scratch.fill::<Error>(len, |out| Ok(write(out))).ok()
+    let write = |out: &mut Out<'_>| {
+        write(out);
+        Ok::<_, Error>(())
+    };
+    scratch.fill(len, write).ok()
 }
 
 /// Spans, and the memory that reading them takes.
@@ -155,7 +168,7 @@ impl Tile {
         result
     }
 
-    /// Appends the values under the spans, which are not empty, or else nothing.
+    /// Appends the values or the validity under the spans, which are not empty, or else nothing.
     pub(super) fn read(&mut self, pass: Pass<'_>, tree: Tree<'_>, out: &mut Out<'_>) -> Option<()> {
         self.read_from(pass, tree, None, out)
     }
@@ -174,7 +187,7 @@ impl Tile {
         loop {
             let (axis, is_leaf) = (tree.place().axis(), tree.place().is_leaf());
             if !(is_leaf && converted.is_some()) && self.mark_nulls(tree, values)? {
-                fill = Some(pass.column.fill(axis)?);
+                fill = Some(pass.fill(axis).filter(|_| values <= VALUES)?);
             }
             if is_leaf {
                 break;
@@ -184,23 +197,27 @@ impl Tile {
             self.descend(tree, link, size, below)?;
             tree = below;
         }
-        let is_done = match converted {
-            Some(bytes) => {
-                Some(self.spans.gather(Parts::One((bytes, 0)), pass.size(), self.spans.len, out))
+        match converted {
+            _ if pass.content == Content::Validity => {
+                self.valid.resize(values, 1);
+                return (tree.encoding() != Encoding::Null).then(|| out.push(&self.valid));
             }
-            None => self.convert(pass.converter(tree.encoding(), 0), tree, out),
-        };
-        let is_done = is_done.and_then(|()| {
-            let Some(fill) = fill else { return Some(()) };
-            let valid = filled(&mut self.flags, values.div_ceil(8), |out| {
-                bits::pack(pass.isa, &self.valid, out)
-            })?;
-            Some(fill::over_nulls(pass.isa, valid, 0, fill, out.since(start)))
-        });
-        if is_done.is_none() {
-            out.rewind(start);
+            Some(bytes) => {
+                self.spans.gather(Parts::One((bytes, 0)), pass.size(), self.spans.len, out)
+            }
+            None if self.convert(pass.converter(tree.encoding(), 0), tree, out) => {}
+            None => {
+                out.rewind(start);
+                return None;
+            }
         }
-        is_done
+        if let Some(fill) = fill {
+            let mut valid = [0; VALUES / 8];
+            let valid = &mut valid[..values.div_ceil(8)];
+            Out::overwrite(valid, |out| bits::pack(pass.isa, &self.valid, out));
+            fill::over_nulls(pass.isa, valid, 0, fill, out.since(start));
+        }
+        Some(())
     }
 
     /// Notes which of the tile's `values` lie under the spans' null slots, and tells whether any does.
@@ -270,29 +287,24 @@ impl Tile {
         .then_some(())
     }
 
-    /// Appends the spans of the innermost values. One that does not fit is a fault even under a null.
-    fn convert(
-        &mut self,
-        converter: Converter<'_>,
-        tree: Tree<'_>,
-        out: &mut Out<'_>,
-    ) -> Option<()> {
+    /// Appends the spans of the innermost values, and tells whether all fit, even those under a null.
+    fn convert(&mut self, converter: Converter<'_>, tree: Tree<'_>, out: &mut Out<'_>) -> bool {
         let (Self { spans, stored, .. }, data, encoding) = (self, tree.data(), tree.encoding());
-        let size = match encoding {
-            Encoding::Null => return None,
-            Encoding::Decimal { width, .. } => width.into(),
-            encoding => encoding.dtype().size(),
+        let (size, is_ready) = match encoding {
+            Encoding::Null => return false,
+            Encoding::Decimal { width, .. } => (width.into(), false),
+            Encoding::Bits => (1, converter.cast.to == DType::Bool),
+            Encoding::Plain(dtype) => (dtype.size(), converter.cast.is_identity()),
         };
         let gather = |out: &mut Out<'_>| match encoding {
             Encoding::Bits => spans.gather_bits(data, out),
             _ => spans.gather(data, size, spans.len, out),
         };
-        match encoding {
-            Encoding::Plain(_) if converter.cast.is_identity() => Some(gather(out)),
-            Encoding::Bits if converter.cast.to == DType::Bool => Some(gather(out)),
-            _ => converter
-                .convert(encoding, filled(stored, spans.slots() * size, gather)?, out)
-                .then_some(()),
+        if is_ready {
+            gather(out);
+            return true;
         }
+        filled(stored, spans.slots() * size, gather)
+            .is_some_and(|it| converter.convert(encoding, it, out))
     }
 }

@@ -365,12 +365,6 @@ impl ColumnBuilder {
         &self.starts
     }
 
-    /// The index of the chunk that has `row`.
-    #[inline]
-    pub(crate) fn chunk_of(&self, row: usize) -> usize {
-        self.starts.partition_point(|&start| start <= row) - 1
-    }
-
     /// The index of each chunk that has some of `rows`, and those rows counted from its start.
     #[inline]
     pub(crate) fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {

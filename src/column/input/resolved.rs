@@ -265,10 +265,20 @@ impl ResolvedColumn {
 
     /// A copy of `indices`, or else an error that names the first that is no row.
     pub(crate) fn picks<I: Copy + TryInto<i128>>(&self, indices: &[I]) -> Result<Vec<usize>> {
+        let wide = |index: I| index.try_into().unwrap_or(i128::MAX);
+        self.checked_picks(indices, |index| usize::try_from(wide(index)).unwrap_or(usize::MAX))
+    }
+
+    /// `narrow` gives an index that is no row for one that is none.
+    fn checked_picks<I: Copy + TryInto<i128>>(
+        &self,
+        indices: &[I],
+        narrow: impl Fn(I) -> usize,
+    ) -> Result<Vec<usize>> {
         let (mut picks, rows) = (vec_with_capacity(indices.len())?, self.input.len());
         let wide = |&index: &I| index.try_into().unwrap_or(i128::MAX);
         for part in indices.chunks(1024) {
-            picks.extend(part.iter().map(|it| usize::try_from(wide(it)).unwrap_or(usize::MAX)));
+            picks.extend(part.iter().copied().map(&narrow));
             let own = &picks[picks.len() - part.len()..];
             if !gather::are_below(Isa::best(), own, rows)
                 && let Some(position) = own.iter().position(|&row| row >= rows)
@@ -285,8 +295,9 @@ impl ResolvedColumn {
         let indices = indices.to_device(Device::Cpu)?;
         match indices.dtype() {
             DType::U64 => self.picks(indices.contiguous()?.as_slice::<u64>()?),
-            _ => self.picks(
+            _ => self.checked_picks(
                 indices.contiguous_with(&Options::new().dtype(DType::I64))?.as_slice::<i64>()?,
+                |index| usize::try_from(index.cast_unsigned()).unwrap_or(usize::MAX),
             ),
         }
     }

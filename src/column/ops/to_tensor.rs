@@ -60,10 +60,7 @@ impl DeviceArray {
     /// It neither waits nor copies. `None` leaves all else to the general route.
     #[inline]
     pub(crate) fn dense_view(&self, options: &Options) -> Option<Tensor> {
-        if options.copy == CopyPolicy::Always
-            || options.fill.is_some()
-            || self.device() != Device::Cpu
-        {
+        if options.copy == CopyPolicy::Always || self.device() != Device::Cpu {
             return None;
         }
         let layout = ColumnLayout::shared(self.field(), options).ok()?;
@@ -71,6 +68,7 @@ impl DeviceArray {
         if dtype == DType::Bool || options.dtype.is_some_and(|it| it != dtype) {
             return None;
         }
+        options.encoded_fill("", dtype).ok()?;
         let (mut place, mut slots) = (Place::new(self.node(), &layout), 0..self.len());
         let mut shape = Axes::new();
         shape.push(self.len());

@@ -16,11 +16,6 @@ pub(crate) struct Leaf<'a> {
 }
 
 impl<'a> Leaf<'a> {
-    #[inline]
-    pub(crate) fn len(self) -> usize {
-        self.node.len()
-    }
-
     /// The buffers that hold values, as opposed to offsets or views.
     pub(crate) fn buffers(self) -> &'a [Region] {
         self.bytes.map_or(self.node.buffers(), |(binary, size)| {

@@ -23,7 +23,7 @@ fn with_column<T: Send>(
     column: &Bound<'_, PyAny>,
     work: impl FnOnce(Column) -> Result<T> + Send,
 ) -> PyResult<T> {
-    let source = ArrowData::new(column)?;
+    let source = ArrowData::with_columns(column, None, Holding::Whole)?;
     run(column.py(), || work(source.read_column()?))
 }
 
@@ -34,7 +34,7 @@ fn with_field<T: Send>(
     work: impl FnOnce(Column) -> Result<T> + Send,
 ) -> PyResult<T> {
     let Some(name) = field else { return with_column(column, work) };
-    let source = ArrowData::new(column)?;
+    let source = ArrowData::with_columns(column, None, Holding::Whole)?;
     run(column.py(), || {
         let (outer, chunks) = source.read()?;
         let fields = struct_fields(outer.data_type());
@@ -71,7 +71,7 @@ pub(super) fn to_tensor(
     writable: bool,
 ) -> PyResult<Tensor> {
     let options = for_writing(arguments::options(dtype, fill, shape, stored, copy)?, writable)?;
-    let source = ArrowData::new(column)?;
+    let source = ArrowData::with_columns(column, None, Holding::Whole)?;
     if let ArrowData::Array(array) = &source
         && let Some(view) = array.dense_view(&options)
     {

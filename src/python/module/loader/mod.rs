@@ -48,8 +48,9 @@ impl PyLoader {
         let wanted = options.columns();
         let loader = match kind {
             "table" => {
-                let table =
-                    ArrowData::with_columns(source, wanted.as_deref(), Holding::EachColumn)?;
+                let holding =
+                    if options.copies_all() { Holding::Whole } else { Holding::EachColumn };
+                let table = ArrowData::with_columns(source, wanted.as_deref(), holding)?;
                 run(py, || Ok(Loader::from_table(table.read_table()?, options)))?
             }
             "tables" => {
