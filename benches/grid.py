@@ -89,7 +89,11 @@ WAYS += [lambda array, way=way: way(joined(array)) for way in WAYS]
 
 def to_tensor(kind, rows):
     column = chunked(values(kind, 1_000_000), rows)
-    return column, partial(ad.to_tensor, column, **options(kind)), [partial(it, column) for it in WAYS]
+    return (
+        column,
+        partial(ad.to_tensor, column, **options(kind)),
+        [partial(it, column) for it in WAYS],
+    )
 
 
 def matrix_ways(table):
@@ -145,7 +149,11 @@ def take(width, count, taken, kind, rows):
         ).reshape(shape)
 
     peers = [partial(order, way) for order in (in_arrow, afterwards) for way in WAYS[:3]]
-    return column, partial(ad.take, column, indices, **options(kind)), [before_the_cast, polars, *peers]
+    return (
+        column,
+        partial(ad.take, column, indices, **options(kind)),
+        [before_the_cast, polars, *peers],
+    )
 
 
 def pad(longest, count, kind, rows):

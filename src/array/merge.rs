@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
-use arrow_buffer::NullBufferBuilder;
+use arrow_buffer::NullBuffer;
 use arrow_buffer::builder::BooleanBufferBuilder;
-use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow_schema::DataType;
 
 use super::DeviceArray;
@@ -18,6 +18,8 @@ use super::types::{child_types, fixed_width, native_dtype, offset_type};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::kernel::gather::prefetch_line;
+use crate::memory::{Allocator, DeviceBuffer};
 
 /// A chunk is tiny if none of its buffers has more bytes than this, and so many of those become one.
 const TINY: usize = 4 << 10;
@@ -26,14 +28,14 @@ const MERGED: usize = 64 << 10;
 /// A stream's first chunks stay as they are, so that a short one can give a view. So do as many after one that is not tiny.
 const KEPT: usize = 32;
 
-/// The chunks of a stream, of which tiny ones are merged if that `is_wanted`. `next` shows each array to its argument,
+/// The chunks of a stream, of which tiny ones are merged into `scratch`, if there is that. `next` shows each array to its argument,
 /// and imports the first that this does not take.
 ///
 /// # Safety
 /// The arrays that it shows are on the CPU, and follow the specification for the type of those that it imports.
 pub(super) unsafe fn tiny_chunks(
     mut next: impl FnMut(&mut dyn FnMut(&RawArray) -> bool) -> Option<Result<DeviceArray>>,
-    is_wanted: bool,
+    scratch: Option<Arc<dyn Allocator>>,
 ) -> impl Iterator<Item = Result<DeviceArray>> {
     let (mut ready, mut kept, mut is_over) = (VecDeque::new(), 0, false);
     std::iter::from_fn(move || {
@@ -44,24 +46,21 @@ pub(super) unsafe fn tiny_chunks(
             Ok(model) => model,
             error => return Some(error),
         };
-        kept += usize::from(is_wanted && !model.is_empty());
-        let new = || Merged::like(&model.node, model.field.data_type());
-        if let Some(mut merged) = (kept == KEPT && model.device == Device::Cpu).then(new).flatten()
+        kept += usize::from(!model.is_empty());
+        if let Some(scratch) =
+            scratch.as_ref().filter(|_| kept >= KEPT && model.device == Device::Cpu)
+            && let Some(mut merged) = Merged::like(&model.node, model.field.data_type())
         {
             let last = next(&mut |raw| {
                 // SAFETY: passed on from the caller.
                 let has_room = unsafe { merged.push(raw) };
                 if has_room == Some(false) {
-                    ready.extend(
-                        std::mem::replace(&mut merged, new().expect("it was before"))
-                            .finish(&model)
-                            .map(Ok),
-                    );
+                    ready.extend(merged.take(&model, scratch));
                 }
                 has_room.is_some()
             });
             (kept, is_over) = (0, last.is_none());
-            ready.extend(merged.finish(&model).map(Ok).into_iter().chain(last));
+            ready.extend(merged.take(&model, scratch).into_iter().chain(last));
         }
         Some(Ok(model))
     })
@@ -70,7 +69,8 @@ pub(super) unsafe fn tiny_chunks(
 /// Rows of several chunks, laid end to end.
 struct Merged {
     len: usize,
-    nulls: NullBufferBuilder,
+    /// Empty until a chunk may have nulls.
+    validity: BooleanBufferBuilder,
     /// The values, keys, offsets or run ends.
     bytes: Vec<u8>,
     kind: Kind,
@@ -119,11 +119,17 @@ impl Merged {
             }
             _ => children.map(|(node, it)| Self::like(node, it)).collect::<Option<_>>()?,
         };
-        Some(Self { len: 0, nulls: NullBufferBuilder::new(0), bytes: Vec::new(), kind, children })
+        Some(Self {
+            len: 0,
+            validity: BooleanBufferBuilder::new(0),
+            bytes: Vec::new(),
+            kind,
+            children,
+        })
     }
 
     /// Appends all of a chunk, and tells whether there is room for another. `None` if it is not tiny, or anything
-    /// about it is unusual. Its own import then deals with that, and only [`finish`](Self::finish) may follow.
+    /// about it is unusual. Its own import then deals with that, and only [`take`](Self::take) may follow.
     ///
     /// # Safety
     /// `raw` is an array on the CPU that follows the specification for the model's type.
@@ -204,37 +210,47 @@ impl Merged {
         match (raw.null_count != 0 && buffers > 0).then(|| unsafe { entries(raw, 0, bits().0, 1) })
         {
             Some(Some(own)) => {
-                let own = BooleanBuffer::new(Buffer::from(own), bits().1, rows.len());
-                self.nulls.append_buffer(&NullBuffer::new(own));
+                self.validity.append_n(self.len - self.validity.len(), true);
+                self.validity.append_packed_range(bits().1..bits().1 + rows.len(), own);
             }
             Some(None) if raw.null_count > 0 || rows.len() > TINY => return None,
-            _ => self.nulls.append_n_non_nulls(rows.len()),
+            _ => {}
         }
         self.len += rows.len();
         Some(largest)
     }
 
-    /// The rows so far under the model's field, unless there are none.
-    fn finish(self, model: &DeviceArray) -> Option<DeviceArray> {
-        (self.len > 0)
-            .then(|| DeviceArray::new(model.field.clone(), model.device, self.into_node()))
+    /// Takes the rows so far out, under the model's field, unless there are none.
+    fn take(
+        &mut self,
+        model: &DeviceArray,
+        scratch: &Arc<dyn Allocator>,
+    ) -> Option<Result<DeviceArray>> {
+        let array = |node| DeviceArray::new(model.field.clone(), model.device, node);
+        (self.len > 0).then(|| self.take_node(scratch).map(array))
     }
 
     /// After a chunk that was refused, buffers and children may have more than the node's rows need.
-    fn into_node(mut self) -> Node {
-        let mut children = Vec::from_iter(self.children.into_iter().map(Self::into_node));
+    fn take_node(&mut self, scratch: &Arc<dyn Allocator>) -> Result<Node> {
+        let children: Result<Vec<_>> =
+            self.children.iter_mut().map(|it| it.take_node(scratch)).collect();
+        let (mut children, len) = (children?, std::mem::take(&mut self.len));
         if let (Kind::Lists(dtype) | Kind::Text(dtype), true) = (&self.kind, self.bytes.is_empty())
         {
             self.bytes.resize(dtype.size(), 0);
         }
-        let (size, own) = (self.bytes.len(), Buffer::from_vec(self.bytes).into());
-        let buffers = match self.kind {
+        // Fresh pages cost more than this copy, and the `Vec` stays in the cache for the next rows.
+        let bytes = DeviceBuffer::from_vec(std::mem::take(&mut self.bytes));
+        let (size, own) = (bytes.len(), bytes.copy(64, Some(scratch))?.into());
+        self.bytes = bytes.into_vec()?;
+        self.bytes.clear();
+        let buffers = match &mut self.kind {
             Kind::Values(_) | Kind::Lists(_) => vec![own],
-            Kind::Bits(mut bits) => vec![bits.finish().into_inner().into()],
+            Kind::Bits(bits) => vec![bits.finish().into_inner().into()],
             Kind::Slots(_) => Vec::new(),
             Kind::Text(_) => vec![own, children.remove(0).buffers.remove(0)],
             Kind::Keys(_, values) => {
-                children.push(values);
+                children.push(values.clone());
                 vec![own]
             }
             Kind::Runs(dtype) => {
@@ -243,7 +259,11 @@ impl Merged {
                 Vec::new()
             }
         };
-        Node::new(self.len, buffers, children).with_nulls(self.nulls.finish().as_ref())
+        let nulls = (!self.validity.is_empty()).then(|| {
+            self.validity.append_n(len - self.validity.len(), true);
+            NullBuffer::new(self.validity.finish())
+        });
+        Ok(Node::new(len, buffers, children).with_nulls(nulls.as_ref()))
     }
 }
 
@@ -252,6 +272,11 @@ fn extend(all: &mut Vec<u8>, more: &[u8]) -> usize {
     if all.capacity() == 0 {
         all.reserve_exact(MERGED + TINY);
     }
+    // The next chunk is often the next slice of one array, and arrives before the processor would fetch it.
+    (0..more.len()).step_by(64).for_each(|line| {
+        prefetch_line(more.as_ptr().wrapping_add(more.len() + line));
+        prefetch_line(all.as_ptr().wrapping_add(all.len() + more.len() + line));
+    });
     all.extend_from_slice(more);
     all.len()
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt;
+use std::sync::Arc;
 
 use arrow_array::RecordBatchReader;
 use arrow_array::ffi::FFI_ArrowSchema;
@@ -14,6 +15,7 @@ use super::schema::{export_field, import_field};
 use super::{DeviceArray, Holding, batch_field};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result, or_reject};
+use crate::memory::Allocator;
 use crate::unwind;
 
 /// An iterator of [`DeviceArray`]s that share a field and a kind of device. It ends after an error.
@@ -95,7 +97,7 @@ impl DeviceStream {
         or_reject!(super::types::check_readable(&field), stream);
         let device = or_reject!(device_of(stream.0.head, 0), stream);
         // SAFETY: passed on from the caller.
-        Ok(unsafe { Self::import(stream.0, field, device, Holding::EachColumn) })
+        Ok(unsafe { Self::import(stream.0, field, device, None) })
     }
 
     /// # Safety
@@ -104,7 +106,7 @@ impl DeviceStream {
         mut stream: RawStream<Head, I>,
         field: FieldRef,
         device: Device,
-        holding: Holding,
+        scratch: Option<Arc<dyn Allocator>>,
     ) -> Self {
         let each = field.clone();
         let next = move |merged: &mut dyn FnMut(&RawArray) -> bool| loop {
@@ -125,7 +127,7 @@ impl DeviceStream {
             }
         };
         // SAFETY: `next` passes on only arrays of this stream that are on the CPU.
-        Self::new(field, device, unsafe { merge::tiny_chunks(next, holding == Holding::Whole) })
+        Self::new(field, device, unsafe { merge::tiny_chunks(next, scratch) })
     }
 
     pub(crate) fn export<Head, I: Item>(self, head: Head) -> RawStream<Head, I> {

@@ -25,13 +25,21 @@ pub(crate) fn rows<'a>(
     len: usize,
     out: &mut Out<'_>,
 ) {
-    /// The processor runs far enough ahead by itself.
+    /// Finding a row takes too long for the processor to run ahead, so many are found and asked for first.
     fn short<'a, const W: usize>(
         row: impl Fn(usize, usize) -> &'a [u8],
         count: usize,
         out: &mut Out<'_>,
     ) {
-        out.extend::<W>((0..count).map(|index| bytemuck::pod_read_unaligned(&row(index, W)[..W])));
+        let mut found = [&[0; W]; 128];
+        for start in (0..count).step_by(found.len()) {
+            let found = &mut found[..(count - start).min(128)];
+            for (index, found) in (start..).zip(&mut *found) {
+                *found = row(index, W).first_chunk().expect("a row has its bytes");
+                prefetch_line(found.as_ptr());
+            }
+            out.extend(found.iter().map(|&&row| row));
+        }
     }
     /// Some rows ahead, since these fill the processor's queue before it reaches many of them.
     #[inline(always)]

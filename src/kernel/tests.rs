@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::cast::Cast;
-use super::{Grid, Isa, Out, bits, fill, gather, strided, threads};
+use super::{Grid, Isa, Out, bits, decimal, fill, gather, ragged, strided, threads};
 use crate::dtype::DType;
 use crate::layout::Layout;
 
@@ -291,4 +291,150 @@ fn a_forgotten_byte_row_or_column_never_passes() {
             .iter()
             .all(|&(rows, columns)| !passes(&|out| matrix(out, rows, columns)))
     );
+}
+
+#[test]
+fn taken_rows_are_the_chosen_ones() {
+    let (rng, large) = (&mut fastrand::Rng::with_seed(0), noise(2 << 20, 1));
+    for len in (1..70).chain([128, 200]) {
+        for (size, count) in [(300, 0), (300, 3), (300, 131), (large.len(), 31), (large.len(), 300)]
+        {
+            let (source, step) = (&large[large.len() - size..], [1, len][rng.usize(..2)]);
+            let last = (size - len) / step;
+            let starts = Vec::from_iter(
+                (0..count).map(|it| if it == 1 { last } else { rng.usize(..=last) }),
+            );
+            let expected =
+                Vec::from_iter(starts.iter().flat_map(|it| &source[it * step..][..len]).copied());
+            for isa in Isa::all() {
+                let row = |index: usize, _| &source[starts[index] * step..];
+                assert_eq!(
+                    output(count * len, len % 5, |out| gather::rows(isa, row, count, len, out)),
+                    expected
+                );
+                assert_eq!(
+                    output(count * len, len % 5, |out| gather::take(
+                        isa, source, &starts, step, len, out
+                    )),
+                    expected
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_past_the_source_is_never_read() {
+    for (start, step) in [(3, 4), (9, 1), (usize::MAX, 4)] {
+        let take =
+            || output(4, 0, |out| gather::take(Isa::best(), &[0; 12], &[start], step, 4, out));
+        assert!(std::panic::catch_unwind(take).is_err());
+    }
+}
+
+#[test]
+fn gathered_bits_are_the_chosen_ones() {
+    let (rng, bitmap) = (&mut fastrand::Rng::with_seed(0), noise(25, 2));
+    for (len, isa) in (1..140).flat_map(|len| Isa::all().into_iter().map(move |isa| (len, isa))) {
+        let starts = Vec::from_iter((0..20).map(|_| rng.usize(..=200 - len)).chain([200 - len]));
+        let row = |index: usize| (if index == 7 { &[][..] } else { &bitmap }, starts[index]);
+        let bits = (0..starts.len()).flat_map(|index| (0..len).map(move |it| (index, it)));
+        let expected = Vec::from_iter(
+            bits.map(|(index, it)| u8::from(index == 7 || bit(&bitmap, starts[index] + it))),
+        );
+        assert_eq!(
+            output(expected.len(), 3, |out| gather::bits(isa, row, starts.len(), len, out)),
+            expected
+        );
+    }
+}
+
+#[test]
+fn one_index_out_of_bounds_is_noticed_anywhere() {
+    for (isa, count) in Isa::all().into_iter().flat_map(|isa| (1..40).map(move |it| (isa, it))) {
+        let mut indices = Vec::from_iter(0..count);
+        assert!(gather::are_below(isa, &indices, count) && !gather::are_below(isa, &indices, 0));
+        for (place, wrong) in
+            (0..count).zip([count, usize::MAX, 1 << (usize::BITS - 1)].into_iter().cycle())
+        {
+            indices[place] = wrong;
+            assert!(!gather::are_below(isa, &indices, count));
+            indices[place] = place;
+        }
+    }
+}
+
+#[test]
+fn runs_and_short_rows_of_any_length() {
+    let (rng, values) = (&mut fastrand::Rng::with_seed(0), noise(1000, 3));
+    for case in 0..600 {
+        let (size, isa) = (1 << (case % 5), Isa::all()[case % Isa::all().len()]);
+        let counts =
+            Vec::from_iter((0..rng.usize(..30)).map(|_| rng.usize(..[3, 20, 200][case % 3])));
+        let runs = values.chunks(size).zip(&counts).flat_map(|(value, &count)| value.repeat(count));
+        let expected = Vec::from_iter(runs);
+        assert_eq!(
+            output(expected.len(), case % 7, |out| ragged::runs(isa, &values, size, &counts, out)),
+            expected
+        );
+
+        let (room, fill, is_before) =
+            (rng.usize(1..=ragged::SHORT / size), &values[..size], rng.bool());
+        let lens = counts.iter().map(|count| count % (room + 1) * size);
+        let rows = Vec::from_iter(lens.map(|len| (&values[rng.usize(800..=1000 - len)..], len)));
+        let expected = Vec::from_iter(rows.iter().flat_map(|&(values, len)| {
+            let (own, fills) = (&values[..len], &fill.repeat(room - len / size)[..]);
+            if is_before { [fills, own] } else { [own, fills] }.concat()
+        }));
+        let pad = |out: &mut Out<'_>| {
+            ragged::pad(isa, rows.iter().copied(), room * size, (fill, is_before), out)
+        };
+        assert_eq!(output(expected.len(), case % 7, pad), expected);
+    }
+}
+
+#[test]
+fn long_integers_and_decimals_round_alike_whether_small_or_not() {
+    let rng = &mut fastrand::Rng::with_seed(0);
+    let edges = [(1 << 51) - 1, 1 << 51, -(1 << 51), -(1 << 51) - 1, (1 << 24) + 1, i64::MIN, 0];
+    for (case, isa) in (0..28).flat_map(|case| Isa::all().into_iter().map(move |isa| (case, isa))) {
+        let mut values =
+            Vec::from_iter((0..rng.usize(1..3000)).map(|_| rng.i64(..) >> rng.u32(13..64)));
+        let place = rng.usize(..values.len());
+        values[place] = edges[case % 7];
+        let (source, len) = (bytemuck::cast_slice(&values), values.len());
+        let cast = |to: DType| {
+            output(len * to.size(), 1, |out| {
+                assert!(Cast::new(isa, DType::I64, to).unwrap().run(source, out))
+            })
+        };
+        assert_eq!(
+            cast(DType::F32),
+            Vec::from_iter(values.iter().flat_map(|&it| (it as f32).to_ne_bytes()))
+        );
+        assert_eq!(
+            cast(DType::F64),
+            Vec::from_iter(values.iter().flat_map(|&it| (it as f64).to_ne_bytes()))
+        );
+
+        let wide = Vec::from_iter(values.iter().flat_map(|&it| i128::from(it).to_ne_bytes()));
+        for (source, width) in [(source, 8), (&wide[..], 16)] {
+            let floats = |to| {
+                output(len * 8, 1, |out| {
+                    decimal::to_floats(isa, source, width, case as i8, to, out)
+                })
+            };
+            let (doubles, singles) = (floats(DType::F64), floats(DType::F32));
+            for (index, value) in values.iter().enumerate() {
+                let (text, at) = (format!("{value}e-{case}"), |all: &[u8]| {
+                    f64::from_ne_bytes(all.as_chunks().0[index])
+                });
+                assert_eq!(
+                    (Ok(at(&doubles)), Ok(at(&singles) as f32)),
+                    (text.parse(), text.parse()),
+                    "{text}"
+                );
+            }
+        }
+    }
 }

@@ -75,8 +75,9 @@ pub(super) fn find_stream(
     // SAFETY: its producer keeps the specification.
     let field = py.detach(|| unsafe { stream.field() })?;
     check_last_offsets(object, &field)?;
+    let scratch = (holding == Holding::Whole).then(super::pools::results);
     // SAFETY: as for an array's import.
-    Ok(Some(unsafe { DeviceStream::import(stream, field, Device::Cpu, holding) }))
+    Ok(Some(unsafe { DeviceStream::import(stream, field, Device::Cpu, scratch) }))
 }
 
 /// The field of a schema, a field or a type.

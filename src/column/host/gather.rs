@@ -49,17 +49,25 @@ impl Pass<'_> {
         else {
             return self.read_each(rows, out);
         };
-        let is_direct = self.column.is_stored_as_read()
-            && !self.column.has_null_values()
-            && tree.place().has_fixed_sizes();
+        let is_ready = self.column.is_stored_as_read() && !self.column.has_null_values();
+        if let ([only], true) = (self.column.input().chunks(), is_ready)
+            && let Some(all) = stored(only, 0..only.len(), width)
+        {
+            gather::take(self.isa, all, picks, width * self.size(), width * self.size(), out);
+            return Ok(());
+        }
+        // Values that need no scratch need not fit it.
+        let step = if is_ready && tree.place().has_fixed_sizes() {
+            SPANS
+        } else {
+            SPANS.min(VALUES / width)
+        };
         Tile::with(|tile| {
-            picks.chunks(if is_direct { SPANS } else { SPANS.min(VALUES / width) }).try_for_each(
-                |picks| {
-                    self.choose(tree, picks, &mut tile.spans);
-                    tile.read(self, tree, out)
-                        .map_or_else(|| self.read_each(&Selection::Picks(picks), out), Ok)
-                },
-            )
+            picks.chunks(step).try_for_each(|picks| {
+                self.choose(tree, picks, &mut tile.spans);
+                tile.read(self, tree, out)
+                    .map_or_else(|| self.read_each(&Selection::Picks(picks), out), Ok)
+            })
         })
     }
 

@@ -93,7 +93,10 @@ impl<'a> Parts<'a> {
     pub(crate) fn of(self, chunk: usize) -> Part<'a> {
         match self {
             Self::One(part) => part,
-            Self::Many(all) => (all[chunk].0.as_ref().map_or(&[], Region::bytes), all[chunk].1),
+            Self::Many(all) => match &all[chunk] {
+                (Some(region), first) => (region.bytes(), *first),
+                (None, first) => (&[], *first),
+            },
         }
     }
 }
