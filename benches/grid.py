@@ -2,8 +2,8 @@
 
     tests/python/run --python benches/grid.py [--chart docs/grid.svg] [WORDS OF A CELL'S NAME]
 
-Everyone starts from the same Arrow data, ends with float32, and has one thread. Results are compared
-first. Then ours and the two fastest peers take turns, and a time is the median.
+Everyone starts from the same Arrow data, ends with float32, and has one thread. Results are
+compared first. Then ours and the two fastest peers take turns, and a time is the median.
 """
 
 import argparse
