@@ -244,7 +244,7 @@ def race(data, ours, peers):
 
 
 DRAIN = """
-struct Array { long long fields[5]; void *pointers[3]; void (*release)(struct Array *); void *own; };
+struct Array { long long counts[5]; void *links[3]; void (*release)(struct Array *); void *own; };
 struct Stream { void *schema; int (*next)(struct Stream *, struct Array *); };
 void drain(struct Stream *stream) {
     struct Array array;
@@ -296,7 +296,8 @@ def chart(cells):
                 lightness = 96 - 14 * min(abs(math.log2(ratio)), 2.5)
                 colour = f"hsl({210 if ratio >= 1 else 20},75%,{lightness:.0f}%)"
                 parts.append(
-                    f'<rect x="{x}" y="{y}" width="{width - 2}" height="{height - 2}" fill="{colour}"/>'
+                    f'<rect x="{x}" y="{y}" width="{width - 2}" height="{height - 2}" '
+                    f'fill="{colour}"/>'
                 )
                 text(x + width / 2, y + 15, f"{ratio:.1f}x{'*' * (export > peer)}")
                 if column == 0:
@@ -304,7 +305,8 @@ def chart(cells):
     text(
         4,
         2 * block + 10,
-        "The best peer's time over ours. * pyarrow's export of the chunks alone takes longer than the peer.",
+        "The best peer's time over ours. "
+        "* pyarrow's export of the chunks alone takes longer than the peer.",
         "",
     )
     return "\n".join([*parts, "</svg>\n"])
@@ -328,15 +330,12 @@ def main():
                 f"{name:48}{own * 1e3:9.3f} ms, peer {peer * 1e3:9.3f} ms {peer / own:6.2f}x{note}",
                 flush=True,
             )
+    mean = statistics.geometric_mean
     free = [peer / own for own, peer, export in cells.values() if export <= peer]
     bound = [own / export for own, peer, export in cells.values() if export > peer]
-    print(
-        f"geometric mean of all: {statistics.geometric_mean(it[1] / it[0] for it in cells.values()):.2f}x"
-    )
+    print(f"geometric mean of all: {mean(it[1] / it[0] for it in cells.values()):.2f}x")
     if free:
-        print(
-            f"of the {len(free)} unmarked: {statistics.geometric_mean(free):.2f}x, at least {min(free):.2f}x"
-        )
+        print(f"of the {len(free)} unmarked: {mean(free):.2f}x, at least {min(free):.2f}x")
     if bound:
         print(f"the {len(bound)} marked take at most {max(bound):.2f} times the export")
     if arguments.chart:

@@ -10,7 +10,18 @@ import pyarrow.compute as pc
 import pytest
 from numpy.testing import assert_array_equal
 
-KINDS = "float64 int16 bool nulls keys null_keys null_words runs null_runs decimal".split()
+KINDS = [
+    "float64",
+    "int16",
+    "bool",
+    "nulls",
+    "keys",
+    "null_keys",
+    "null_words",
+    "runs",
+    "null_runs",
+    "decimal",
+]
 CHUNKINGS = ["one", "tiny", "uneven"]
 ROWS = 6000
 
