@@ -105,7 +105,10 @@ fn mock() -> (Arc<Mock>, Options) {
     (mock.clone(), Options::new().backend(mock))
 }
 
-fn at_home(tensor: &Tensor) -> (Vec<usize>, Vec<f64>) {
+/// A shape, and the values.
+type Contents = (Vec<usize>, Vec<f64>);
+
+fn at_home(tensor: &Tensor) -> Contents {
     (tensor.shape().to_vec(), floats(&tensor.to_device(Device::Cpu).unwrap()))
 }
 
@@ -322,7 +325,7 @@ fn results_of_columns_stay_on_the_device_and_equal_the_hosts() {
 }
 
 /// An epoch's batches, each as its tensors' values.
-fn epoch(options: LoaderOptions, device: Device) -> Result<Vec<Vec<(Vec<usize>, Vec<f64>)>>> {
+fn epoch(options: LoaderOptions, device: Device) -> Result<Vec<Vec<Contents>>> {
     let ids: ArrayRef = Arc::new(Int32Array::from_iter_values(0..4));
     let batch = arrow_array::RecordBatch::try_from_iter([("id", ids), ("tokens", lists())])?;
     let options =

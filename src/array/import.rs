@@ -96,7 +96,7 @@ pub(crate) enum Holding {
     /// Only themselves.
     EachColumn,
     /// The whole batch, which is cheaper for one that is only read and dropped. A stream's tiny chunks are then merged.
-    #[cfg_attr(not(feature = "extension-module"), expect(dead_code))]
+    #[cfg_attr(not(feature = "python"), expect(dead_code))]
     Whole,
 }
 

@@ -19,15 +19,15 @@ impl Job<'_> {
         if device == Device::Cpu {
             return host::to_tensor(self, options);
         }
-        if let Device::Cuda(_) = device {
-            if self.rows.len() == 0 {
-                let empty = self.allocate(device, options)?.into_zeroed()?;
-                return Tensor::row_major(empty, self.dtype, &self.shape);
-            }
-            #[cfg(feature = "cuda")]
-            if let Some(result) = cuda::run(self, options)? {
-                return Ok(result);
-            }
+        if matches!(device, Device::Cuda(_)) && self.rows.len() == 0 {
+            let empty = self.allocate(device, options)?.into_zeroed()?;
+            return Tensor::row_major(empty, self.dtype, &self.shape);
+        }
+        #[cfg(feature = "cuda")]
+        if let Device::Cuda(_) = device
+            && let Some(result) = cuda::run(self, options)?
+        {
+            return Ok(result);
         }
         // No kernel serves, so the values are downloaded and the result is uploaded.
         let backend = self.columns.iter().find_map(|column| column.input().backend());
