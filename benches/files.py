@@ -62,9 +62,21 @@ def tabular():
     return columns, {"x": ad.Output.matrix(list(columns))}, from_arrow, from_polars
 
 
+def nulls():
+    """The tabular data, a tenth of which is missing and becomes NaN."""
+    columns, _, _, from_polars = tabular()
+    columns = {name: pa.array(it, mask=rng.random(len(it)) < 0.1) for name, it in columns.items()}
+
+    def from_arrow(batch):
+        matrix = batch.drop_columns("id").to_tensor(row_major=True, null_to_nan=True)
+        return {"x": matrix.to_numpy()}
+
+    return columns, {"x": ad.Output.matrix(list(columns), fill=np.nan)}, from_arrow, from_polars
+
+
 def contestants(path, outputs, from_arrow, from_polars):
     def ours(**options):
-        columns, convert = outputs | {"id": "id"}, torch.from_dlpack
+        columns, convert = options.pop("columns", outputs | {"id": "id"}), torch.from_dlpack
         return ad.Loader(
             path, batch_size=BATCH, shuffle=True, columns=columns, convert=convert, **options
         )
@@ -86,7 +98,11 @@ def contestants(path, outputs, from_arrow, from_polars):
     def one_rank(rank):
         return lambda: ours(rank=rank, world_size=8, even=True)
 
-    return [ours, with_pyarrow, with_polars], [one_rank(rank) for rank in range(8)]
+    others = [lambda: ours(memory="1GiB"), lambda: ours(memory="128MiB")]
+    if len(pq.read_schema(path)) > 2:
+        each = {name: ad.Output.column(fill=0) for name in pq.read_schema(path).names}
+        others.append(lambda: ours(columns=each))
+    return [ours, with_pyarrow, with_polars], [one_rank(rank) for rank in range(8)], others
 
 
 def milliseconds(open_epoch):
@@ -97,24 +113,31 @@ def milliseconds(open_epoch):
 
 
 def run(folder, rows_per_group):
-    print("| Data | Ours | pyarrow loop | Polars loop | Best loop / ours | Slowest rank of 8 |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for data in [embeddings, tokens, tabular]:
+    print(
+        "| Data | Ours | pyarrow loop | Polars loop | Best loop / ours | Slowest rank of 8 ", end=""
+    )
+    print("| 1GiB | 128MiB | A tensor for each column |\n|---|" + "--:|" * 8)
+    snappy = [(data, "snappy") for data in [embeddings, tokens, tabular, nulls]]
+    for data, codec in [(tokens, "zstd"), (tabular, "zstd"), *snappy]:
         (columns, *ways), path = data(), Path(folder) / f"{data.__name__}.parquet"
         table = pa.table(columns)
         table = table.append_column("id", pa.array(np.arange(len(table))))
-        pq.write_table(table, path, row_group_size=rows_per_group)
+        pq.write_table(table, path, row_group_size=rows_per_group, compression=codec)
         del table, columns
-        epochs, ranks = contestants(path, *ways)
+        epochs, ranks, others = contestants(path, *ways)
         expected = in_order(epochs[0]())
-        for open_epoch in epochs[1:]:
-            torch.testing.assert_close(in_order(open_epoch()), expected, rtol=0, atol=0)
-        del expected
+        for open_epoch in epochs[1:] + others[:2]:
+            found = in_order(open_epoch())
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+        del expected, found
         rounds = [[milliseconds(epoch) for epoch in epochs + ranks] for _ in range(7)]
         ours, arrow, polars, *parts = map(statistics.median, zip(*rounds, strict=True))
+        more = [statistics.median(milliseconds(epoch) for _ in range(3)) for epoch in others]
         print(
-            f"| {data.__name__} | {ours:.0f} | {arrow:.0f} | {polars:.0f} "
-            f"| {min(arrow, polars) / ours:.1f}x | {max(parts) / ours:.2f} of ours |",
+            f"| {data.__name__}, {codec} | {ours:.0f} | {arrow:.0f} | {polars:.0f} "
+            f"| {min(arrow, polars) / ours:.1f}x | {max(parts) / ours:.2f} |",
+            *[f"{it:.0f} |" for it in more],
+            *["|"] * (3 - len(more)),
             flush=True,
         )
 

@@ -67,6 +67,7 @@ def open_loader(folder: str, days: pc.Expression) -> ad.Loader:
         },
         batch_size=256,
         shuffle=True,
+        memory="1GiB",
         seed=0,
         convert=torch.from_dlpack,
     )

@@ -34,7 +34,13 @@ def write_sample(folder: Path) -> Path:
 
 def train(data: Path, epochs: int, checkpoint: Path | None) -> torch.nn.Sequential:
     loader = ad.Loader(
-        data, batch_size=64, shuffle=True, seed=0, columns=COLUMNS, convert=torch.from_dlpack
+        data,
+        batch_size=64,
+        shuffle=True,
+        memory="1GiB",
+        seed=0,
+        columns=COLUMNS,
+        convert=torch.from_dlpack,
     )
     body = torch.nn.Sequential(torch.nn.LazyLinear(32), torch.nn.ReLU())
     model = torch.nn.Sequential(body, torch.nn.Linear(32, 10))

@@ -1,6 +1,7 @@
 """From Arrow data to a training loop."""
 
 import functools
+import re
 import secrets
 import sys
 import warnings
@@ -46,7 +47,8 @@ class Loader(_Dataset):
         columns: the columns to yield, or a dict from output names to a column's name or an
             `Output`. By default each column is its own tensor.
         drop_last: drop the last batch if it is short.
-        window: how many rows are held and shuffled together, for each of `splits`.
+        window: how many rows are held and shuffled together, for each of `splits`: 65,536 by
+            default, or as many as `memory` allows.
         rank, world_size: yield only this process's share of the rows.
         even: give every rank the same number of batches, as DDP needs.
         splits: cut the rows into this many runs, and not into one for each rank. With the same
@@ -58,6 +60,9 @@ class Loader(_Dataset):
         filesystem: pyarrow's or fsspec's, in which the paths lie. By default it is the URL's.
         filter: a pyarrow expression. The loader is as if files or a dataset had no other rows.
         missing: "null" gives nulls for a column that some files lack.
+        memory: bounds what a rank holds of files or a dataset, as in "1GiB" or in bytes, and
+            shuffles as well as that allows.
+        bucket_by: a padded or ragged output, whose rows of like length are batched together.
 
     Made after PyTorch is imported, it is an `IterableDataset` for a `DataLoader` with
     `batch_size=None`, which then yields the same batches with any number of workers.
@@ -80,7 +85,7 @@ class Loader(_Dataset):
         device: object = "cpu",
         columns: Sequence[str] | Mapping[str, Output | str] | None = None,
         drop_last: bool = False,
-        window: int = 65_536,
+        window: int | None = None,
         rank: int = 0,
         world_size: int = 1,
         even: bool = False,
@@ -92,6 +97,8 @@ class Loader(_Dataset):
         filesystem: object = None,
         filter: object = None,
         missing: Literal["error", "null"] = "error",
+        memory: int | str | None = None,
+        bucket_by: str | None = None,
     ) -> None:
         if missing not in ("error", "null"):
             raise ValueError(f'`missing` is {missing!r}; give "error" or "null"')
@@ -112,6 +119,8 @@ class Loader(_Dataset):
             prefetch=prefetch,
             rows=rows,
             missing=missing,
+            memory=_bytes(memory) if isinstance(memory, str) else memory,
+            bucket_by=bucket_by,
         )
         self._source = list(source) if isinstance(source, list) else source
         self._files, notes = None, list[str]()
@@ -129,6 +138,7 @@ class Loader(_Dataset):
         if seed is None:
             self._settings.seed = default_seed
         found = self._build(wanted, Count(Start(self._settings.seed, 0)), was_opened=False)
+        notes += self._native.warnings()
         if found.warning and shuffle:
             notes.append(found.warning)
         fewest, most = self._native.extremes() or (0, 0)
@@ -173,6 +183,10 @@ class Loader(_Dataset):
         # A release that knows only format 1 would pass over these, and yield other rows.
         is_later = self._filesystem is not None or self._filter is not None
         is_later |= any(vars(it).get("_form") == "ragged" for it in self._settings.columns.values())
+        is_later |= self._settings.memory is not None or self._settings.bucket_by is not None
+        if self._settings.memory is not None:
+            # The files may have other sizes when it is read, and the order has to stay.
+            state["_chosen"] = self._native.write_state(seed, 0, 0)
         return 2 if is_later else 1, state
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
@@ -181,12 +195,15 @@ class Loader(_Dataset):
                 f"this pickle holds a loader of format {state[0]}; upgrade arrow_device to read it"
             )
         vars(self).update(state[1])
+        later = {"missing": "error", "memory": None, "bucket_by": None}
         defaults = {"seed_was_given": False, "even": False, "splits": None, "writable": False}
-        self._settings = SimpleNamespace(**defaults | {"missing": "error"} | vars(self._settings))
+        self._settings = SimpleNamespace(**defaults | later | vars(self._settings))
         start = Start(self._settings.seed, vars(self).pop("_epoch"), self._step, self._is_finished)
         count = vars(self).pop("_count", None) or Count(start)
         wanted, _ = _native.read_settings(self._settings, 0)
         self._build(wanted, count, was_opened=vars(self).pop("_started"))
+        if chosen := vars(self).pop("_chosen", None):
+            self._native.read_state(chosen)
 
     @functools.cached_property
     def batch_size(self) -> int:
@@ -237,7 +254,7 @@ class Loader(_Dataset):
         if self._files is not None:
             more = len(self._files) - 1
             source = repr(self._files[0]) + (f" and {more} more" if more else "")
-        shown = ["batch_size", "shuffle", "drop_last", "even", "splits", "writable"]
+        shown = ["batch_size", "shuffle", "drop_last", "even", "splits", "writable", "memory"]
         shown += ["seed"] * (settings["seed_was_given"] and bool(settings["shuffle"]))
         parts = [f"{name}={settings[name]}" for name in shown if _is_set(settings[name])]
         if settings["world_size"] > 1:
@@ -254,6 +271,14 @@ class Loader(_Dataset):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return self._reading.iterate(self._convert)
+
+
+def _bytes(size: str) -> int:
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([KMGT])(I?))?B?\s*", size.upper())
+    if found is None:
+        raise ValueError(f'`memory` is {size!r}; give a size such as "512MiB" or "2GB", or an int')
+    power = " KMGT".index(found[2] or " ")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
 
 def _is_set(value: object) -> bool:

@@ -1,26 +1,16 @@
-//! An array as numbers and buffers that another process can be told, and back.
+//! An array from the numbers and buffers that another process has sent.
 
 use arrow_data::{BufferSpec, layout};
 use arrow_schema::DataType;
 
-use super::DeviceArray;
 use super::node::Node;
 use super::region::Region;
 use super::types::{child_types, offset_type, slots_per_row};
 use crate::error::{Error, Result};
 
-impl DeviceArray {
-    /// The readable buffers of the rows in view.
-    pub(crate) fn to_parts(&self) -> Result<Node> {
-        let mut node = Node::clone(&self.node);
-        node.make_readable()?;
-        node.trimmed(self.field.data_type())
-    }
-}
-
 impl Node {
     /// A node whose sizes are checked against its type, for children that have their own types. What its
-    /// buffers hold is not checked, so it has to go through [`DeviceArray::join`].
+    /// buffers hold is not checked, so it has to go through `DeviceArray::join`.
     pub(crate) fn from_parts(
         data_type: &DataType,
         len: usize,

@@ -84,6 +84,13 @@ impl DeviceArray {
         Ok(Self::new(self.field.clone(), device, node))
     }
 
+    /// The readable buffers of the rows in view.
+    pub(crate) fn to_parts(&self) -> Result<Node> {
+        let mut node = Node::clone(&self.node);
+        node.make_readable()?;
+        node.trimmed(self.field.data_type())
+    }
+
     /// This array of a backend's on a device without one. A backend is safe code, so Arrow must not trust
     /// the bytes that it gives.
     fn download(&self, device: Device, options: &Options) -> Result<Self> {

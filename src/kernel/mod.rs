@@ -12,6 +12,8 @@ pub(crate) mod gather;
 mod grid;
 mod isa;
 mod out;
+#[cfg(feature = "files")]
+pub(crate) mod packed;
 pub(crate) mod ragged;
 pub(crate) mod strided;
 pub(crate) mod threads;

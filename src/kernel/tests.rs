@@ -438,3 +438,21 @@ fn long_integers_and_decimals_round_alike_whether_small_or_not() {
         }
     }
 }
+
+#[test]
+#[cfg(feature = "files")]
+fn packed_integers_of_every_width() {
+    let rng = &mut fastrand::Rng::with_seed(0);
+    for (width, _) in (0..=32).flat_map(|width| (0..20).map(move |it| (width, it))) {
+        let (first, len) = (rng.usize(..20), rng.usize(..200));
+        let bytes = noise(((first + len) * width).div_ceil(8) + rng.usize(..2) * 40, width as u64);
+        let integer = |index| {
+            (0..width).map(|it| u32::from(bit(&bytes, index * width + it)) << it).sum::<u32>()
+        };
+        for isa in Isa::all() {
+            let mut found = vec![7; len];
+            super::packed::unpack(isa, &bytes, width, first, &mut found);
+            assert_eq!(found, Vec::from_iter((first..first + len).map(integer)), "{width}");
+        }
+    }
+}

@@ -105,10 +105,14 @@ impl Drop for Busy<'_> {
     }
 }
 
+/// What has been set, however many cores there are.
+pub(crate) fn thread_limit() -> usize {
+    NonZero::new(MAX_THREADS.load(Ordering::Relaxed)).map_or(usize::MAX, NonZero::get)
+}
+
 /// How many threads may work on one job.
 pub(crate) fn max_threads() -> usize {
-    let limit = NonZero::new(MAX_THREADS.load(Ordering::Relaxed));
-    limit.map_or(usize::MAX, NonZero::get).min(Workers::of_process().cores)
+    thread_limit().min(Workers::of_process().cores)
 }
 
 /// Calls `task` on ranges that cover `0..items` once, where an item moves about `item_bytes`.

@@ -31,6 +31,13 @@ impl Avx2 {
         unsafe { unpack(words, out) }
     }
 
+    /// Unpacks groups of eight integers of at most 25 bits, for as long as 32 bytes are left, and returns their number.
+    #[cfg(feature = "files")]
+    pub(super) fn unpack_eights(self, bytes: &[u8], width: usize, out: &mut [[u32; 8]]) -> usize {
+        // SAFETY: `detect` found the feature.
+        unsafe { unpack_eights(bytes, width, out) }
+    }
+
     /// Appends a word for each 64 bytes, with a bit set for each that is not 0.
     pub(super) fn pack(self, bytes: &[[u8; 64]], out: &mut Out<'_>) {
         // SAFETY: `detect` found the feature.
@@ -92,4 +99,22 @@ fn blend<const W: usize>(words: impl Iterator<Item = u64>, value: &[u8], out: &m
             out.copy_from_slice(bytemuck::bytes_of(&blended));
         }
     }
+}
+
+#[cfg(feature = "files")]
+#[target_feature(enable = "avx2")]
+fn unpack_eights(bytes: &[u8], width: usize, out: &mut [[u32; 8]]) -> usize {
+    // Each half of a register is loaded from the byte where its first integer starts.
+    let middle = 4 * width / 8;
+    let bit = |lane: usize| lane * width - lane / 4 * middle * 8;
+    let picks =
+        bytemuck::cast(std::array::from_fn::<u8, 32, _>(|it| (bit(it / 4) / 8 + it % 4) as u8));
+    let shifts = bytemuck::cast(std::array::from_fn::<u32, 8, _>(|lane| (bit(lane) % 8) as u32));
+    let (mask, groups) = (_mm256_set1_epi32((1 << width) - 1), bytes.windows(32).step_by(width));
+    let unpack = |(group, out): (&[u8], &mut [u32; 8])| {
+        let half = |start: usize| bytemuck::pod_read_unaligned::<__m128i>(&group[start..][..16]);
+        let words = _mm256_shuffle_epi8(_mm256_set_m128i(half(middle), half(0)), picks);
+        *out = bytemuck::cast(_mm256_and_si256(_mm256_srlv_epi32(words, shifts), mask));
+    };
+    groups.zip(out).map(unpack).count()
 }

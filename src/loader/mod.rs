@@ -16,41 +16,37 @@
 //! ```
 #![forbid(unsafe_code)]
 
-mod assemble;
-mod carry;
-mod destination;
-pub(crate) mod epoch;
 #[cfg(feature = "files")]
 pub(crate) mod files;
-pub(crate) mod opened;
 pub(crate) mod options;
 mod order;
 mod output;
 mod parallel;
-pub(crate) mod prepared;
-mod schedule;
+pub(crate) mod run;
 pub(crate) mod source;
 pub(crate) mod state;
+pub(crate) mod window;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow_array::RecordBatchReader;
 
-use self::assemble::Assembler;
-use self::destination::{Destination, Pools};
-pub use self::epoch::Epoch;
-use self::epoch::Progress;
 #[cfg(feature = "files")]
 pub use self::files::Store;
 pub use self::options::LoaderOptions;
 use self::order::{Deal, Steps};
 pub use self::output::Output;
-use self::prepared::Prepared;
+use self::run::destination::{Destination, Pools};
+pub use self::run::epoch::Epoch;
+use self::run::epoch::Progress;
+use self::run::prepared::Prepared;
+use self::source::budget::{self, Budget};
 use self::source::fragments::Catalog;
 pub use self::source::fragments::Fragments;
-use self::source::{BatchStream, Counted, Source};
+use self::source::{BatchStream, Counted, Resources, Source};
 use self::state::{Identity, Position, default_seed};
+use self::window::assemble::Assembler;
 use crate::device::Device;
 use crate::error::{Error, Origin, Rejected, Result, or_reject};
 use crate::memory::{Allocator, VecAllocator, scope};
@@ -89,6 +85,8 @@ pub struct Loader {
     /// Of the latest epoch, or of the state that has been loaded since.
     progress: Arc<Progress>,
     warnings: Vec<String>,
+    budget: Option<Budget>,
+    excess: Arc<OnceLock<usize>>,
 }
 
 impl Loader {
@@ -174,7 +172,7 @@ impl Loader {
         options: LoaderOptions,
     ) -> Result<Self> {
         let (paths, warnings) = files::find(None, paths)?;
-        Ok(Self { warnings, ..Self::from_found(None, paths, options)? })
+        Ok(Self::from_found(None, paths, options)?.warning_of(warnings))
     }
 
     /// Like [`from_files`](Self::from_files), over files in a [`Store`]. A rank fetches only its own rows of
@@ -190,7 +188,12 @@ impl Loader {
     ) -> Result<Self> {
         let paths = paths.into_iter().map(|path| path.as_ref().to_owned());
         let (paths, warnings) = files::find(Some(&store), paths)?;
-        Ok(Self { warnings, ..Self::from_found(Some(Arc::new(store)), paths, options)? })
+        Ok(Self::from_found(Some(Arc::new(store)), paths, options)?.warning_of(warnings))
+    }
+
+    #[cfg(feature = "files")]
+    fn warning_of(self, found: Vec<String>) -> Self {
+        Self { warnings: [found, self.warnings].concat(), ..self }
     }
 
     #[cfg(feature = "files")]
@@ -223,7 +226,17 @@ impl Loader {
     fn from_filtered(catalog: Catalog, options: LoaderOptions) -> Result<Self> {
         let counted = Counted::new(catalog, &options)?;
         let steps = Steps::new(counted.rows(), &options)?;
-        Self::new(Source::Fragments(counted.into(), steps), options.writable(true))
+        let (budget, rows) = (Budget::new(&counted, &options)?, counted.rows());
+        let choice = budget
+            .zip(options.memory)
+            .map(|(it, memory)| it.choose(memory, rows, &options))
+            .transpose()?;
+        let warnings =
+            Vec::from_iter(budget.and_then(|it| it.excess(rows, &options)).map(budget::warning));
+        let mut loader =
+            Self::new(Source::Fragments(counted.into(), steps), options.writable(true))?;
+        loader.identity.choice = choice.or(loader.identity.choice);
+        Ok(Self { budget, warnings, ..loader })
     }
 
     /// Over a stream, for one epoch.
@@ -307,6 +320,8 @@ impl Loader {
             progress: Progress::new(start),
             open: None,
             warnings: Vec::new(),
+            budget: None,
+            excess: Arc::default(),
             source,
             options,
         })
@@ -322,7 +337,8 @@ impl Loader {
         }
     }
 
-    /// What was found in its folders that may make the rows other than you mean, such as several splits.
+    /// What may not be as you mean, such as several splits in a folder, or a shuffle that holds gigabytes.
+    /// An epoch adds one if its rows take more than `memory`.
     ///
     /// ```
     /// use arrow_device::loader::{Loader, LoaderOptions};
@@ -333,8 +349,12 @@ impl Loader {
     /// loader.warnings().iter().for_each(|warning| eprintln!("{warning}"));
     /// # Ok::<(), arrow_device::Error>(())
     /// ```
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings
+            .iter()
+            .cloned()
+            .chain(self.excess.get().copied().map(budget::overrun))
+            .collect()
     }
 
     /// The fewest and the most batches that any rank has.
@@ -424,8 +444,8 @@ impl Loader {
         self.identity.write(position)
     }
 
-    /// A state's position, and whether no rank has a step left in its epoch.
-    pub(crate) fn read_state(&self, state: &str) -> Result<(Position, bool)> {
+    /// A state's position, and whether no rank has a step left in its epoch. The loader adopts what its `memory` chose.
+    pub(crate) fn read_state(&mut self, state: &str) -> Result<(Position, bool)> {
         let position =
             self.identity.read(state, self.options.seed.filter(|_| self.options.shuffle))?;
         Ok((position, self.extremes().is_some_and(|[_, most]| position.step >= most.max(1))))
@@ -452,12 +472,22 @@ impl Loader {
             .clone()
             .or_else(|| scope::allocator().filter(|_| options.device.is_host_accessible()));
         let destination = Destination::new(&options, allocator, Arc::clone(&self.pools))?;
+        if let (Some(budget), Source::Fragments(source, _)) = (self.budget, &self.source) {
+            budget.excess(source.rows(), &options).map_or(Ok(()), budget::check_room)?;
+        }
+        let (scratch, results) = (self.scratch.clone(), destination.own_pool());
         Ok(Prepared {
             source: self.source.clone(),
             stream,
             options,
             destination,
-            scratch: self.scratch.clone(),
+            resources: Resources {
+                budget: self.budget,
+                choice: self.identity.choice,
+                excess: Arc::clone(&self.excess),
+                scratch,
+                results,
+            },
         })
     }
 }

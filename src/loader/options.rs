@@ -35,7 +35,9 @@ pub struct LoaderOptions {
     pub(super) drop_last: bool,
     pub(super) shuffle: bool,
     pub(super) seed: Option<u64>,
-    pub(super) window: usize,
+    pub(super) window: Option<usize>,
+    pub(super) memory: Option<usize>,
+    pub(super) bucket_by: Option<String>,
     pub(super) rank: usize,
     pub(super) world_size: usize,
     pub(super) splits: Option<usize>,
@@ -76,7 +78,9 @@ impl LoaderOptions {
             drop_last: false,
             shuffle: false,
             seed: None,
-            window: 1 << 16,
+            window: None,
+            memory: None,
+            bucket_by: None,
             rank: 0,
             world_size: 1,
             splits: None,
@@ -158,7 +162,39 @@ impl LoaderOptions {
     /// A stream has one window for all ranks, and files have one for each of their
     /// [`splits`](Self::splits).
     pub fn window(self, rows: usize) -> Self {
-        Self { window: rows, ..self }
+        Self { window: Some(rows), ..self }
+    }
+
+    /// Bounds all that a rank holds of files or fragments, and shuffles as well as that allows. The window and the number of
+    /// places that are read at once follow from it, and a [`window`](Self::window) is then a cap. A source that fits is
+    /// shuffled whole. For strings and ragged lists it is an estimate. A table has no use for it, and a stream refuses it.
+    ///
+    /// ```
+    /// use arrow_device::loader::LoaderOptions;
+    ///
+    /// let options = LoaderOptions::new(256).shuffle(true).memory(1 << 30);
+    /// ```
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+
+    /// Puts rows of like length in a batch, so that it needs little padding. `name` is a padded or ragged output, or its column.
+    /// Each [`window`](Self::window) is sorted and cut into steps, which are shuffled alike on every rank.
+    ///
+    /// ```
+    /// use arrow_device::loader::{Loader, LoaderOptions, Output};
+    /// use arrow_device::PadOptions;
+    ///
+    /// # let tokens = arrow_device::Ragged::new(vec![0; 8].into(), vec![0, 3, 4, 7, 8].into())?.into_arrow("tokens")?.1;
+    /// # let batch = arrow_device::arrow_array::RecordBatch::try_from_iter([("tokens", tokens)])?;
+    /// // The column `tokens` of `batch` has lists of 3, 1, 3 and 1 items.
+    /// let options = LoaderOptions::new(2).output(Output::padded("tokens", PadOptions::new())).bucket_by("tokens");
+    /// let first = Loader::from_table(batch.into(), options)?.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(first["tokens"].shape(), [2, 1]);
+    /// # Ok::<(), arrow_device::Error>(())
+    /// ```
+    pub fn bucket_by(self, name: impl Into<String>) -> Self {
+        Self { bucket_by: Some(name.into()), ..self }
     }
 
     /// Yields only this rank's share, so that each row goes to exactly one of `world_size`.
@@ -293,7 +329,7 @@ impl LoaderOptions {
     /// Whether no batch is a view of the source.
     #[cfg(feature = "extension-module")]
     pub(crate) fn copies_all(&self) -> bool {
-        self.shuffle || self.writable
+        self.shuffle || self.writable || self.bucket_by.is_some()
     }
 
     pub(super) fn runs(&self) -> usize {
@@ -307,7 +343,24 @@ impl LoaderOptions {
 
     /// The steps in a window, if each takes this many of its rows.
     pub(super) fn steps_per_window(&self, rows_per_step: usize) -> usize {
-        self.window.max(1).div_ceil(rows_per_step)
+        self.window_rows().max(1).div_ceil(rows_per_step)
+    }
+
+    pub(super) fn window_rows(&self) -> usize {
+        self.window.unwrap_or(1 << 16)
+    }
+
+    pub(super) fn own_runs(&self) -> usize {
+        self.runs() / self.world_size
+    }
+
+    /// The position of the output that `bucket_by` names.
+    pub(super) fn bucket_output(&self) -> Option<usize> {
+        let name = self.bucket_by.as_ref()?;
+        let find = |is_it: &dyn Fn(&Output) -> bool| {
+            self.outputs.iter().position(|it| it.is_ragged() && is_it(it))
+        };
+        find(&|it| it.name == *name).or_else(|| find(&|it| it.columns().contains(name)))
     }
 
     /// The names of the columns that the outputs read, unless that is all of them.
@@ -325,6 +378,11 @@ impl LoaderOptions {
     pub(super) fn check(&self) -> Result<()> {
         let Self { batch_size, rank, world_size, prefetch, .. } = *self;
         self.backend.as_deref().map_or(Ok(()), AnyBackend::check)?;
+        if let (Some(name), None) = (&self.bucket_by, self.bucket_output()) {
+            return Err(Error::invalid(format!(
+                "`bucket_by` is {name:?}; name a padded or ragged output, or its column"
+            )));
+        }
         if batch_size == 0 {
             return Err(Error::invalid("the `batch_size` has to be at least 1"));
         }

@@ -4,11 +4,12 @@ use serde_json::{Map, Value, json};
 
 use super::options::LoaderOptions;
 use super::source::Source;
+use super::source::budget::Choice;
 use super::source::fragments::Fragment;
 use crate::error::{Error, Result};
 
 /// The keys that only format 2 has. A state is of format 1 if they are all null.
-const LATER_KEYS: [&str; 1] = ["filter"];
+const LATER_KEYS: [&str; 3] = ["filter", "bucket_by", "memory"];
 
 /// The next step to take.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,7 +36,11 @@ pub(crate) fn default_seed(options: &LoaderOptions, random: u64) -> u64 {
 
 /// Whatever else the order depends on, in the order in which a difference is reported. A null stands
 /// for something that is unknown or has no effect.
-pub(super) struct Identity(Vec<(&'static str, Value)>);
+pub(super) struct Identity {
+    entries: Vec<(&'static str, Value)>,
+    /// What `memory` has chosen, or the last state that was read had.
+    pub(super) choice: Option<Choice>,
+}
 
 impl Identity {
     pub(super) fn new(source: &Source, options: &LoaderOptions) -> Self {
@@ -51,10 +56,17 @@ impl Identity {
             fragments.map(|all| all.iter().filter(|it| it.rows > 0).collect::<Vec<_>>());
         let counts =
             |all: &Vec<&Fragment>| hash(all.iter().flat_map(|it| (it.rows as u64).to_le_bytes()));
-        let is_windowed = options.shuffle && !matches!(source, Source::Table(..));
-        Self(vec![
+        let is_table = matches!(source, Source::Table(..));
+        // With `memory`, the window of fragments is in the choice.
+        let is_windowed = (options.bucket_by.is_some() || (options.shuffle && !is_table))
+            && (options.memory.is_none() || is_table);
+        let entries = vec![
             ("source", kind.into()),
             ("filter", filter.into()),
+            (
+                "bucket_by",
+                options.bucket_output().map(|it| options.outputs[it].columns()[0].clone()).into(),
+            ),
             ("rows", rows.into()),
             ("fragments", fragments.as_ref().map(Vec::len).into()),
             ("row_counts", fragments.as_ref().map(counts).into()),
@@ -62,24 +74,30 @@ impl Identity {
             ("shuffle", options.shuffle.into()),
             ("splits", options.runs().into()),
             ("rows_per_step", options.batch_size.saturating_mul(options.world_size).into()),
-            ("window", is_windowed.then_some(options.window).into()),
+            ("window", is_windowed.then_some(options.window_rows()).into()),
             ("even", options.even.into()),
             ("drop_last", options.drop_last.into()),
-        ])
+        ];
+        Self {
+            entries,
+            choice: options.memory.map(|_| Choice { window: rows.unwrap_or(0).max(1), places: 1 }),
+        }
     }
 
     pub(super) fn write(&self, Position { seed, epoch, step }: Position) -> String {
-        let is_later = self.0.iter().any(|(key, it)| LATER_KEYS.contains(key) && !it.is_null());
+        let memory = self.choice.map(|it| json!({ "window": it.window, "places": it.places }));
+        let all = [&self.entries[..], &[("memory", memory.into())]].concat();
+        let is_later = all.iter().any(|(key, it)| LATER_KEYS.contains(key) && !it.is_null());
         let format = if is_later { 2 } else { 1 };
         let mut state = json!({ "format": format, "seed": seed, "epoch": epoch, "step": step });
-        let entries = self.0.iter().filter(|(key, _)| is_later || !LATER_KEYS.contains(key));
+        let entries = all.iter().filter(|(key, _)| is_later || !LATER_KEYS.contains(key));
         entries.for_each(|(key, value)| state[key] = value.clone());
         state.to_string()
     }
 
     /// The position in `state`, if it was taken from the same order. That includes the `seed`, if one
     /// was chosen and has an effect.
-    pub(super) fn read(&self, state: &str, seed: Option<u64>) -> Result<Position> {
+    pub(super) fn read(&mut self, state: &str, seed: Option<u64>) -> Result<Position> {
         let malformed = |reason: String| {
             Error::invalid(format!(
                 "this is not a loader's state: {reason}; load one as it was saved"
@@ -99,7 +117,13 @@ impl Identity {
                 )));
             }
         }
-        for (key, own) in self.0.iter().chain(&[("seed", seed.into())]) {
+        let memory = state.get("memory").filter(|it| !it.is_null());
+        match (memory, self.choice) {
+            (None, Some(_)) => return Err(difference("memory", &Value::Null, &Value::Bool(true))),
+            (Some(stored), None) => return Err(difference("memory", stored, &Value::Null)),
+            _ => {}
+        }
+        for (key, own) in self.entries.iter().chain(&[("seed", seed.into())]) {
             let stored = entry(key)
                 .or_else(|it| LATER_KEYS.contains(key).then_some(&Value::Null).ok_or(it))?;
             let may_be_null = matches!(*key, "rows" | "names" | "seed");
@@ -109,7 +133,19 @@ impl Identity {
         }
         let step =
             usize::try_from(number("step")?).map_err(|error| malformed(error.to_string()))?;
-        Ok(Position { seed: number("seed")?, epoch: number("epoch")?, step })
+        let position = Position { seed: number("seed")?, epoch: number("epoch")?, step };
+        let choice = |stored: &Value| {
+            let count =
+                |key: &str| usize::try_from(stored[key].as_u64()?).ok().filter(|&it| it > 0);
+            Some(Choice {
+                window: count("window")?,
+                places: count("places").filter(|&it| it <= 1 << 16)?,
+            })
+        };
+        self.choice = memory
+            .map(|it| choice(it).ok_or_else(|| malformed("its \"memory\" is no choice".into())))
+            .transpose()?;
+        Ok(position)
     }
 }
 
@@ -118,11 +154,13 @@ fn difference(key: &str, stored: &Value, own: &Value) -> Error {
     let values = format!("{stored}, and this loader has {own}");
     Error::invalid(match key {
         "source" => format!("the state's source is a {values}; {DATA}"),
-        "filter" if stored.is_null() => String::from(
-            "the state was saved without a `filter`; leave that out, or start a new epoch without the state",
-        ),
-        "filter" if own.is_null() => {
-            "the state was saved with a `filter`; give the loader the same".into()
+        _ if LATER_KEYS.contains(&key) && stored.is_null() => {
+            format!(
+                "the state was saved without `{key}`; leave that out, or start a new epoch without the state"
+            )
+        }
+        _ if LATER_KEYS.contains(&key) && own.is_null() => {
+            format!("the state was saved with `{key}`; give the loader that too")
         }
         "filter" => {
             format!("the state's `filter` chose other rows; give the loader the same, and {DATA}")

@@ -114,7 +114,7 @@ pub(super) fn reduce_array<'py>(
 ) -> PyResult<Bound<'py, PyTuple>> {
     check_host(array.device())?;
     let bytes = run(py, || {
-        let values = DeviceArray::join(array.field(), std::slice::from_ref(array))?;
+        let values = array.to_stored()?;
         let field = array
             .field()
             .as_ref()

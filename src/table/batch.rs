@@ -121,6 +121,21 @@ impl Batch {
         Ok((array, if self.rows.may_have_nulls() { vec![self.rows.clone()] } else { Vec::new() }))
     }
 
+    /// The bytes that its rows take in those among `columns` that it has.
+    pub(crate) fn bytes_of(&self, columns: &[String]) -> Result<usize> {
+        let mut bytes = 0;
+        for (position, name) in
+            columns.iter().filter_map(|name| Some((self.position(name, 0).ok()?, name)))
+        {
+            let (array, _) = self.column(name, position, Origin::Fragment)?;
+            array.to_parts()?.any_buffer(&mut |region| {
+                bytes += region.len();
+                false
+            });
+        }
+        Ok(bytes)
+    }
+
     /// The `chosen` rows of those among `columns` that it has, on the host.
     pub(crate) fn filtered(self, columns: &[String], chosen: &BooleanBuffer) -> Result<Self> {
         let spans = Vec::from_iter(chosen.set_slices().map(|(start, end)| (0, start..end)));

@@ -12,6 +12,7 @@ pub mod group;
 mod ndarray;
 mod options;
 mod owner;
+pub(crate) mod scatter;
 mod shape;
 mod transfer;
 mod values;

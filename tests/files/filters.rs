@@ -100,6 +100,6 @@ fn several_splits_give_a_warning() {
     let files = ["train", "test"]
         .map(|it| write(folder.path().join(it).join("0"), PARQUET, &[numbers(0..1)]));
     let loader = Loader::from_files([folder.path()], LoaderOptions::new(1)).unwrap();
-    assert!(matches!(loader.warnings(), [only] if only.contains(r#"["test", "train"]"#)));
+    assert!(matches!(&loader.warnings()[..], [only] if only.contains(r#"["test", "train"]"#)));
     assert!(Loader::from_files(files, LoaderOptions::new(1)).unwrap().warnings().is_empty());
 }

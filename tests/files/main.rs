@@ -5,6 +5,7 @@
 mod common;
 mod damage;
 mod filters;
+mod pages;
 mod stores;
 
 use std::fs::{self, File};

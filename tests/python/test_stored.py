@@ -106,6 +106,18 @@ def test_a_filtered_dataset_of_0_1_1_resumes(tmp_path, monkeypatch):
         assert [batch["id"].tolist() for batch in resumed] == stored["rows"]
 
 
+def test_states_of_format_2(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = runpy.run_path(FIXTURES / "write_chosen.py")
+    script["write_files"]()
+    stored = json.loads((FIXTURES / "0.1.2/states.json").read_text())
+    for name, case in stored.items():
+        (loader := script["open_loader"](name)).load_state_dict(case["state"])
+        assert [batch["id"].tolist() for batch in loader] == case["rows"]
+    pickled = pickle.loads((FIXTURES / "0.1.2/loader.pickle").read_bytes())
+    assert [batch["id"].tolist() for batch in pickled] == stored["dataset"]["rows"]
+
+
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="upgrade"):
         ad._unpickle(2, "tensor", b"")

@@ -342,3 +342,42 @@ fn options_that_cannot_be_met_are_refused_when_the_loader_is_made() {
         refusal(Kind::Fragments, LoaderOptions::new(1 << 40).splits(1 << 40)).contains("limit")
     );
 }
+
+#[test]
+fn sixteen_fragments_are_read_at_once() {
+    /// Each read waits until sixteen have begun.
+    #[derive(Default)]
+    struct Slow(Mutex<usize>, std::sync::Condvar);
+
+    impl Fragments for Slow {
+        fn schema(&self) -> SchemaRef {
+            numbers(0..0).schema()
+        }
+
+        fn row_counts(&self) -> Vec<usize> {
+            vec![10; 32]
+        }
+
+        fn read(
+            &self,
+            _: usize,
+            rows: Range<usize>,
+            _: &[String],
+        ) -> Result<Box<dyn RecordBatchReader + Send>, ArrowError> {
+            let mut begun = self.0.lock().unwrap();
+            *begun += 1;
+            self.1.notify_all();
+            let waited =
+                self.1.wait_timeout_while(begun, std::time::Duration::from_secs(60), |it| *it < 16);
+            assert!(!waited.unwrap().1.timed_out());
+            Ok(Box::new(RecordBatchIterator::new([Ok(numbers(rows))], self.schema())))
+        }
+    }
+
+    for shuffle in [false, true] {
+        let mut loader =
+            Loader::from_fragments(Slow::default(), LoaderOptions::new(32).shuffle(shuffle))
+                .unwrap();
+        assert_eq!(loader.epoch(0).unwrap().map(Result::unwrap).count(), 10);
+    }
+}

@@ -18,7 +18,7 @@ const MOST_COMPARED: usize = 4096;
 
 impl Node {
     /// Gives each dictionary offsets of its own, so that batches can share it without a check of its size.
-    /// A dictionary that the `earlier` chunk of the same type has too stays one array.
+    /// A dictionary that the `earlier` chunk of the same type has too, or a small one that is equal, stays one array.
     pub(crate) fn own_dictionaries(
         &mut self,
         data_type: &DataType,
@@ -43,6 +43,14 @@ impl Node {
                     &rows_of(TypedNode { node: child, data_type: child_type }, 0..child.len)?,
                 )?;
                 *child = known(&own).unwrap_or(own);
+            }
+            // Compared once here, and not again for each batch.
+            if let (DataType::Dictionary(..), Some(earlier)) = (data_type, earlier)
+                && child.len == earlier.len
+                && child.len <= MOST_COMPARED
+                && child.to_data(child_type)? == earlier.to_data(child_type)?
+            {
+                *child = earlier.clone();
             }
         }
         Ok(())

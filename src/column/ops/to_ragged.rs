@@ -65,6 +65,16 @@ impl ResolvedColumn {
         ))
     }
 
+    /// The number of items in each row, on the host. A row that is null or malformed has none.
+    pub(crate) fn lengths(&self) -> Result<Vec<usize>> {
+        let mut lengths = vec_with_capacity(self.input().len())?;
+        for chunk in self.input().chunks() {
+            let rows = (0..chunk.len()).map(|row| RaggedRow::find(chunk.rows(), row));
+            lengths.extend(rows.map(|row| row.ok().flatten().map_or(0, |it| it.len())));
+        }
+        Ok(lengths)
+    }
+
     /// The items of `rows` end to end, and what [`measure_rows`](Self::measure_rows) finds.
     fn join(&self, rows: Selection<'_>, options: &Options) -> Result<(Tensor, Items, Vec<i64>)> {
         let (row, axes) = (self.input().row_type(), self.input().ragged_axes());

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::fetch::{Block, Fetcher, MOST_AHEAD};
+use super::fetch::{Block, Fetcher};
 use super::handle::{Extent, Ranges};
 use super::store::{Nearby, Object};
 use crate::error::Result;
@@ -93,8 +93,8 @@ pub(super) struct ReadAhead {
 }
 
 impl ReadAhead {
-    pub(super) fn new(has_threads: bool) -> Arc<Self> {
-        Arc::new(Self { fetcher: Fetcher::new(has_threads), plan: Mutex::default() })
+    pub(super) fn new(has_threads: bool, most_ahead: u64) -> Arc<Self> {
+        Arc::new(Self { fetcher: Fetcher::new(has_threads, most_ahead), plan: Mutex::default() })
     }
 
     /// See `Reader::expect`. Many windows are planned at once, so that neighbouring blocks become one read.
@@ -105,12 +105,12 @@ impl ReadAhead {
         windows: &mut dyn Iterator<Item = Vec<FragmentRows>>,
         find: impl Fn(usize) -> Result<Whereabouts>,
     ) {
-        if urgent == 0 && self.fetcher.planned() > MOST_AHEAD / 2 {
+        if urgent == 0 && self.fetcher.planned() > self.fetcher.most_ahead() / 2 {
             return;
         }
         let mut plan = lock(&self.plan);
         for count in 0.. {
-            let is_wanted = count < urgent || self.fetcher.planned() < MOST_AHEAD;
+            let is_wanted = count < urgent || self.fetcher.planned() < self.fetcher.most_ahead();
             let Some(parts) = is_wanted.then(|| windows.next()).flatten() else { break };
             if count == 0 {
                 plan.routes.retain(|_, (route, _)| route.strong_count() > 0);

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::store::{MOST_CALLS, Object};
 use crate::error::{Error, Result};
 
-/// The most bytes that are fetched before any reader has come to them.
+/// The most bytes that are fetched before any reader has come to them, unless the loader has less `memory`.
 pub(super) const MOST_AHEAD: u64 = 128 << 20;
 /// The sizes between which neighbouring blocks become one read, and the gap that this may span.
 const READ_BYTES: [u64; 2] = [1 << 20, 8 << 20];
@@ -77,6 +77,7 @@ struct Shared {
     has_work: Condvar,
     has_arrived: Condvar,
     ahead: Arc<Ahead>,
+    most_ahead: u64,
 }
 
 pub(super) struct Fetcher {
@@ -87,9 +88,17 @@ pub(super) struct Fetcher {
 
 impl Fetcher {
     /// Without threads, a reader fetches what it waits for.
-    pub(super) fn new(has_threads: bool) -> Self {
+    pub(super) fn new(has_threads: bool, most_ahead: u64) -> Self {
         let most_threads = if has_threads { MOST_CALLS } else { 0 };
-        Self { shared: Arc::default(), threads: Mutex::default(), most_threads }
+        Self {
+            shared: Arc::new(Shared { most_ahead, ..Shared::default() }),
+            threads: Mutex::default(),
+            most_threads,
+        }
+    }
+
+    pub(super) fn most_ahead(&self) -> u64 {
+        self.shared.most_ahead
     }
 
     /// The bytes of the blocks that no reader has come to.
@@ -182,7 +191,9 @@ impl Shared {
     }
 
     fn serve(&self) {
-        let has_room = || self.ahead.fetched.load(Relaxed) + READ_BYTES[1] <= MOST_AHEAD;
+        let has_room = || {
+            self.ahead.fetched.load(Relaxed) + READ_BYTES[1].min(self.most_ahead) <= self.most_ahead
+        };
         let mut queue = self.lock();
         while !queue.is_closed {
             let may_start = queue.reads.front().is_some_and(|it| it.is_urgent || has_room());

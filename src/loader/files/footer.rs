@@ -57,6 +57,25 @@ impl Footer {
         }
     }
 
+    pub(super) fn row_bytes(&self, paths: Option<&[String]>) -> usize {
+        match self {
+            Self::Parquet(file) => file.row_bytes(),
+            Self::Ipc(file) => file.sizes(paths).0,
+        }
+    }
+
+    /// About what an open fragment holds. With the `file`, that is more exact.
+    pub(super) fn reader_bytes(
+        &self,
+        file: Option<&Arc<Handle>>,
+        paths: Option<&[String]>,
+    ) -> usize {
+        match self {
+            Self::Parquet(own) => own.reader_bytes(file),
+            Self::Ipc(own) => own.sizes(paths).1,
+        }
+    }
+
     /// Where a fragment has the columns of `paths`, in rising order.
     pub(super) fn extents(&self, index: usize, paths: &[String]) -> Vec<Extent> {
         let mut extents = match self {
@@ -80,20 +99,29 @@ impl Footer {
 /// The footers that were read last, by the number of their file.
 #[derive(Default)]
 pub(super) struct Kept {
+    most_bytes: usize,
     footers: HashMap<usize, (Stamp, Arc<Footer>)>,
     /// Oldest first, with their sizes.
     order: VecDeque<(usize, usize)>,
-    bytes: usize,
+    pub(super) bytes: usize,
 }
 
 impl Kept {
+    /// It takes at most an eighth of the loader's `memory`.
+    pub(super) fn new(memory: Option<usize>) -> Self {
+        Self {
+            most_bytes: MOST_KEPT_BYTES.min(memory.unwrap_or(usize::MAX) / 8),
+            ..Self::default()
+        }
+    }
+
     pub(super) fn get(&self, file: usize, stamp: &Stamp) -> Option<Arc<Footer>> {
         self.footers.get(&file).filter(|it| it.0 == *stamp).map(|it| Arc::clone(&it.1))
     }
 
     pub(super) fn insert(&mut self, file: usize, stamp: Stamp, footer: &Arc<Footer>) {
         let size = footer.memory_size();
-        while self.bytes.saturating_add(size) > MOST_KEPT_BYTES
+        while self.bytes.saturating_add(size) > self.most_bytes
             && let Some((oldest, size)) = self.order.pop_front()
         {
             self.footers.remove(&oldest);

@@ -26,6 +26,8 @@ type Dictionaries = Arc<HashMap<i64, ArrayRef>>;
 pub(super) struct IpcFile {
     schema: SchemaRef,
     batches: Vec<BatchBlock>,
+    /// Of about its longest batch: the rows, whether it is compressed, and the decoded bytes of each column.
+    longest: (usize, bool, Vec<usize>),
     dictionaries: Vec<DictionaryBlock>,
     /// A count of `dictionaries` from the first on, and their decoded values.
     decoded: Lock<Option<(usize, Dictionaries)>>,
@@ -68,7 +70,13 @@ impl IpcFile {
             reason = "Arrow 58 and 59 have no other, and the caller catches its panic"
         )]
         let schema = Arc::new(arrow_ipc::convert::fb_to_schema(schema));
-        Ok(Self { schema, batches: Vec::new(), dictionaries: Vec::new(), decoded: Lock::default() })
+        Ok(Self {
+            schema,
+            batches: Vec::new(),
+            longest: Default::default(),
+            dictionaries: Vec::new(),
+            decoded: Lock::default(),
+        })
     }
 
     pub(super) fn read_file(file: &Handle, is_remote: bool) -> Result<Self> {
@@ -106,6 +114,10 @@ impl IpcFile {
             let (rows, dictionaries) = (to_size(batch.length())?, self.dictionaries.len());
             let buffers =
                 if is_remote { message.buffers(file, self.fields())? } else { Vec::new() };
+            if rows > self.longest.0.saturating_mul(2) {
+                self.longest =
+                    (rows, message.is_compressed(), message.decoded_sizes(file, self.fields())?);
+            }
             let (header, decoded) = (start..message.body.start, Lock::default());
             self.batches.push(BatchBlock { rows, dictionaries, header, buffers, decoded });
         } else if let Some(values) = header.header_as_dictionary_batch() {
@@ -137,6 +149,22 @@ impl IpcFile {
         let index = NameIndex::default();
         let found = paths.iter().flat_map(|path| index.path(self.fields(), path));
         BTreeSet::from_iter(found.map(|positions| positions[0])).into_iter().collect()
+    }
+
+    /// About the bytes of a row of these columns, and those that a reader holds.
+    pub(super) fn sizes(&self, paths: Option<&[String]>) -> (usize, usize) {
+        let (rows, is_compressed, sizes) = &self.longest;
+        let columns = paths.map_or_else(|| Vec::from_iter(0..sizes.len()), |it| self.columns(it));
+        let bytes = columns
+            .iter()
+            .filter_map(|&it| sizes.get(it))
+            .fold(0, |all, &it| it.saturating_add(all));
+        let is_whole =
+            *is_compressed || columns.iter().any(|&it| !has_slices(self.fields()[it].data_type()));
+        (
+            bytes.div_ceil(*rows.max(&1)),
+            if is_whole { bytes } else { bytes.min(SLICE_BYTES) }.saturating_mul(2),
+        )
     }
 
     pub(super) fn extents(&self, index: usize, paths: &[String]) -> Vec<Extent> {

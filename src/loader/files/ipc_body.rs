@@ -106,6 +106,27 @@ impl Message {
         Ok(total)
     }
 
+    /// About the bytes of each column once it is decompressed. That size is in the body, so for any but a type of a
+    /// fixed width it is taken to be four times the stored one.
+    pub(super) fn decoded_sizes(&self, file: &Handle, fields: &Fields) -> Result<Vec<usize>> {
+        fn width(data_type: &DataType) -> Option<usize> {
+            match data_type {
+                DataType::FixedSizeList(item, size) => {
+                    width(item.data_type())?.checked_mul(usize::try_from(*size).ok()?)
+                }
+                _ => data_type.primitive_width(),
+            }
+        }
+        let rows = to_size(self.header().header_as_record_batch().map_or(0, |it| it.length()))?;
+        let (mut selection, factor) =
+            (self.selection(file)?, if self.is_compressed() { 4 } else { 1 });
+        let size = |field: &FieldRef| {
+            let stored = selection.whole(field.data_type(), false)?.saturating_mul(factor);
+            Ok(width(field.data_type()).map_or(stored, |it| it.saturating_mul(rows)))
+        };
+        fields.iter().map(size).collect()
+    }
+
     /// Where the file has each column's buffers.
     pub(super) fn buffers(&self, file: &Handle, fields: &Fields) -> Result<Vec<Vec<Range<u64>>>> {
         let mut selection = self.selection(file)?;

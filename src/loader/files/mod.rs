@@ -82,7 +82,7 @@ fn open(
     };
     let tested = options.filters.iter().flat_map(|it| it.columns.iter().cloned());
     let columns = options.columns().map(|own| own.into_iter().chain(tested).collect());
-    let files = Arc::new(Files::open(store, files, columns, !options.filters.is_empty())?);
+    let files = Arc::new(Files::open(store, files, columns, options)?);
 
     let (mut fragments, mut variants, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
     for (name, summary) in files.summaries() {
@@ -97,6 +97,7 @@ fn open(
     let first = files.summaries().map(|(_, it)| &it.fields);
     let fields: Fields =
         variants.iter().map(|it| &it.1).chain(first).next().expect("there is a file").clone();
+    let sizes = Some(files.sizes(options.memory.is_some())?);
     let begin = Arc::new(move |has_threads| Arc::new(Pass::new(&files, has_threads)) as _);
-    Ok(Catalog { fields, variants, partitions, fragments, begin })
+    Ok(Catalog { fields, variants, partitions, fragments, sizes, begin })
 }

@@ -8,6 +8,7 @@ use arrow_array::RecordBatch;
 use arrow_schema::Fields;
 
 use super::ahead::{ReadAhead, Whereabouts};
+use super::fetch::MOST_AHEAD;
 use super::footer::{Footer, Kept};
 use super::handle::{Handle, Stamp};
 use super::ipc::Read;
@@ -18,9 +19,10 @@ use super::tree::name;
 use crate::array::DeviceArray;
 use crate::error::{Error, Result};
 use crate::kernel::threads::max_threads;
+use crate::loader::options::LoaderOptions;
 use crate::loader::order::FragmentRows;
 use crate::loader::parallel;
-use crate::loader::source::fragments::{Batches, Reader, Wanted};
+use crate::loader::source::fragments::{Batches, Reader, Sizes, Wanted};
 use crate::memory::fork::Lock;
 use crate::table::batch::Batch;
 use crate::tensor::Options;
@@ -38,6 +40,7 @@ pub(super) struct Files {
     kept: Lock<Kept>,
     /// Whether rows were chosen by their values, so that a file may not be written again.
     is_filtered: bool,
+    most_ahead: u64,
     /// A store's files that have failed. A pass asks for their versions, and assumes the others'.
     doubted: Lock<HashSet<usize>>,
 }
@@ -47,6 +50,7 @@ pub(super) struct Summary {
     pub(super) fields: Fields,
     pub(super) row_counts: Vec<usize>,
     pub(super) seeks: bool,
+    row_bytes: usize,
     stamp: Stamp,
 }
 
@@ -72,11 +76,24 @@ impl Files {
         store: Option<Arc<dyn Store>>,
         paths: Vec<(PathBuf, RecordBatch)>,
         columns: Option<Vec<String>>,
-        is_filtered: bool,
+        options: &LoaderOptions,
     ) -> Result<Self> {
+        let (is_filtered, kept) =
+            (!options.filters.is_empty(), Lock::new(Kept::new(options.memory)));
+        let most_ahead = options.memory.map_or(MOST_AHEAD, |it| MOST_AHEAD.min(it as u64 / 4));
         let threads = if store.is_some() { MOST_CALLS } else { max_threads().min(paths.len() / 8) };
-        let (summaries, places, kept, doubted) = Default::default();
-        let files = Self { store, paths, columns, summaries, places, kept, is_filtered, doubted };
+        let (summaries, places, doubted) = Default::default();
+        let files = Self {
+            store,
+            paths,
+            columns,
+            summaries,
+            places,
+            kept,
+            is_filtered,
+            most_ahead,
+            doubted,
+        };
         // Files mostly have one schema, which is then kept once.
         let schemas = Mutex::new(HashSet::<Fields>::new());
         let summary = |file| {
@@ -92,7 +109,13 @@ impl Files {
             let fields = schemas.get(footer.fields()).unwrap_or(footer.fields()).clone();
             schemas.insert(fields.clone());
             let (row_counts, stamp) = (footer.row_counts(), version.stamp().clone());
-            Ok::<_, Error>(Summary { fields, row_counts, seeks, stamp })
+            Ok::<_, Error>(Summary {
+                fields,
+                row_counts,
+                seeks,
+                row_bytes: footer.row_bytes(files.columns.as_deref()),
+                stamp,
+            })
         };
         let named = |file| summary(file).map_err(|it| it.in_fragment(&name(&files.paths[file].0)));
         let summaries = parallel::each(files.paths.len(), threads, named)?;
@@ -100,6 +123,38 @@ impl Files {
         let places =
             counts.flat_map(|(file, count)| (0..count).map(move |it| (file, it))).collect();
         Ok(Self { summaries, places, ..files })
+    }
+
+    /// Those of the file with the largest row group. If they have to be `exact`, its first pages are looked at.
+    pub(super) fn sizes(&self, is_exact: bool) -> Result<Sizes> {
+        let weight = |it: &Summary| {
+            it.row_bytes.saturating_mul(it.row_counts.iter().copied().max().unwrap_or(0))
+        };
+        let file = (0..self.paths.len()).max_by_key(|&it| weight(&self.summaries[it])).unwrap_or(0);
+        let named = |error: Error| error.in_fragment(&name(&self.paths[file].0));
+        let version = self.version(file, &Arc::default()).map_err(named)?;
+        let handle = (is_exact && self.store.is_none()).then(|| self.handle(file, &version));
+        let reader = self
+            .footer(file, &version)
+            .map_err(named)?
+            .reader_bytes(handle.as_ref(), self.columns.as_deref());
+        // A tiny file has more bytes for each row than the others, and few rows.
+        let counts =
+            self.summaries.iter().map(|it| (it.row_bytes, it.row_counts.iter().sum::<usize>()));
+        let most = counts.clone().map(|(_, rows)| rows).max().unwrap_or(0);
+        let row = counts
+            .filter(|(_, rows)| *rows >= most / 16)
+            .map(|(bytes, _)| bytes)
+            .max()
+            .unwrap_or(0);
+        // A store's reader holds blocks of its own, beside those that are fetched ahead.
+        let (ahead, readers) =
+            if self.store.is_some() { (self.most_ahead as usize, 2) } else { (0, 1) };
+        Ok(Sizes {
+            row,
+            reader: reader.saturating_mul(readers),
+            fixed: self.kept.with(|it| it.bytes) + ahead,
+        })
     }
 
     /// With the files' names.
@@ -168,7 +223,7 @@ pub(super) struct Pass {
 
 impl Pass {
     pub(super) fn new(files: &Arc<Files>, has_threads: bool) -> Self {
-        let ahead = files.store.as_ref().map(|_| ReadAhead::new(has_threads));
+        let ahead = files.store.as_ref().map(|_| ReadAhead::new(has_threads, files.most_ahead));
         Self {
             files: Arc::clone(files),
             versions: Mutex::default(),
@@ -227,10 +282,14 @@ impl Reader for Pass {
                 Read::Whole(rows) => (Box::new(rows.map(Ok)), true),
             },
         };
-        let scratch = Options::new().allocator(Arc::clone(wanted.scratch));
+        let scratch =
+            wanted.scratch.filter(|_| !is_whole).map(|it| Options::new().allocator(Arc::clone(it)));
         Ok(Box::new(batches.map(move |batch| {
             let batch = with_constants(batch.map_err(&explain)?, &constants)?;
-            if is_whole { Ok(batch.into()) } else { repack(batch, &scratch) }
+            match &scratch {
+                Some(scratch) => repack(batch, scratch),
+                None => Ok(batch.into()),
+            }
         })))
     }
 

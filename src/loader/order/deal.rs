@@ -23,6 +23,11 @@ impl Deal {
                 "`splits` needs a source that can start at any row, and a stream cannot; give files or a table, or leave `splits` out",
             ));
         }
+        if options.memory.is_some() {
+            return Err(Error::invalid(
+                "`memory` needs sizes that a stream does not tell; give files, or a `window` of rows",
+            ));
+        }
         let uncounted = || {
             Error::invalid(
                 "`even` needs to know a stream's length; state its `rows`, or give files",
@@ -67,6 +72,11 @@ impl Deal {
         let shorter =
             (rows / self.round() + 1..=count).take_while(|&step| self.start(step) <= rows);
         rows / self.round() + shorter.count()
+    }
+
+    /// The number of rounds in the first `rows` in which every rank has a full batch.
+    pub(in crate::loader) fn full_rounds(&self, rows: usize) -> usize {
+        self.even.map_or(rows / self.round(), |steps| steps.full(0..rows / self.round()).end)
     }
 
     /// The `even` steps, if `step` is one of the last two or later.

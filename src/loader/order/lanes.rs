@@ -33,19 +33,23 @@ pub(in crate::loader) struct Lanes {
 }
 
 impl Lanes {
-    /// Plans each of `runs`. With a shuffle comes the number of rows in a window.
+    /// Plans each of `runs`. With a shuffle comes the number of rows in a window. Without a number of `places`
+    /// it is the order of a state of format 1.
     pub(in crate::loader) fn plan(
         counts: &[usize],
         steps: &Steps,
         runs: Range<usize>,
         shuffle: Option<(Shuffle, usize)>,
+        places: Option<usize>,
     ) -> Vec<Self> {
         let mut order: Vec<usize> = (0..counts.len()).filter(|&it| counts[it] > 0).collect();
         shuffle.inspect(|(shuffle, _)| shuffle.apply(&mut order));
         let starts = running_sums(order.iter().map(|&fragment| counts[fragment]));
         let plan = |run: Range<usize>| {
-            let longest = shuffle
-                .map_or(usize::MAX, |(_, window)| window.max(run.len().div_ceil(FEWEST_PLACES)));
+            let longest = shuffle.map_or(usize::MAX, |(_, window)| match places {
+                Some(places) => run.len().div_ceil(places).max(1),
+                None => window.max(run.len().div_ceil(FEWEST_PLACES)),
+            });
             let mut pieces = Vec::new();
             for (index, rows) in overlaps(&starts, run) {
                 let count = rows.len().div_ceil(longest);
@@ -54,7 +58,11 @@ impl Lanes {
             }
             Self {
                 starts: running_sums(pieces.iter().map(|(_, rows)| rows.len())),
-                lanes: pieces.len().min(if shuffle.is_some() { MOST_LANES } else { 1 }),
+                lanes: pieces.len().min(if shuffle.is_some() {
+                    places.unwrap_or(MOST_LANES)
+                } else {
+                    1
+                }),
                 pieces,
             }
         };

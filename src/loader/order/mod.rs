@@ -2,11 +2,13 @@
 //!
 //! A stored state resumes into this order, so under its format nothing here may change a result.
 
+mod bucket;
 mod deal;
 mod lanes;
 mod shuffle;
 mod steps;
 
+pub(super) use self::bucket::bucket;
 pub(super) use self::deal::Deal;
 pub(crate) use self::lanes::FragmentRows;
 pub(super) use self::lanes::Lanes;

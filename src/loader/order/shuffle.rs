@@ -15,6 +15,11 @@ impl Shuffle {
         self.keyed(run as u64).keyed(window as u64)
     }
 
+    /// For the steps of one window, in every run.
+    pub(in crate::loader) fn of_steps(self, window: usize) -> Self {
+        self.keyed(u64::MAX).keyed(window as u64)
+    }
+
     /// Hashes before and after, or nearby keys would share their sequences.
     fn keyed(mut self, key: u64) -> Self {
         Self(Self(self.next() ^ key).next())

@@ -70,6 +70,17 @@ impl Steps {
         self.rows.div_ceil(self.ranks).div_ceil(self.batch_size)
     }
 
+    /// The rows that a full step takes from each run.
+    pub(in crate::loader) fn each(&self) -> usize {
+        self.batch_size / (self.runs / self.ranks)
+    }
+
+    /// Those among `steps` that are full in every run. The rest are not bucketed, or `drop_last` would drop the longest rows.
+    pub(in crate::loader) fn full(&self, steps: Range<usize>) -> Range<usize> {
+        let end = self.rows / self.runs / self.each() - usize::from(self.halves_the_end);
+        steps.start.min(end)..steps.end.min(end)
+    }
+
     pub(in crate::loader) fn runs_of(&self, rank: usize) -> Range<usize> {
         let count = self.runs / self.ranks;
         rank * count..(rank + 1) * count
@@ -86,7 +97,7 @@ impl Steps {
     }
 
     pub(super) fn taken_before(&self, run: usize, step: usize) -> usize {
-        let (len, each) = (self.run(run).len(), self.batch_size / (self.runs / self.ranks));
+        let (len, each) = (self.run(run).len(), self.each());
         if !self.halves_the_end || step != self.undropped() - 1 {
             return step.saturating_mul(each).min(len);
         }

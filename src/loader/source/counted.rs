@@ -7,13 +7,13 @@ use arrow_array::{RecordBatch, StructArray};
 use arrow_schema::{Fields, Schema};
 
 use super::decode::{decoder_panic, miscounted};
-use super::fragments::{Batches, Catalog, Reader, Wanted, merged, outermost};
+use super::fragments::{Batches, Catalog, Reader, Sizes, Wanted, merged, outermost};
 use crate::error::{Error, Origin, Result};
 use crate::layout::checked_size;
-use crate::loader::assemble::Assembler;
 use crate::loader::options::LoaderOptions;
 use crate::loader::order::FragmentRows;
-use crate::memory::{Allocator, VecAllocator};
+use crate::loader::window::assemble::Assembler;
+use crate::memory::Allocator;
 use crate::table::batch::Batch;
 use crate::unwind;
 
@@ -64,7 +64,7 @@ impl Counted {
         let mut counted = Self { catalog, counts, starts, assembler, columns, paths };
         // What keeps these rows from being read is reported by the window that needs them.
         if !counted.assembler.knows_row_types()
-            && let Ok(Ok(Some(learned))) = unwind::catch(|| counted.learn(options.window))
+            && let Ok(Ok(Some(learned))) = unwind::catch(|| counted.learn(options.window_rows()))
         {
             counted.assembler = learned;
         }
@@ -74,10 +74,10 @@ impl Counted {
     /// The assembler once the source's first rows have told what its fields do not, so that every rank and
     /// every resumed run has the same row types. `None` if about `most_rows` do not tell.
     fn learn(&self, most_rows: usize) -> Result<Option<Assembler>> {
-        let (mut assembler, heap) = (self.assembler.clone(), Arc::new(VecAllocator) as _);
+        let mut assembler = self.assembler.clone();
         let reader = (self.catalog.begin)(true);
         for (fragment, &rows) in self.counts.iter().enumerate().filter(|&(_, &rows)| rows > 0) {
-            for batch in self.open(&*reader, fragment, 0..rows, &heap)? {
+            for batch in self.open(&*reader, fragment, 0..rows, None)? {
                 let batch = batch?;
                 assembler.push_batch(&batch, 0..batch.len(), 0, Origin::Fragment)?;
                 assembler.drop_before(assembler.len());
@@ -87,6 +87,29 @@ impl Counted {
             }
         }
         Ok(None)
+    }
+
+    /// What the catalog knows, or else what a first batch shows. Such a source may hold a whole fragment.
+    pub(in crate::loader) fn sizes(&self) -> Result<Sizes> {
+        let first = self.counts.iter().position(|&rows| rows > 0);
+        let (None, Some(first)) = (self.catalog.sizes, first) else {
+            return Ok(self.catalog.sizes.unwrap_or_default());
+        };
+        let batch = self
+            .open(&*(self.catalog.begin)(true), first, 0..self.counts[first], None)
+            .and_then(|mut it| it.next().transpose());
+        let batch = batch.map_err(|it| it.in_fragment(&self.catalog.fragments[first].name))?;
+        let row = batch
+            .map_or(Ok(0), |it| self.bytes_of(&it).map(|bytes| bytes.div_ceil(it.len().max(1))))?;
+        Ok(Sizes {
+            row,
+            reader: row.saturating_mul(self.counts.iter().copied().max().unwrap_or(0)),
+            fixed: 0,
+        })
+    }
+
+    pub(super) fn bytes_of(&self, batch: &Batch) -> Result<usize> {
+        batch.bytes_of(&self.columns)
     }
 
     pub(in crate::loader) fn rows(&self) -> usize {
@@ -106,7 +129,7 @@ impl Counted {
         self.starts[fragment]
     }
 
-    pub(super) fn assembler(&self) -> Assembler {
+    pub(in crate::loader) fn assembler(&self) -> Assembler {
         self.assembler.clone()
     }
 
@@ -119,7 +142,7 @@ impl Counted {
         reader: &dyn Reader,
         fragment: usize,
         rows: Range<usize>,
-        scratch: &Arc<dyn Allocator>,
+        scratch: Option<&Arc<dyn Allocator>>,
     ) -> Result<Batches> {
         if self.columns.is_empty() {
             let no_columns = Batch::from(StructArray::new_empty_fields(rows.len(), None));

@@ -12,8 +12,11 @@ use crate::loader::order::FragmentRows;
 use crate::table::batch::Batch;
 use crate::unwind;
 
-/// Opens these rows of a fragment.
-pub(super) type Open = dyn Fn(usize, Range<usize>) -> Result<Batches> + Send + Sync;
+/// Opens these rows of a fragment, and is told whether its batches will be kept.
+pub(super) type Open = dyn Fn(usize, Range<usize>, bool) -> Result<Batches> + Send + Sync;
+
+/// Uses up some rows of a batch, the first of which has this number in its fragment.
+pub(super) type Sink = Box<dyn Fn(&Batch, Range<usize>, usize) + Send>;
 
 /// A part's rows, as ranges of batches.
 pub(super) type Decoded = Vec<(Batch, Range<usize>)>;
@@ -30,6 +33,7 @@ pub(super) struct OpenFragment {
 
 struct Task {
     part: FragmentRows,
+    sink: Option<Sink>,
     earlier: Option<Receiver<OpenFragment>>,
     later: Sender<OpenFragment>,
     result: Sender<Result<Decoded>>,
@@ -42,6 +46,8 @@ pub(super) struct Decoders {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     most_threads: usize,
+    /// See [`Shared::work`].
+    spent: Option<OpenFragment>,
 }
 
 struct Shared {
@@ -56,32 +62,39 @@ impl Decoders {
     pub(super) fn new(open: Box<Open>, most_threads: usize, stop: Arc<AtomicBool>) -> Self {
         let (queue, tasks) = channel();
         let shared = Arc::new(Shared { open, tasks: Mutex::new(tasks), stop });
-        Self { queue: Some(queue), shared, threads: Vec::new(), most_threads }
+        Self { queue: Some(queue), shared, threads: Vec::new(), most_threads, spent: None }
     }
 
-    /// Queues a part. It goes on from the `cursor` of its lane if it can, and leaves its own there.
+    /// Queues a part. It goes on from the `cursor` of its lane if it can, and leaves its own there
+    /// if the lane goes on in that fragment. With a `sink`,
+    /// its rows go to that, and its result has none.
     pub(super) fn start(
         &mut self,
         part: FragmentRows,
+        sink: Option<Sink>,
         cursor: &mut Option<Receiver<OpenFragment>>,
     ) -> Receiver<Result<Decoded>> {
         let ((later, next), (result, decoded)) = (channel(), channel());
-        let task = Task { part, earlier: cursor.replace(next), later, result };
+        let earlier = std::mem::replace(cursor, Some(next).filter(|_| part.rows.end < part.end));
+        let task = Task { part, sink, earlier, later, result };
         _ = self.queue.as_ref().expect("it is taken only on drop").send(task);
         if self.threads.len() < self.most_threads {
             let shared = Arc::clone(&self.shared);
             let thread = std::thread::Builder::new().name("arrow-device-decoder".into());
-            self.threads.extend(thread.spawn(move || while shared.work() {}));
+            self.threads.extend(thread.spawn(move || {
+                let mut spent = None;
+                while shared.work(&mut spent) {}
+            }));
         }
         decoded
     }
 
     /// The rows of the earliest part that has not been waited for.
-    pub(super) fn wait(&self, decoded: &Receiver<Result<Decoded>>) -> Result<Decoded> {
+    pub(super) fn wait(&mut self, decoded: &Receiver<Result<Decoded>>) -> Result<Decoded> {
         while self.threads.is_empty() {
             match decoded.try_recv() {
                 Ok(decoded) => return decoded,
-                Err(_) => self.shared.work(),
+                Err(_) => self.shared.work(&mut self.spent),
             };
         }
         decoded.recv().unwrap_or_else(|_| Err(Error::invalid("a decoding thread has ended")))
@@ -99,15 +112,15 @@ impl Drop for Decoders {
 }
 
 impl Shared {
-    /// Does the next task, and tells whether there was one.
-    fn work(&self) -> bool {
+    /// Does the next task, and tells whether there was one. The last task's fragment, if no lane wants it, is `spent`.
+    /// It stays open until this one has its first batch, so that a dictionary that they share is not read again.
+    fn work(&self, spent: &mut Option<OpenFragment>) -> bool {
         let task = self.tasks.lock().unwrap_or_else(PoisonError::into_inner).recv();
-        let Ok(Task { part, earlier, later, result }) = task else { return false };
+        let Ok(Task { part, sink, earlier, later, result }) = task else { return false };
         let decoded = unwind::catch(|| {
-            let (decoded, cursor) = self.read(&part, earlier)?;
-            if part.rows.end < part.end {
-                _ = later.send(cursor);
-            }
+            let before = spent.take().filter(|it| it.fragment == part.fragment);
+            let (decoded, cursor) = self.read(&part, sink, earlier, before)?;
+            *spent = later.send(cursor).err().map(|it| OpenFragment { latest: None, ..it.0 });
             Ok(decoded)
         });
         _ = result.send(decoded.unwrap_or_else(|text| Err(decoder_panic(&text))));
@@ -117,7 +130,9 @@ impl Shared {
     fn read(
         &self,
         part: &FragmentRows,
+        sink: Option<Sink>,
         earlier: Option<Receiver<OpenFragment>>,
+        mut spent: Option<OpenFragment>,
     ) -> Result<(Decoded, OpenFragment)> {
         let (FragmentRows { fragment, rows, end, .. }, mut decoded) = (part.clone(), Vec::new());
         let earlier = earlier.and_then(|earlier| earlier.recv().ok());
@@ -126,20 +141,25 @@ impl Shared {
         {
             Some(cursor) => cursor,
             None => {
-                let batches = (self.open)(fragment, rows.start..end)?;
+                let batches = (self.open)(fragment, rows.start..end, sink.is_none())?;
                 OpenFragment { fragment, batches, latest: None, unread: rows.start..end }
             }
         };
         loop {
             if let Some((batch, first)) = &cursor.latest {
                 let (start, end) = (rows.start.max(*first), rows.end.min(cursor.unread.start));
-                decoded.extend((start < end).then(|| (batch.clone(), start - first..end - first)));
+                match &sink {
+                    _ if start >= end => {}
+                    Some(sink) => sink(batch, start - first..end - first, start),
+                    None => decoded.push((batch.clone(), start - first..end - first)),
+                }
             }
             if cursor.unread.start >= rows.end {
                 break;
             }
             self.check_running()?;
             cursor.advance()?;
+            drop(spent.take());
         }
         // Rows past the count would be lost.
         while rows.end == end && cursor.advance()? {}

@@ -1,7 +1,5 @@
 //! Finding the rows of each fragment that pass a loader's filters.
 
-use std::sync::Arc;
-
 use arrow_array::{Array, RecordBatch, RecordBatchOptions};
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder};
 use arrow_schema::Schema;
@@ -12,12 +10,11 @@ use super::fragments::{Catalog, Reader};
 use crate::column::Selection;
 use crate::error::{Error, Origin, Result};
 use crate::kernel::threads::max_threads;
-use crate::loader::opened::BatchValue;
 use crate::loader::options::{Filter, LoaderOptions};
 use crate::loader::order::FragmentRows;
 use crate::loader::output::Output;
 use crate::loader::parallel;
-use crate::memory::VecAllocator;
+use crate::loader::window::opened::BatchValue;
 use crate::table::batch::Batch;
 use crate::tensor::Options;
 
@@ -85,8 +82,8 @@ fn choose(
     part: &FragmentRows,
     filters: &[Filter],
 ) -> Result<(usize, Option<BooleanBuffer>)> {
-    let (mut chosen, heap) = (BooleanBufferBuilder::new(0), Arc::new(VecAllocator) as _);
-    for batch in source.open(reader, part.fragment, part.rows.clone(), &heap)? {
+    let mut chosen = BooleanBufferBuilder::new(0);
+    for batch in source.open(reader, part.fragment, part.rows.clone(), None)? {
         let batch = to_record_batch(source, &batch?)?;
         let all = BooleanBuffer::new_set(batch.num_rows());
         let narrow = |all, filter: &Filter| filter.passes(&batch).map(|own| &all & &own);

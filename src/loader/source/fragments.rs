@@ -90,8 +90,21 @@ pub(crate) struct Catalog {
     /// Columns that are there only when they are named, and that a fragment's own come before.
     pub(crate) partitions: Fields,
     pub(crate) fragments: Vec<Fragment>,
+    /// Known for files, whose batches are ours to use up.
+    pub(crate) sizes: Option<Sizes>,
     /// Gives the reader for one pass over the source. It is told whether it may start threads.
     pub(crate) begin: Arc<dyn Fn(bool) -> Arc<dyn Reader> + Send + Sync>,
+}
+
+/// About how many bytes reading takes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sizes {
+    /// For a decoded row.
+    pub(crate) row: usize,
+    /// For each open fragment.
+    pub(crate) reader: usize,
+    /// For footers and reading ahead.
+    pub(crate) fixed: usize,
 }
 
 #[derive(Clone)]
@@ -160,8 +173,8 @@ pub(crate) struct Wanted<'a> {
     /// The names of the outermost columns that are read, and the outputs' own, such as `a.b`.
     pub(crate) columns: &'a [String],
     pub(crate) paths: &'a [String],
-    /// For memory that lives as long as a window.
-    pub(crate) scratch: &'a Arc<dyn Allocator>,
+    /// For batches that are kept as long as a window, and not used up at once.
+    pub(crate) scratch: Option<&'a Arc<dyn Allocator>>,
 }
 
 impl Catalog {
@@ -173,7 +186,14 @@ impl Catalog {
     ) -> Self {
         let reader: Arc<dyn Reader> = Arc::new(read);
         let begin = Arc::new(move |_| Arc::clone(&reader));
-        Self { fields, variants: Vec::new(), partitions: Fields::empty(), fragments, begin }
+        Self {
+            fields,
+            variants: Vec::new(),
+            partitions: Fields::empty(),
+            fragments,
+            sizes: None,
+            begin,
+        }
     }
 
     pub(in crate::loader) fn of(source: impl Fragments + 'static) -> Self {

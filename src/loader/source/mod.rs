@@ -1,5 +1,6 @@
 //! The three kinds of source, each of which gives an epoch's rows a window at a time.
 
+pub(crate) mod budget;
 mod counted;
 mod decode;
 pub(super) mod filter;
@@ -16,9 +17,9 @@ pub(super) use self::decode::decoder_panic;
 pub(crate) use self::stream::BatchStream;
 pub(super) use self::stream::StreamWindows;
 pub(super) use self::table::TableWindows;
-pub(super) use self::windows::FragmentWindows;
-use super::opened::Opened;
+pub(super) use self::windows::{FragmentWindows, Resources};
 use super::order::{Deal, Steps};
+use super::window::opened::Opened;
 
 /// A loader's rows, and how they are shared out.
 #[derive(Clone)]

@@ -8,10 +8,10 @@ use arrow_schema::Fields;
 use smallvec::smallvec;
 
 use crate::error::{Error, Origin, Result};
-use crate::loader::assemble::Assembler;
 use crate::loader::options::LoaderOptions;
-use crate::loader::order::{Deal, Shuffle};
-use crate::loader::schedule::{Window, Windows};
+use crate::loader::order::{Deal, Shuffle, bucket};
+use crate::loader::window::assemble::Assembler;
+use crate::loader::window::{Contents, Window, Windows};
 use crate::memory::{Allocator, vec_with_capacity};
 use crate::table::batch::Batch;
 
@@ -123,7 +123,11 @@ impl Windows for StreamWindows {
     fn window(&mut self, step: usize) -> Result<Option<Window>> {
         let (deal, rank) = (self.deal, self.options.rank);
         let per_window = self.options.steps_per_window(deal.round());
-        let count = if self.shuffle.is_some() { per_window } else { 1 };
+        let (buckets, is_windowed) = (
+            self.options.bucket_output(),
+            self.options.shuffle || self.options.bucket_by.is_some(),
+        );
+        let count = if is_windowed { per_window } else { 1 };
         let first = step / count * count;
         let (start, wanted) = (deal.start(first), deal.start(first.saturating_add(count)));
         // Null rows do not tell their shape, so it reads on, for one window, until some row does.
@@ -135,8 +139,7 @@ impl Windows for StreamWindows {
         let takes_short_round = self.stream.is_none() && !self.options.even;
         let whole_rounds = deal.whole_rounds(read);
         let last = whole_rounds.saturating_add(takes_short_round.into());
-        let last =
-            if self.shuffle.is_some() { last.min(first.saturating_add(count)) } else { last };
+        let last = if is_windowed { last.min(first.saturating_add(count)) } else { last };
         let end = last.min(deal.of_rank(rank, read));
         if step >= end {
             return self.finish(step);
@@ -146,9 +149,9 @@ impl Windows for StreamWindows {
                 .check_shapes()
                 .map_err(|unknown| self.error.take().unwrap_or(unknown))?;
         }
-        let repeatable_end = match (&self.error, self.shuffle) {
-            (Some(_), Some(_)) if read < wanted => first,
-            (Some(_), None) => whole_rounds,
+        let repeatable_end = match (&self.error, is_windowed) {
+            (Some(_), true) if read < wanted => first,
+            (Some(_), false) => whole_rounds,
             _ => end,
         };
 
@@ -158,10 +161,14 @@ impl Windows for StreamWindows {
             let rows = deal.batch(rank, step, read);
             rows.start - start..rows.end - start
         };
-        let Some(shuffle) = self.shuffle else {
+        if !is_windowed {
             let rows_of = Box::new(move |step| smallvec![batch(step)]);
-            return Ok(Some(Window { opened, end, repeatable_end, shuffled: None, rows_of }));
-        };
+            return Ok(Some(Window {
+                end,
+                repeatable_end,
+                contents: Contents::Rows { opened, picks: None, rows_of },
+            }));
+        }
         let mut borders = vec_with_capacity(last - first + 1)?;
         let mut picks = vec_with_capacity((first..last).map(|step| batch(step).len()).sum())?;
         borders.push(0);
@@ -169,9 +176,19 @@ impl Windows for StreamWindows {
             picks.extend(batch(step));
             borders.push(picks.len());
         }
-        shuffle.of_window(rank, first / count).apply(&mut picks);
+        self.shuffle.inspect(|it| it.of_window(rank, first / count).apply(&mut picks));
+        if let Some(output) = buckets {
+            let full = borders[deal.full_rounds(read).clamp(first, last) - first];
+            let (lengths, shuffle) =
+                (opened.lengths(output)?, self.shuffle.map(|it| it.of_steps(first / count)));
+            bucket(&mut picks[..full], self.options.batch_size, &lengths, shuffle);
+        }
         let rows_of =
             Box::new(move |step| smallvec![borders[step - first]..borders[step - first + 1]]);
-        Ok(Some(Window { opened, end, repeatable_end, shuffled: Some(picks), rows_of }))
+        Ok(Some(Window {
+            end,
+            repeatable_end,
+            contents: Contents::Rows { opened, picks: Some(picks), rows_of },
+        }))
     }
 }

@@ -1,21 +1,27 @@
 //! One of Parquet's own columns in one row group.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use parquet::basic::Type;
-use parquet::column::page::PageReader;
+use bytes::Bytes;
+use parquet::basic::{Compression, Encoding, Type};
+use parquet::column::page::{Page, PageReader};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use parquet::file::page_index::offset_index::{OffsetIndexMetaData, PageLocation};
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescPtr;
 
-use super::pages::Pages;
+use super::pages::{Pages, declared_size};
 use crate::error::Result;
 use crate::loader::files::handle::{Extent, Handle, damaged};
 
 /// What a string is taken to have if a dictionary hides its length.
 const GUESSED_STRING_BYTES: i64 = 1024;
+
+/// Where writers end a page by default.
+const PAGE_ROWS: usize = 20_000;
+const PAGE_BYTES: usize = 1 << 20;
 
 /// Parquet's own columns are the leaves of the types.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,12 +31,21 @@ pub(super) struct LeafId {
     pub(super) column: usize,
 }
 
+/// The little of a footer that reading takes, since a wide file has thousands of these.
 #[derive(Clone)]
 pub(super) struct ColumnPages {
     pub(super) leaf: LeafId,
     rows: usize,
-    chunk: ColumnChunkMetaData,
-    locations: Option<Vec<PageLocation>>,
+    descriptor: ColumnDescPtr,
+    codec: Compression,
+    bytes: Range<u64>,
+    uncompressed: i64,
+    decoded: usize,
+    /// Whether its footer lists only encodings that `Numbers` decodes.
+    pub(super) has_usual_encodings: bool,
+    locations: Option<Arc<Vec<PageLocation>>>,
+    /// Readers at several places share it, for as long as one needs it.
+    dictionary: Arc<Mutex<Weak<Bytes>>>,
 }
 
 impl ColumnPages {
@@ -44,40 +59,91 @@ impl ColumnPages {
             (metadata.row_group(group).num_rows(), metadata.row_group(group).column(leaf.index));
         // Some writers give 0 for a dictionary that is not there, or that is the first of the data pages.
         let is_before_data = |&start: &i64| 0 < start && start < chunk.data_page_offset();
-        let dictionary = chunk.dictionary_page_offset().filter(is_before_data);
-        let chunk = chunk
-            .clone()
-            .into_builder()
-            .set_dictionary_page_offset(dictionary)
-            .build()
-            .map_err(damaged)?;
-        let start = chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset());
-        match (u64::try_from(start), u64::try_from(chunk.compressed_size())) {
-            (Ok(start), Ok(len)) if start + len <= file.len() => {}
+        let start = chunk
+            .dictionary_page_offset()
+            .filter(is_before_data)
+            .unwrap_or(chunk.data_page_offset());
+        let bytes = match (u64::try_from(start), u64::try_from(chunk.compressed_size())) {
+            (Ok(start), Ok(len)) if start + len <= file.len() => start..start + len,
             _ => return Err(damaged("a column lies outside it")),
-        }
-        let locations = locations(metadata, group, leaf.index).cloned();
-        Ok(Self { leaf, rows: rows as usize, chunk, locations })
+        };
+        #[allow(deprecated, reason = "old writers list it for levels that a column does not have")]
+        let is_usual =
+            |encoding| encoding == Encoding::BIT_PACKED || super::values::serves(encoding);
+        Ok(Self {
+            leaf,
+            rows: rows as usize,
+            descriptor: chunk.column_descr_ptr(),
+            codec: chunk.compression(),
+            bytes,
+            uncompressed: chunk.uncompressed_size(),
+            decoded: decoded_size(chunk),
+            has_usual_encodings: chunk.encodings().all(is_usual),
+            locations: locations(metadata, group, leaf.index).cloned().map(Arc::new),
+            dictionary: Arc::default(),
+        })
     }
 
     pub(super) fn descriptor(&self) -> ColumnDescPtr {
-        self.chunk.column_descr_ptr()
+        Arc::clone(&self.descriptor)
     }
 
     pub(super) fn pages(&self, file: &Arc<Handle>) -> Result<Box<dyn PageReader>, ParquetError> {
-        let pages = Arc::new(Pages::of(file, &self.chunk, self.locations.as_deref()));
-        let locations = self.locations.clone();
-        Ok(Box::new(SerializedPageReader::new(pages, &self.chunk, self.rows, locations)?))
+        let chunk = ColumnChunkMetaData::builder(self.descriptor())
+            .set_compression(self.codec)
+            .set_data_page_offset(self.bytes.start as i64)
+            .set_total_compressed_size((self.bytes.end - self.bytes.start) as i64)
+            .set_total_uncompressed_size(self.uncompressed)
+            .build()?;
+        let locations = self.locations.as_deref().cloned();
+        let pages = Arc::new(Pages::of(file, &chunk, locations.as_deref()));
+        Ok(Box::new(SerializedPageReader::new(pages, &chunk, self.rows, locations)?))
+    }
+
+    /// Its dictionary's bytes, aligned for any number.
+    pub(super) fn dictionary(&self, file: &Arc<Handle>) -> Result<Arc<Bytes>> {
+        let mut shared = self.dictionary.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(dictionary) = shared.upgrade() {
+            return Ok(dictionary);
+        }
+        let first =
+            self.pages(file).and_then(|mut pages| pages.get_next_page()).map_err(damaged)?;
+        let Some(Page::DictionaryPage { buf, .. }) = first else {
+            return Err(damaged("a dictionary is missing"));
+        };
+        let is_aligned = buf.as_ptr().cast::<u64>().is_aligned();
+        let dictionary = Arc::new(if is_aligned {
+            buf
+        } else {
+            arrow_buffer::Buffer::from_slice_ref(&buf).into()
+        });
+        *shared = Arc::downgrade(&dictionary);
+        Ok(dictionary)
     }
 
     pub(super) fn extent(&self) -> Extent {
-        let ((start, len), pages) = (self.chunk.byte_range(), self.locations.iter().flatten());
+        let pages = self.locations.iter().flat_map(|all| all.iter());
         let pages = pages.map(|it| (it.first_row_index as usize, it.offset as u64)).collect();
-        Extent { bytes: start..start + len, pages }
+        Extent { bytes: self.bytes.clone(), pages }
     }
 
     pub(super) fn is_list(&self) -> bool {
-        self.chunk.column_descr().max_rep_level() > 0
+        self.descriptor.max_rep_level() > 0
+    }
+
+    /// About what its reader holds: a dictionary, and a page before and after it is decompressed. Writers end either
+    /// at 1 MiB, but look at its size only now and then. So with the `file`, the first headers are read.
+    pub(super) fn open_bytes(&self, file: Option<&Arc<Handle>>) -> usize {
+        let all = usize::try_from(self.uncompressed).unwrap_or(0);
+        let usual = (self.decoded / self.rows.div_ceil(PAGE_ROWS).max(1)).min(PAGE_BYTES);
+        let first = file.and_then(|file| {
+            let header = file
+                .read(self.bytes.start, 16.min(self.bytes.end - self.bytes.start) as usize)
+                .ok()?;
+            usize::try_from(declared_size(&header)?).ok()
+        });
+        let page = usual.max(first.filter(|&it| it > 2 * PAGE_BYTES).unwrap_or(0));
+        (first.unwrap_or(PAGE_BYTES).min(PAGE_BYTES) + 2 * page).min(all.saturating_mul(2))
     }
 
     /// Whether an index or the pages' own headers tell how many rows each has.
@@ -91,24 +157,29 @@ impl ColumnPages {
         matches!(self.pages(file).and_then(first_page), Ok(Some(page)) if page.num_rows.is_some())
     }
 
-    /// About how many bytes it takes in Arrow. A dictionary makes it smaller in the file.
     pub(super) fn decoded_size(&self) -> usize {
-        let (chunk, stored) = (&self.chunk, self.chunk.uncompressed_size());
-        let (width, known) = match (chunk.column_type(), chunk.unencoded_byte_array_data_bytes()) {
-            (Type::BOOLEAN, _) => (1, 0),
-            (Type::INT32 | Type::FLOAT, _) => (4, 0),
-            (Type::FIXED_LEN_BYTE_ARRAY, _) => (chunk.column_descr().type_length().into(), 0),
-            (Type::BYTE_ARRAY, Some(bytes)) => (4, bytes),
-            (Type::BYTE_ARRAY, None) => (stored.min(GUESSED_STRING_BYTES), 0),
-            _ => (8, 0),
-        };
-        let size = chunk.num_values().saturating_mul(width).saturating_add(known).max(stored);
-        usize::try_from(size).unwrap_or(usize::MAX)
+        self.decoded
     }
 
     pub(super) fn memory_size(&self) -> usize {
-        size_of::<Self>() + size_of_val(self.locations.as_deref().unwrap_or_default())
+        size_of::<Self>() + self.locations.as_ref().map_or(0, |all| size_of_val(&all[..]))
     }
+}
+
+/// About how many bytes a column takes in Arrow. A dictionary makes it smaller in the file.
+fn decoded_size(chunk: &ColumnChunkMetaData) -> usize {
+    let stored = chunk.uncompressed_size();
+    let (width, known) = match (chunk.column_type(), chunk.unencoded_byte_array_data_bytes()) {
+        (Type::BOOLEAN, _) => (1, 0),
+        (Type::INT32 | Type::FLOAT, _) => (4, 0),
+        (Type::FIXED_LEN_BYTE_ARRAY, _) => (chunk.column_descr().type_length().into(), 0),
+        (Type::BYTE_ARRAY, Some(bytes)) => (4, bytes),
+        (Type::BYTE_ARRAY, None) => (stored.min(GUESSED_STRING_BYTES), 0),
+        _ => (8, 0),
+    };
+    let least = if chunk.column_type() == Type::BYTE_ARRAY { stored } else { 0 };
+    let size = chunk.num_values().saturating_mul(width).saturating_add(known).max(least);
+    usize::try_from(size).unwrap_or(usize::MAX)
 }
 
 /// Where a column's pages start, if its file has an index of them.

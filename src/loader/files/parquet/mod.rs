@@ -1,10 +1,12 @@
-//! What a Parquet file says of the chosen columns. The `parquet` crate decodes them.
+//! What a Parquet file says of the chosen columns. The `parquet` crate decodes all but numbers and lists of them.
 
 mod column;
+mod hybrid;
 mod int96;
-mod lists;
+mod numbers;
 mod pages;
 mod row_group;
+mod values;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -82,6 +84,18 @@ impl ParquetFile {
 
     pub(super) fn memory_size(&self) -> usize {
         self.memory_size
+    }
+
+    /// The most bytes that a row of the chosen columns takes in any row group, on average.
+    pub(super) fn row_bytes(&self) -> usize {
+        self.groups.iter().map(|group| group.row_bytes()).max().unwrap_or(0)
+    }
+
+    /// About what a reader of the largest row group holds. With the `file`, its first pages are looked at.
+    pub(super) fn reader_bytes(&self, file: Option<&Arc<Handle>>) -> usize {
+        let Some(group) = self.groups.iter().max_by_key(|group| group.rows) else { return 0 };
+        let pages = group.columns.iter().map(|column| column.open_bytes(file));
+        pages.fold(group.batch_rows().saturating_mul(group.row_bytes()), usize::saturating_add)
     }
 
     /// Whether pages can be passed over without being decoded. A file's writer starts the pages of all list

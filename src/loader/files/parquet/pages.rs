@@ -49,20 +49,43 @@ impl Pages {
     }
 }
 
-/// A header starts with its kind and then its decompressed size, each the byte 0x15 and a zigzag varint.
-/// An encrypted one starts with its length.
+/// An encrypted header starts with its length.
 fn check_header(file: &Handle, header: &[u8], largest: i64) -> Result<()> {
     let length = header.first_chunk().map_or(0, |&it| u32::from_le_bytes(it));
     if largest < i64::MAX && (28..1 << 16).contains(&length) {
         return Err(file.fail(encrypted("a column of it")));
     }
-    let [0x15, ..0x80, 0x15, size @ ..] = header else { return Ok(()) };
-    let len = size.iter().take(9).position(|byte| byte & 0x80 == 0).map_or(0, |last| last + 1);
-    let size = size[..len].iter().rfold(0, |size, byte| size << 7 | i64::from(byte & 0x7f)) >> 1;
-    match size > largest {
-        true => Err(Error::invalid(format!("a page declares {size} bytes, more than its column"))),
-        false => Ok(()),
+    match declared_size(header).filter(|&size| size > largest) {
+        Some(size) => {
+            Err(Error::invalid(format!("a page declares {size} bytes, more than its column")))
+        }
+        None if largest == i64::MAX
+            || header.is_empty()
+            || has_its_details(header) == Some(true) =>
+        {
+            Ok(())
+        }
+        None => Err(Error::invalid("a page's header is malformed")),
     }
+}
+
+/// After its kind, its sizes and perhaps a checksum, a header has the struct for that kind, which the decoder relies on.
+fn has_its_details(header: &[u8]) -> Option<bool> {
+    let ([0x15, kind, ..], mut rest, mut field) = (header, header, 0) else { return None };
+    while let [0x15, value @ ..] = rest
+        && field < 4
+    {
+        (rest, field) = (&value[value.iter().position(|byte| byte & 0x80 == 0)? + 1..], field + 1);
+    }
+    let next = rest.first()?;
+    Some(field >= 3 && next & 0xf == 0xc && field + (next >> 4) == 5 + kind / 2)
+}
+
+/// A header starts with its kind and then its decompressed size, each the byte 0x15 and a zigzag varint.
+pub(super) fn declared_size(header: &[u8]) -> Option<i64> {
+    let [0x15, ..0x80, 0x15, size @ ..] = header else { return None };
+    let len = size.iter().take(9).position(|byte| byte & 0x80 == 0).map_or(0, |last| last + 1);
+    Some(size[..len].iter().rfold(0, |size, byte| size << 7 | i64::from(byte & 0x7f)) >> 1)
 }
 
 pub(super) fn encrypted(what: &str) -> Error {

@@ -14,7 +14,7 @@ use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
 use super::column::{ColumnPages, LeafId};
 use super::int96::Int96Check;
-use super::lists::Lists;
+use super::numbers::Numbers;
 use crate::array::DeviceArray;
 use crate::array::gather::{Keep, converts, gather};
 use crate::array::types::{item, with_item};
@@ -37,14 +37,29 @@ pub(super) struct RowGroup {
     pub(super) columns: Vec<ColumnPages>,
 }
 
+impl RowGroup {
+    pub(super) fn row_bytes(&self) -> usize {
+        self.columns
+            .iter()
+            .map(ColumnPages::decoded_size)
+            .fold(0, usize::saturating_add)
+            .div_ceil(self.rows.max(1))
+    }
+
+    pub(super) fn batch_rows(&self) -> usize {
+        let bytes = (COLUMN_BYTES * self.columns.len()).clamp(BATCH_BYTES, 8 * BATCH_BYTES);
+        (bytes / self.row_bytes().max(8)).clamp(1, self.rows.max(1))
+    }
+}
+
 pub(super) struct RowGroupReader {
     group: OpenRowGroup,
     batch_rows: usize,
     /// The rows that have not been read yet.
     rows: Range<usize>,
-    lists: Vec<(LeafId, Lists)>,
+    numbers: Vec<(LeafId, Numbers)>,
     timestamps: Vec<Int96Check>,
-    /// The reader of all columns that are not among `lists`, once it is open.
+    /// The reader of all columns that are not among `numbers`, once it is open.
     others: Option<ParquetRecordBatchReader>,
     /// Whether that gives dictionaries wider keys than the file states.
     has_wide_keys: bool,
@@ -52,22 +67,19 @@ pub(super) struct RowGroupReader {
 
 impl RowGroupReader {
     pub(super) fn new(file: Arc<Handle>, group: Arc<RowGroup>, rows: Range<usize>) -> Result<Self> {
-        let bytes =
-            group.columns.iter().map(ColumnPages::decoded_size).fold(0, usize::saturating_add);
-        let batch_bytes = BATCH_BYTES.max(COLUMN_BYTES * group.columns.len());
-        let batch_rows = (batch_bytes / bytes.div_ceil(group.rows).max(8)).max(1);
-        let (mut lists, mut timestamps) = (Vec::new(), Vec::new());
+        let batch_rows = group.batch_rows();
+        let (mut numbers, mut timestamps) = (Vec::new(), Vec::new());
         for column in &group.columns {
             let field = &group.fields[column.leaf.column];
             timestamps.extend(Int96Check::open(field, column, &file, rows.start)?);
-            let own = Lists::open(field, column, &file, rows.start);
-            lists.extend(own.map_err(damaged)?.map(|own| (column.leaf, own)));
+            let own = Numbers::open(field, column, &file, rows.start);
+            numbers.extend(own?.map(|own| (column.leaf, own)));
         }
         Ok(Self {
             group: OpenRowGroup(file, group),
             batch_rows,
             rows,
-            lists,
+            numbers,
             timestamps,
             others: None,
             has_wide_keys: false,
@@ -76,20 +88,21 @@ impl RowGroupReader {
 
     pub(super) fn next(&mut self) -> Result<Option<RecordBatch>> {
         let len @ 1.. = self.batch_rows.min(self.rows.len()) else { return Ok(None) };
-        let (group, mut lists) = (Arc::clone(&self.group.1), Vec::with_capacity(self.lists.len()));
+        let (group, mut numbers) =
+            (Arc::clone(&self.group.1), Vec::with_capacity(self.numbers.len()));
         let first = group.first_row + self.rows.start;
         self.timestamps.iter_mut().try_for_each(|column| column.check(len, first))?;
-        for (_, reader) in &mut self.lists {
-            lists.push(reader.read(len).map_err(damaged)?);
+        for (_, reader) in &mut self.numbers {
+            numbers.push(reader.read(len)?);
         }
-        // A column that has met a null or an empty list goes to the Arrow reader from here on.
-        if lists.contains(&None) {
-            let mut arrays = lists.iter();
-            self.lists.retain(|_| arrays.next().is_some_and(Option::is_some));
+        // A column that has met another encoding goes to the Arrow reader from here on.
+        if numbers.contains(&None) {
+            let mut arrays = numbers.iter();
+            self.numbers.retain(|_| arrays.next().is_some_and(Option::is_some));
             self.others = None;
         }
         let (mut fields, mut arrays) = (Vec::new(), Vec::new());
-        if self.lists.len() < group.columns.len() {
+        if self.numbers.len() < group.columns.len() {
             // The decoder counts a dictionary's values in its keys' type, so it refuses one that uses every key.
             let batch = self.read_others().or_else(|error| match self.has_wide_keys {
                 true => Err(error),
@@ -110,9 +123,10 @@ impl RowGroupReader {
                 }
             }
         }
-        for ((leaf, _), array) in self.lists.iter().zip(lists.into_iter().flatten()) {
-            let earlier = group.columns.chunk_by(|a, b| a.leaf.column == b.leaf.column);
-            let position = earlier.take_while(|it| it[0].leaf.column < leaf.column).count();
+        let mut columns = group.columns.chunk_by(|a, b| a.leaf.column == b.leaf.column).enumerate();
+        for ((leaf, _), array) in self.numbers.iter().zip(numbers.into_iter().flatten()) {
+            let (position, _) =
+                columns.find(|(_, it)| it[0].leaf == *leaf).expect("it is among them");
             fields.insert(position, group.fields[leaf.column].clone());
             arrays.insert(position, array);
         }
@@ -129,7 +143,7 @@ impl RowGroupReader {
 
     fn open_others(&self) -> Result<ParquetRecordBatchReader, ParquetError> {
         let (group, Range { start, end }) = (&self.group.1, self.rows.clone());
-        let is_other = |leaf: &LeafId| self.lists.binary_search_by_key(leaf, |it| it.0).is_err();
+        let is_other = |leaf: &LeafId| self.numbers.binary_search_by_key(leaf, |it| it.0).is_err();
         let leaves = group.columns.iter().map(|it| it.leaf).filter(is_other).map(|it| it.index);
         let schema = group.schema.file_metadata().schema_descr();
         let mask = ProjectionMask::leaves(schema, leaves);

@@ -1,7 +1,7 @@
 //! One epoch, as a Python iterator.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -13,10 +13,11 @@ use pyo3::types::PyDict;
 use super::errors::explain;
 use crate::array::DeviceArray;
 use crate::loader::Epoch;
-use crate::loader::epoch::Progress;
-use crate::loader::opened::BatchValue;
-use crate::loader::prepared::Prepared;
+use crate::loader::run::epoch::Progress;
+use crate::loader::run::prepared::Prepared;
+use crate::loader::source::budget;
 use crate::loader::state::Position;
+use crate::loader::window::opened::BatchValue;
 use crate::python::array::PyArray;
 use crate::python::feed::FeedState;
 use crate::python::{lock, run};
@@ -29,6 +30,8 @@ pub(in crate::python::module) struct PyEpoch {
     is_closed: AtomicBool,
     feed: Option<Arc<FeedState>>,
     process: AtomicU32,
+    /// The loader's, unless it has been warned of.
+    excess: Mutex<Option<Arc<OnceLock<usize>>>>,
 }
 
 enum Stage {
@@ -63,6 +66,7 @@ static STOPPING: Mutex<Vec<(u32, JoinHandle<()>)>> = Mutex::new(Vec::new());
 impl PyEpoch {
     pub(super) fn new(prepared: Prepared, feed: Option<Arc<FeedState>>) -> Self {
         Self {
+            excess: Mutex::new(Some(prepared.excess()).filter(|it| it.get().is_none())),
             stage: Mutex::new(Stage::Prepared(prepared.into())),
             is_closed: AtomicBool::new(false),
             feed,
@@ -181,6 +185,11 @@ impl PyEpoch {
             return Err(PyRuntimeError::new_err(
                 "this epoch was started before a fork; iterate over the loader again",
             ));
+        }
+        // Before a batch is taken, since a warning may be raised as an error.
+        let excess = lock(&self.excess).take_if(|it| it.get().is_some());
+        if let Some(&bytes) = excess.as_ref().and_then(|it| it.get()) {
+            py.import("warnings")?.call_method1("warn", (budget::overrun(bytes),))?;
         }
         let next = self.next(py);
         if self.is_closed() {

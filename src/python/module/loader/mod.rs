@@ -78,6 +78,10 @@ impl PyLoader {
         lock(&self.loader).num_batches()
     }
 
+    fn warnings(&self) -> Vec<String> {
+        lock(&self.loader).warnings()
+    }
+
     /// The fewest and the most batches that any rank has.
     fn extremes(&self) -> Option<[usize; 2]> {
         lock(&self.loader).extremes()

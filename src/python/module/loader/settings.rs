@@ -16,12 +16,20 @@ pub(super) fn options(settings: &Bound<'_, PyAny>) -> PyResult<LoaderOptions> {
         .even(flag("even")?)
         .writable(flag("writable")?)
         .missing_as_null(settings.getattr("missing")?.eq("null")?)
-        .window(count("window")?)
         .shard(count("rank")?, count("world_size")?)
         .prefetch(count("prefetch")?)
         .device(arguments::device(&settings.getattr("device")?)?);
     if flag("seed_was_given")? {
         options = options.seed(settings.getattr("seed")?.extract()?);
+    }
+    if !settings.getattr("window")?.is_none() {
+        options = options.window(count("window")?);
+    }
+    if !settings.getattr("memory")?.is_none() {
+        options = options.memory(count("memory")?);
+    }
+    if let Some(name) = settings.getattr("bucket_by")?.extract::<Option<String>>()? {
+        options = options.bucket_by(name);
     }
     if !settings.getattr("rows")?.is_none() {
         options = options.rows(count("rows")?);

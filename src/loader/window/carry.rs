@@ -12,7 +12,7 @@ use crate::error::{Error, Origin, Result};
 
 /// The chunks of one such column. Empty ones are left out.
 #[derive(Clone)]
-pub(super) struct Carried {
+pub(in crate::loader) struct Carried {
     column: String,
     /// The first field that has a type, under the output's name.
     field: FieldRef,
@@ -22,14 +22,14 @@ pub(super) struct Carried {
 }
 
 impl Carried {
-    pub(super) fn new(name: &str, column: &FieldRef) -> Result<Self> {
+    pub(in crate::loader) fn new(name: &str, column: &FieldRef) -> Result<Self> {
         check_readable(column)?;
         let field = column.as_ref().clone().with_name(name).with_nullable(true).into();
         Ok(Self { column: column.name().clone(), field, is_fixed: false, chunks: Vec::new() })
     }
 
     /// Appends an array, which is null wherever one of the structs around it is.
-    pub(super) fn push(
+    pub(in crate::loader) fn push(
         &mut self,
         array: &DeviceArray,
         parents: &[Node],
@@ -71,16 +71,16 @@ impl Carried {
         node.own_dictionaries(data_type, earlier.map(DeviceArray::node)).map(|()| node)
     }
 
-    pub(super) fn knows_type(&self) -> bool {
+    pub(in crate::loader) fn knows_type(&self) -> bool {
         self.is_fixed || !self.field.data_type().is_null()
     }
 
-    pub(super) fn drop_chunks(&mut self, count: usize) {
+    pub(in crate::loader) fn drop_chunks(&mut self, count: usize) {
         self.chunks.drain(..count);
     }
 
     /// These rows of these chunks alone, which fixes the type.
-    pub(super) fn open(&mut self, parts: &[Span]) -> Result<Self> {
+    pub(in crate::loader) fn open(&mut self, parts: &[Span]) -> Result<Self> {
         self.is_fixed = true;
         let chunks = parts.iter().map(|(chunk, rows)| self.chunks[*chunk].slice(rows.clone()));
         let (column, field) = (self.column.clone(), self.field.clone());
@@ -88,7 +88,11 @@ impl Carried {
     }
 
     /// The `spans` as one array, which shares memory with a chunk only if it may be `shared`.
-    pub(super) fn take(&self, spans: &[Span], shared: bool) -> Result<(FieldRef, ArrayRef)> {
+    pub(in crate::loader) fn take(
+        &self,
+        spans: &[Span],
+        shared: bool,
+    ) -> Result<(FieldRef, ArrayRef)> {
         let wanted = self.field.data_type();
         if let ([(chunk, rows)], true) = (spans, shared)
             && let chunk = &self.chunks[*chunk]

@@ -7,13 +7,13 @@ use arrow_array::ArrayRef;
 use arrow_schema::FieldRef;
 
 use super::carry::Carried;
-use super::output::{Output, OutputKind};
 use crate::array::gather::Span;
 use crate::column::{ColumnBuilder, PadOptions, ResolvedColumn, Selection};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::layout::overlaps;
+use crate::loader::output::{Output, OutputKind};
 use crate::memory::{Allocator, Request, scope};
 use crate::table::Order;
 use crate::table::matrix::Matrix;
@@ -25,9 +25,20 @@ pub(crate) enum BatchValue {
     Arrow(FieldRef, ArrayRef),
 }
 
+impl BatchValue {
+    pub(in crate::loader) fn bytes(&self) -> usize {
+        match self {
+            Self::Tensor(tensor) => {
+                tensor.shape().iter().product::<usize>() * tensor.dtype().size()
+            }
+            Self::Arrow(_, array) => array.get_buffer_memory_size(),
+        }
+    }
+}
+
 /// Where some chunks lie. None is empty.
 #[derive(Clone)]
-pub(super) struct Places {
+pub(in crate::loader) struct Places {
     /// The first row of each chunk, and then the end of the last.
     starts: Vec<usize>,
     /// The first row of each chunk in the source.
@@ -41,16 +52,16 @@ impl Default for Places {
 }
 
 impl Places {
-    pub(super) fn start(&self) -> usize {
+    pub(in crate::loader) fn start(&self) -> usize {
         self.starts[0]
     }
 
-    pub(super) fn end(&self) -> usize {
+    pub(in crate::loader) fn end(&self) -> usize {
         self.starts[self.source_rows.len()]
     }
 
     /// Adds a chunk that goes up to `end`, unless it is empty.
-    pub(super) fn push(&mut self, end: usize, source_row: usize) {
+    pub(in crate::loader) fn push(&mut self, end: usize, source_row: usize) {
         if end > self.end() {
             self.starts.push(end);
             self.source_rows.push(source_row);
@@ -58,19 +69,19 @@ impl Places {
     }
 
     /// Forgets the chunks that end by `row`, and returns their number.
-    pub(super) fn drop_before(&mut self, row: usize) -> usize {
+    pub(in crate::loader) fn drop_before(&mut self, row: usize) -> usize {
         let count = self.starts[1..].partition_point(|&end| end <= row);
         self.starts.drain(..count);
         self.source_rows.drain(..count);
         count
     }
 
-    pub(super) fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = Span> {
+    pub(in crate::loader) fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = Span> {
         overlaps(&self.starts, rows)
     }
 
     /// The `parts` alone, counted from 0.
-    pub(super) fn select(&self, parts: &[Span]) -> Self {
+    pub(in crate::loader) fn select(&self, parts: &[Span]) -> Self {
         let mut places = Self::default();
         for (chunk, rows) in parts {
             places.push(places.end() + rows.len(), self.source_rows[*chunk] + rows.start);
@@ -79,21 +90,21 @@ impl Places {
     }
 
     /// Where the source has `row`, if it is among these.
-    pub(super) fn source_row(&self, row: usize) -> Option<usize> {
+    pub(in crate::loader) fn source_row(&self, row: usize) -> Option<usize> {
         let (chunk, rows) = self.parts(row..row + 1).next().filter(|_| row >= self.start())?;
         Some(self.source_rows[chunk] + rows.start)
     }
 }
 
 /// Some rows, from which batches can be made.
-pub(super) struct Opened {
+pub(in crate::loader) struct Opened {
     builders: Vec<OutputBuilder>,
     places: Places,
 }
 
 impl Opened {
     /// With `scratch`, the rows are prepared to be read in a random order.
-    pub(super) fn new(
+    pub(in crate::loader) fn new(
         mut builders: Vec<OutputBuilder>,
         places: Places,
         scratch: Option<&Arc<dyn Allocator>>,
@@ -104,12 +115,26 @@ impl Opened {
         Self { builders, places }
     }
 
-    pub(super) fn places(&self) -> &Places {
+    pub(in crate::loader) fn places(&self) -> &Places {
         &self.places
     }
 
+    /// The length of each row of the output at this position, which is ragged.
+    pub(in crate::loader) fn lengths(&self, output: usize) -> Result<Vec<usize>> {
+        let (OutputBuilder::Padded(column, ..) | OutputBuilder::Ragged(column)) =
+            &self.builders[output]
+        else {
+            unreachable!("the options have been checked")
+        };
+        column.lengths()
+    }
+
     /// One value for each of the assembler's names.
-    pub(super) fn make(&self, rows: &Selection<'_>, options: &Options) -> Result<Vec<BatchValue>> {
+    pub(in crate::loader) fn make(
+        &self,
+        rows: &Selection<'_>,
+        options: &Options,
+    ) -> Result<Vec<BatchValue>> {
         let mut values = Vec::with_capacity(self.builders.len());
         for builder in &self.builders {
             match builder {
@@ -166,7 +191,7 @@ impl Opened {
 }
 
 /// One output, ready to be read.
-pub(super) enum OutputBuilder {
+pub(in crate::loader) enum OutputBuilder {
     Column(Box<ResolvedColumn>),
     /// The flag says whether the batch has its mask too.
     Padded(Box<ResolvedColumn>, Box<PadOptions>, bool),
@@ -181,7 +206,7 @@ const MOST_JOINED: usize = 1 << 30;
 
 impl OutputBuilder {
     /// For an output that is a tensor.
-    pub(super) fn new(output: &Output, mut columns: Vec<ColumnBuilder>) -> Result<Self> {
+    pub(in crate::loader) fn new(output: &Output, mut columns: Vec<ColumnBuilder>) -> Result<Self> {
         let options = &output.options;
         Ok(match output.kind {
             OutputKind::Padded(_, padding) => Self::Padded(

@@ -8,13 +8,13 @@ use arrow_schema::Fields;
 
 use super::carry::Carried;
 use super::opened::{Opened, OutputBuilder, Places};
-use super::options::LoaderOptions;
-use super::output::{Output, OutputKind};
 use crate::array::names::NameIndex;
 use crate::array::{DeviceArray, Node};
 use crate::column::{ColumnBuilder, RowShapes};
 use crate::error::{Error, Origin, Result};
 use crate::layout::checked_size;
+use crate::loader::options::LoaderOptions;
+use crate::loader::output::{Output, OutputKind};
 use crate::memory::Allocator;
 use crate::table::batch::Batch;
 use crate::table::path::Path;
@@ -22,7 +22,7 @@ use crate::table::path::Path;
 /// A loader's outputs, and the rows that have arrived of the columns that they read. Rows are
 /// numbered in the order of their arrival.
 #[derive(Clone)]
-pub(super) struct Assembler {
+pub(in crate::loader) struct Assembler {
     fields: Fields,
     /// Whether each column is an output, so that a batch may have no others.
     reads_all: bool,
@@ -44,7 +44,7 @@ enum Inputs {
 
 impl Assembler {
     /// Reports whatever the types alone show to be unsuitable.
-    pub(super) fn new(fields: &Fields, options: &LoaderOptions) -> Result<Self> {
+    pub(in crate::loader) fn new(fields: &Fields, options: &LoaderOptions) -> Result<Self> {
         let (mut chosen, reads_all) = (options.outputs.clone(), options.outputs.is_empty());
         if reads_all {
             chosen.extend(fields.iter().map(|field| Output::column(field.name())));
@@ -78,21 +78,21 @@ impl Assembler {
         names
     }
 
-    pub(super) fn names(&self) -> &[String] {
+    pub(in crate::loader) fn names(&self) -> &[String] {
         &self.names
     }
 
     /// The number of rows that have arrived.
-    pub(super) fn len(&self) -> usize {
+    pub(in crate::loader) fn len(&self) -> usize {
         self.places.end()
     }
 
-    pub(super) fn places(&self) -> &Places {
+    pub(in crate::loader) fn places(&self) -> &Places {
         &self.places
     }
 
     /// [`push`](Self::push) for some `rows` of a batch.
-    pub(super) fn push_batch(
+    pub(in crate::loader) fn push_batch(
         &mut self,
         batch: &Batch,
         rows: Range<usize>,
@@ -123,7 +123,7 @@ impl Assembler {
     /// Appends `len` rows that start at `source_row` of the source, and whose column at each position
     /// `column` gives, with the structs around it. Their lists are checked now, and never again. After an error, only the rows before
     /// them may be opened.
-    pub(super) fn push(
+    pub(in crate::loader) fn push(
         &mut self,
         len: usize,
         source_row: usize,
@@ -152,15 +152,30 @@ impl Assembler {
     }
 
     /// Whether later rows could tell nothing more about the outputs' types.
-    pub(super) fn knows_row_types(&self) -> bool {
+    pub(in crate::loader) fn knows_row_types(&self) -> bool {
         self.outputs.iter().all(|(_, inputs)| match inputs {
             Inputs::Tensors(columns) => columns.iter().all(|(_, input)| input.knows_row_type()),
             Inputs::Arrow(_, carried) => carried.knows_type(),
         })
     }
 
+    /// Whether all rows of each output have one size, which is known.
+    pub(in crate::loader) fn has_fixed_rows(&self) -> bool {
+        self.knows_row_types()
+            && self.outputs.iter().all(|(output, inputs)| match (&output.kind, inputs) {
+                (OutputKind::Padded(_, padding), Inputs::Tensors(columns)) => {
+                    padding.stated_length(0).is_some_and(|it| it > 0)
+                        && columns[0].1.ragged_axes() == 1
+                }
+                (OutputKind::Column(_), Inputs::Tensors(columns)) => {
+                    columns[0].1.row_type().permutation().is_none()
+                }
+                (kind, _) => matches!(kind, OutputKind::Matrix(_) | OutputKind::RowIndex),
+            })
+    }
+
     /// For a source that goes on, and has not told the shape that a fill has to have.
-    pub(super) fn check_shapes(&self) -> Result<()> {
+    pub(in crate::loader) fn check_shapes(&self) -> Result<()> {
         for (output, inputs) in &self.outputs {
             if let Inputs::Tensors(columns) = inputs
                 && (output.options.fill.is_some() || output.is_ragged())
@@ -173,7 +188,7 @@ impl Assembler {
     }
 
     /// Lets go of the chunks that end by `row`.
-    pub(super) fn drop_before(&mut self, row: usize) {
+    pub(in crate::loader) fn drop_before(&mut self, row: usize) {
         let first = self.places.start();
         let count @ 1.. = self.places.drop_before(row) else { return };
         for (_, inputs) in &mut self.outputs {
@@ -188,7 +203,7 @@ impl Assembler {
 
     /// Prepares `rows` to be read, which fixes the outputs' types. If they will be asked for in a random
     /// order, `scratch` is the memory for whatever makes that faster.
-    pub(super) fn open(
+    pub(in crate::loader) fn open(
         &mut self,
         rows: Range<usize>,
         scratch: Option<&Arc<dyn Allocator>>,

@@ -12,13 +12,13 @@ use std::time::Duration;
 use arrow_array::{RecordBatch, RecordBatchOptions};
 use arrow_schema::Schema;
 
-use super::opened::BatchValue;
 use super::schedule::{Helper, Made, Schedule};
-use super::state::Position;
 use crate::error::{Error, Result};
+use crate::loader::state::Position;
+use crate::loader::window::opened::BatchValue;
 use crate::tensor::Tensor;
 
-/// The batches of one epoch, from [`Loader::epoch`](super::Loader::epoch).
+/// The batches of one epoch, from [`Loader::epoch`](crate::loader::Loader::epoch).
 ///
 /// An error comes after the batches before it, and ends the epoch. Dropping the epoch never blocks:
 /// its thread ends, and drops the source, as soon as any read in progress returns.
@@ -54,13 +54,13 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new(start: Position) -> Arc<Self> {
+    pub(in crate::loader) fn new(start: Position) -> Arc<Self> {
         let (has_begun, has_ended) = Default::default();
         Arc::new(Self { start, step: start.step.into(), has_begun, has_ended })
     }
 
     /// Where it starts, unless it has begun.
-    pub(super) fn unused_start(&self) -> Option<Position> {
+    pub(in crate::loader) fn unused_start(&self) -> Option<Position> {
         (!self.has_begun.load(Ordering::Relaxed)).then_some(self.start)
     }
 
@@ -87,7 +87,7 @@ enum EpochState {
 }
 
 impl Epoch {
-    pub(super) fn start(
+    pub(in crate::loader) fn start(
         (schedule, helper): (Schedule, Option<Helper>),
         names: Vec<String>,
         prefetch: usize,
@@ -156,7 +156,7 @@ impl Epoch {
         }
     }
 
-    /// Yields each batch's tensors, and beside them its [`Output::arrow`](super::Output::arrow)
+    /// Yields each batch's tensors, and beside them its [`Output::arrow`](crate::loader::Output::arrow)
     /// columns, which the epoch itself leaves out.
     ///
     /// ```

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::opened::{BatchValue, Opened};
-use super::options::LoaderOptions;
 use crate::column::Selection;
 use crate::cuda;
 use crate::device::Device;
 use crate::error::Result;
+use crate::loader::options::LoaderOptions;
+use crate::loader::window::opened::{BatchValue, Opened};
 use crate::memory::cuda::{Purpose, own_pool};
 use crate::memory::deferred::Limit;
 use crate::memory::{Allocator, Pool, Room};
@@ -18,14 +18,14 @@ use crate::tensor::{CopyPolicy, Options};
 const DROPPED: usize = 4;
 
 /// The pools that a loader's batches come from, with room for all that it has in flight.
-pub(super) struct Pools {
+pub(in crate::loader) struct Pools {
     results: Room,
     /// Where the batches for a GPU are made.
     pinned: Option<Room>,
 }
 
 impl Pools {
-    pub(super) fn new(results: Arc<Pool>, device: Device) -> Arc<Self> {
+    pub(in crate::loader) fn new(results: Arc<Pool>, device: Device) -> Arc<Self> {
         let pinned = if let Device::Cuda(ordinal) = device {
             Some(own_pool(ordinal, Purpose::Batches))
         } else {
@@ -40,7 +40,7 @@ impl Pools {
 }
 
 #[derive(Clone)]
-pub(super) struct Destination {
+pub(in crate::loader) struct Destination {
     device: Device,
     /// For the tensors that are yielded.
     result: Options,
@@ -55,7 +55,7 @@ pub(super) struct Destination {
 
 impl Destination {
     /// Without an `allocator`, the pools serve.
-    pub(super) fn new(
+    pub(in crate::loader) fn new(
         options: &LoaderOptions,
         allocator: Option<Arc<dyn Allocator>>,
         pools: Arc<Pools>,
@@ -76,15 +76,22 @@ impl Destination {
         Ok(Self { device: options.device, result, assembly, pools, in_flight, tensors: 0 })
     }
 
+    /// The loader's own pool, if batches are made there and stay there. Any other memory is asked for batch by batch.
+    pub(in crate::loader) fn own_pool(&self) -> Option<Arc<dyn Allocator>> {
+        let own: Arc<dyn Allocator> = self.pools.results.pool().clone();
+        let is_used = self.result.allocator.as_ref().is_some_and(|it| Arc::ptr_eq(it, &own));
+        (is_used && self.device == Device::Cpu).then_some(own)
+    }
+
     /// Prepares a thread that does nothing but make batches.
-    pub(super) fn adopt_thread(&self) {
+    pub(in crate::loader) fn adopt_thread(&self) {
         if !matches!(self.device, Device::Cpu | Device::Other(_)) {
             cuda::ignore_other_threads_captures();
         }
     }
 
     /// Arrow arrays stay on the host.
-    pub(super) fn make(
+    pub(in crate::loader) fn make(
         &mut self,
         opened: &Opened,
         rows: &Selection<'_>,
