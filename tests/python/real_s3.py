@@ -79,7 +79,7 @@ def test_a_changed_object_is_named_and_loses_no_row(make, change):
     elif change == "cut":
         FSSPEC.pipe_file(path, FSSPEC.cat_file(path)[:100])
     else:
-        ARROW.delete_file(path)
+        FSSPEC.rm_file(path)
     with pytest.raises(ValueError, match=r"part=07/0\.parquet"):
         for batch in loader:
             found += ids([batch])

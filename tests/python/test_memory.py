@@ -243,3 +243,21 @@ def test_a_small_batch_has_a_small_pickle():
         assert pa.array(pickle.loads(stored)).to_pylist() == texts[:8].to_pylist()
     whole = ad.to_device(texts.dictionary_encode()[::-1], "cpu")
     assert pa.array(pickle.loads(pickle.dumps(whole))).indices == pa.array(whole).indices
+
+
+def test_a_window_of_no_rows_has_a_state(tmp_path):
+    pq.write_table(pa.table({"id": range(9)}), tmp_path / "a.parquet")
+    loader = ad.Loader(tmp_path, batch_size=4, window=0, memory="1GiB")
+    loader.load_state_dict(loader.state_dict())
+    assert joined(ids(loader)) == list(range(9))
+
+
+def test_lists_whose_levels_end_early_are_an_error_for_a_later_rank(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"x": [["a"]] * 60}), path, compression=None, write_statistics=False)
+    # The length of the levels, and a run of 60 zeros, which becomes one of 5.
+    assert (data := path.read_bytes()).count(b"\2\0\0\0\x78\0") == 1
+    path.write_bytes(data.replace(b"\2\0\0\0\x78\0", b"\2\0\0\0\x0a\0"))
+    options = {"batch_size": 5, "rank": 1, "world_size": 3, "columns": {"x": ad.Output.arrow()}}
+    with pytest.raises(ValueError, match="levels end early"):
+        list(ad.Loader(path, **options))

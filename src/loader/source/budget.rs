@@ -100,7 +100,7 @@ impl Budget {
         let (room, of_a_run) = (memory - fixed, rows.div_ceil(options.runs()).max(1));
         let for_readers = (room / 3 / reader).clamp(readers, (room - steps) / reader);
         let left = |readers: usize| (room - readers * reader) / runs / self.row;
-        let cap = options.window.unwrap_or(usize::MAX);
+        let cap = options.window.unwrap_or(usize::MAX).max(1);
         if of_a_run <= left(for_readers.min(4 * readers)) && of_a_run <= cap {
             return Ok(Choice { window: of_a_run, places: (for_readers / runs).clamp(1, 4) });
         }
@@ -135,16 +135,16 @@ impl Budget {
             .window_rows()
             .saturating_mul(2 * options.own_runs())
             .min(rows.div_ceil(options.world_size));
-        Some(own.saturating_mul(self.row))
-            .filter(|&it| it > QUIET_BYTES && options.shuffle && options.memory.is_none())
+        Some(own.saturating_mul(self.row)).filter(|&it| {
+            it > QUIET_BYTES
+                && (options.shuffle || options.bucket_by.is_some())
+                && options.memory.is_none()
+        })
     }
 }
 
 pub(in crate::loader) fn warning(bytes: usize) -> String {
-    format!(
-        "a shuffled epoch will hold about {}MiB; set `memory` to choose how much",
-        mebibytes(bytes)
-    )
+    format!("an epoch will hold about {}MiB; set `memory` to choose how much", mebibytes(bytes))
 }
 
 /// A decoder aborts where it cannot allocate, so an epoch that needs this much finds out first.

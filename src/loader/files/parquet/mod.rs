@@ -5,6 +5,7 @@ mod hybrid;
 mod int96;
 mod numbers;
 mod pages;
+mod repetitions;
 mod row_group;
 mod values;
 

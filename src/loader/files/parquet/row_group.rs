@@ -15,6 +15,7 @@ use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 use super::column::{ColumnPages, LeafId};
 use super::int96::Int96Check;
 use super::numbers::Numbers;
+use super::repetitions::CheckedRepetitions;
 use crate::array::DeviceArray;
 use crate::array::gather::{Keep, converts, gather};
 use crate::array::types::{item, with_item};
@@ -186,7 +187,10 @@ impl RowGroups for OpenRowGroup {
     fn column_chunks(&self, leaf: usize) -> Result<Box<dyn PageIterator>, ParquetError> {
         let columns = &self.1.columns;
         let column = &columns[columns.partition_point(|column| column.leaf.index < leaf)];
-        Ok(Box::new(OneColumn(std::iter::once(column.pages(&self.0)))))
+        let highest = column.descriptor().max_rep_level();
+        let pages =
+            column.pages(&self.0).map(|pages| Box::new(CheckedRepetitions { pages, highest }) as _);
+        Ok(Box::new(OneColumn(std::iter::once(pages))))
     }
 
     /// Only the reader's virtual columns use these, and none is asked for.
