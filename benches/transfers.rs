@@ -30,13 +30,12 @@ fn time(mut run: impl FnMut() -> Result<()>) -> Result<f64> {
 fn main() -> Result<()> {
     #[cfg(target_os = "linux")]
     if stand_in::loaded().is_some() {
-        return Err("this is the stand-in driver, which has no speed to measure".into());
+        println!("skipped: this is the stand-in driver, which has no speed to measure");
+        std::process::exit(77);
     }
     let context = match cuda::context(0) {
         Ok(context) => context,
-        Err(error)
-            if std::env::args().any(|argument| ["--required", "--probe"].contains(&&*argument)) =>
-        {
+        Err(error) if std::env::args().any(|argument| argument == "--required") => {
             return Err(error.to_string().into());
         }
         Err(error) => {
@@ -45,9 +44,6 @@ fn main() -> Result<()> {
         }
     };
     println!("{}", context.name()?);
-    if std::env::args().any(|argument| argument == "--probe") {
-        return Ok(());
-    }
     let stream = context.new_stream()?;
     let pooled = |source| Options::new().allocator(Arc::new(Pool::with_source(2 * BYTES, source)));
     let (to_gpu, to_pinned) =

@@ -31,7 +31,7 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::layout::{Axes, Layout};
 pub use crate::memory::scope::{allocator, with_allocator};
-use crate::memory::{Allocator, Block, Request, scope};
+use crate::memory::{Allocator, Block, Request, deferred, scope};
 use crate::tensor::Tensor;
 use crate::unwind;
 
@@ -83,7 +83,7 @@ pub unsafe fn from_dlpack_allocator(
     match allocate? {
         // It would call whatever is set later, which is likely to be itself.
         allocate if std::ptr::fn_addr_eq(allocate, OWN) => allocator(),
-        allocate => Some(Arc::new(Foreign(allocate))),
+        allocate => Some(Arc::new(Foreign(allocate, None))),
     }
 }
 
@@ -144,6 +144,7 @@ pub(crate) unsafe fn allocate_like(
     let block = allocate(&Request::new(&shape, dtype, device)?)?;
     // SAFETY: nothing here reads the bytes, and importing them again promises that they are written.
     let tensor = Tensor::row_major(unsafe { block.assume_init() }, dtype, &shape)?;
+    tensor.synchronize()?;
     Ok(tensor.export(device, DlpackFlags::empty()))
 }
 
@@ -161,8 +162,16 @@ fn kind_and_message(error: Error) -> (String, String) {
     (kind.into(), error.to_string())
 }
 
-#[derive(Debug)]
-struct Foreign(Allocate);
+/// With a way to find the stream on which its blocks were last used, nothing waits. Only the crate may then write them.
+pub(crate) struct Foreign(pub(crate) Allocate, pub(crate) Option<Box<CurrentStream>>);
+
+type CurrentStream = dyn Fn(Device) -> Option<Arc<crate::cuda::Stream>> + Send + Sync;
+
+impl std::fmt::Debug for Foreign {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Foreign").field(&self.0).finish()
+    }
+}
 
 impl Allocator for Foreign {
     fn allocate(&self, request: &Request) -> Result<Block> {
@@ -186,9 +195,24 @@ impl Allocator for Foreign {
             )));
         }
         // PyTorch hands a block out again while its own streams still use it.
-        crate::cuda::synchronize_all_users(request.device())?;
+        let earlier_use = self
+            .1
+            .as_ref()
+            .and_then(|it| it(request.device()))
+            .map(|it| crate::cuda::enqueue(&it, || Ok(())))
+            .transpose()?;
+        match earlier_use {
+            Some(_) => deferred::make_room(),
+            None => crate::cuda::synchronize_all_users(request.device())?,
+        }
         // SAFETY: the elements are adjacent and ours alone until the deleter runs.
-        Ok(unsafe { Block::from_raw(found.lowest, found.len, found.device, move || drop(tensor)) })
+        let block =
+            unsafe { Block::from_raw(found.lowest, found.len, found.device, move || drop(tensor)) };
+        Ok(if earlier_use.is_some() {
+            block.deferrable(deferred::IMPORTS, earlier_use)
+        } else {
+            block
+        })
     }
 }
 

@@ -92,7 +92,7 @@ pub use self::table::{Order, Table};
 pub use self::tensor::{CopyPolicy, Options, Tensor, View, ViewMut, group};
 #[cfg(feature = "cuda")]
 pub use {
-    self::memory::cuda::{CudaAllocator, release_cuda_staging},
+    self::memory::cuda::{CudaAllocator, load_cuda_kernels, release_cuda_staging},
     cudarc,
 };
 

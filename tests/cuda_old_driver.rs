@@ -50,7 +50,12 @@ fn the_host_does_the_copies_and_a_drop_waits() {
         });
         assert_eq!(found, expected, "seed {seed}");
     }
-    assert_eq!((count(c"cuModuleLoadData"), count(c"cuLaunchKernel")), (1, 0));
+    let refusal = arrow_device::load_cuda_kernels(0).unwrap_err().to_string();
+    assert!(
+        refusal.contains("(222)") && refusal.ends_with("Unsupported .version 8.0"),
+        "{refusal}"
+    );
+    assert!(count(c"cuModuleLoadData") <= 4 && count(c"cuLaunchKernel") == 0);
 
     // The driver takes the first pitch, and refuses the second.
     for (width, is_taken) in [(4, true), (5, false)] {

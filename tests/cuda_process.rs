@@ -50,7 +50,7 @@ fn a_failed_load_of_the_kernels_leaves_nothing_and_is_tried_again() {
         _ = reversed.contiguous();
         stand_in::set(c"fail", -1);
     }
-    assert!(calls.start > 13);
+    assert!(calls.start > 2);
     let (launches, copy) =
         stand_in::during(c"cuLaunchKernel", || reversed.to_device(Device::Cpu).unwrap());
     assert_eq!(

@@ -5,7 +5,6 @@ Inputs are anything with the Arrow PyCapsule or DLPack protocol, and outputs off
 """
 
 from . import _extension_types, _native
-from ._allocator import use_allocator
 from ._extension_types import register_pyarrow_types
 from ._loader import Loader
 from ._native import (
@@ -16,6 +15,7 @@ from ._native import (
     from_dlpack,
     from_matrix,
     from_ragged,
+    load_cuda_kernels,
     pad,
     release_memory,
     set_max_threads,
@@ -30,6 +30,7 @@ from ._native import (
     validity,
 )
 from ._output import Output
+from ._scopes import use_allocator, use_stream
 from ._share import share
 
 __version__: str = _native.__version__
@@ -44,6 +45,7 @@ __all__ = [
     "from_dlpack",
     "from_matrix",
     "from_ragged",
+    "load_cuda_kernels",
     "pad",
     "register_pyarrow_types",
     "release_memory",
@@ -58,6 +60,7 @@ __all__ = [
     "to_tensor",
     "unpad",
     "use_allocator",
+    "use_stream",
     "validity",
 ]
 

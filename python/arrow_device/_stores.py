@@ -94,6 +94,8 @@ class Store:
 
 class _Arrow(Store):
     def __init__(self, filesystem: Any) -> None:
+        # Unpickling a filesystem does not import this, and without it S3 crashes at the exit.
+        importlib.import_module("pyarrow.fs")
         base = filesystem
         while hasattr(base, "base_fs"):
             base = base.base_fs

@@ -54,7 +54,12 @@ impl Absent {
         fn has_events() -> bool;
         fn is_exported() -> bool;
         fn is_done() -> bool;
+        fn can_defer() -> bool;
+        fn follow_earlier_use(&Arc<Event>);
+        fn earlier_use() -> Option<Arc<Event>>;
+        fn is_idle() -> bool;
         fn last_uses() -> Option<Vec<Arc<Event>>>;
+        fn set_owners_stream(impl Fn() -> Option<Arc<Stream>>);
         fn mark_exported();
         fn order_after(&Stream) -> Result<()>;
         fn order_after_all_streams() -> Result<()>;
@@ -80,6 +85,7 @@ unavailable! {
     fn on_device_of<R>(&Stream, impl FnOnce() -> R) -> R;
     fn ordinal_for(Device) -> u32;
     fn prefetch_stream(u32) -> Arc<Stream>;
+    fn upload_stream(u32) -> Arc<Stream>;
     fn stream_for(Device) -> Arc<Stream>;
 }
 
@@ -92,6 +98,14 @@ pub(crate) fn synchronize_all_users(_: Device) -> Result<()> {
 }
 
 pub(crate) fn ignore_other_threads_captures() {}
+
+pub(crate) fn is_background() -> bool {
+    false
+}
+
+pub(crate) fn scoped_stream() -> Option<Arc<Stream>> {
+    None
+}
 
 pub(crate) fn can_follow_contexts() -> bool {
     false

@@ -1,5 +1,6 @@
 //! Each device's context and streams.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -26,7 +27,7 @@ pub(super) fn check_process() -> Result<()> {
     }
 }
 
-/// Our two streams on each device that has been used. They last as long as the process.
+/// Our streams on each device that has been used. They last as long as the process.
 fn opened() -> Result<MutexGuard<'static, BTreeMap<u32, Streams>>> {
     static OPENED: Mutex<BTreeMap<u32, Streams>> = Mutex::new(BTreeMap::new());
     check_process().map(|()| OPENED.lock().unwrap_or_else(PoisonError::into_inner))
@@ -34,7 +35,23 @@ fn opened() -> Result<MutexGuard<'static, BTreeMap<u32, Streams>>> {
 
 struct Streams {
     default: Arc<Stream>,
-    prefetch: Option<Arc<Stream>>,
+    /// For uploads, and for those of loaders.
+    uploads: [Option<Arc<Stream>>; 2],
+}
+
+thread_local! {
+    static SCOPED: RefCell<Option<Arc<Stream>>> = const { RefCell::new(None) };
+}
+
+/// The stream that this thread has named for all its calls.
+pub(crate) fn scoped_stream() -> Option<Arc<Stream>> {
+    SCOPED.try_with(|it| it.borrow().clone()).ok().flatten()
+}
+
+/// Names that stream, and returns the previous one.
+#[cfg(feature = "extension-module")]
+pub(crate) fn replace_scoped_stream(stream: Option<Arc<Stream>>) -> Option<Arc<Stream>> {
+    SCOPED.replace(stream)
 }
 
 /// A device's primary context, which PyTorch, CuPy and JAX use too.
@@ -62,15 +79,24 @@ pub(crate) fn default_stream(ordinal: u32) -> Result<Arc<Stream>> {
     let _restore = RestoreContext::current()?;
     let context = check("cuDevicePrimaryCtxRetain", CudaContext::new(ordinal as usize))?;
     let default = lasting_stream(&context)?;
-    opened.insert(ordinal, Streams { default: Arc::clone(&default), prefetch: None });
+    opened.insert(ordinal, Streams { default: Arc::clone(&default), uploads: [None, None] });
     Ok(default)
 }
 
 /// The stream for loaders' uploads, which other work should not queue behind.
 pub(crate) fn prefetch_stream(ordinal: u32) -> Result<Arc<Stream>> {
+    stream_of_uploads(ordinal, 1)
+}
+
+/// The stream for other uploads. The default one waits for the libraries whose tensors are imported.
+pub(crate) fn upload_stream(ordinal: u32) -> Result<Arc<Stream>> {
+    stream_of_uploads(ordinal, 0)
+}
+
+fn stream_of_uploads(ordinal: u32, index: usize) -> Result<Arc<Stream>> {
     let context = context(ordinal)?;
     let mut opened = opened()?;
-    let slot = &mut opened.get_mut(&ordinal).expect("it has just been opened").prefetch;
+    let slot = &mut opened.get_mut(&ordinal).expect("it has just been opened").uploads[index];
     let stream = slot.clone().map_or_else(|| lasting_stream(&context), Ok)?;
     Ok(Arc::clone(slot.insert(stream)))
 }

@@ -1,5 +1,6 @@
 //! Finding the driver, and those of its functions that it may lack.
 
+use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -80,7 +81,7 @@ optional_functions! {
     context_device = "cuCtxGetDevice"(*mut CUdevice);
     record_context = "cuCtxRecordEvent"(CUcontext, CUevent);
     exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut c_int);
-    load_module = "cuModuleLoadData"(*mut CUmodule, *const c_void);
+    load_module = "cuModuleLoadDataEx"(*mut CUmodule, *const c_void, u32, *mut u32, *mut *mut c_void);
     module_function = "cuModuleGetFunction"(*mut CUfunction, CUmodule, *const c_char);
 }
 
@@ -109,11 +110,33 @@ pub(crate) fn can_follow_contexts() -> bool {
     record_context().is_some()
 }
 
+thread_local! {
+    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is one of ours, which goes on while the user's capture a graph.
+pub(crate) fn is_background() -> bool {
+    IS_BACKGROUND.get()
+}
+
 /// Lets this thread allocate and wait while another captures a CUDA graph, which by default forbids
 /// that in the whole process.
 pub(crate) fn ignore_other_threads_captures() {
-    const RELAXED: c_int = 2;
-    let mut mode = RELAXED;
+    IS_BACKGROUND.set(true);
+    swap_capture_mode(RELAXED);
+}
+
+/// Runs `body` as such a thread would.
+pub(super) fn beside_captures<R>(body: impl FnOnce() -> R) -> R {
+    let (before, result) = (swap_capture_mode(RELAXED), body());
+    swap_capture_mode(before);
+    result
+}
+
+const RELAXED: c_int = 2;
+
+fn swap_capture_mode(mut mode: c_int) -> c_int {
     // SAFETY: the pointer is valid for a read and a write. On a failure the mode stays as it is.
     _ = exchange_capture_mode().map(|exchange| unsafe { exchange(&raw mut mode) });
+    mode
 }

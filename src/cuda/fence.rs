@@ -1,10 +1,12 @@
 //! The device work that is pending on one allocation.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaStream as Stream};
 
-use super::context::{Held, other_users, synchronize_users};
+use super::context::{Held, check_process, other_users, synchronize_users};
+use super::driver::{beside_captures, can_follow_contexts};
 use super::event::{Event, enqueue};
 use super::status::retry_once;
 use crate::device::Device;
@@ -21,6 +23,18 @@ struct Inner {
     /// Where it is not the device's primary one.
     context: Option<Held<CudaContext>>,
     state: Mutex<FenceState>,
+    /// The end of the work of the memory's previous holder, which even its first write has to follow.
+    earlier_use: OnceLock<Arc<Event>>,
+    owners_stream: OnceLock<CurrentStream>,
+}
+
+/// Asks the library that holds the memory for this thread's stream.
+struct CurrentStream(Box<dyn Fn() -> Option<Arc<Stream>> + Send + Sync>);
+
+impl fmt::Debug for CurrentStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("CurrentStream")
+    }
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +62,8 @@ impl Fence {
                 device,
                 context: context.map(Held::from),
                 state: Mutex::default(),
+                earlier_use: OnceLock::new(),
+                owners_stream: OnceLock::new(),
             }))
         })
     }
@@ -62,6 +78,26 @@ impl Fence {
 
     pub(crate) fn add_read(&self, event: &Arc<Event>) {
         add(&mut self.state().reads, event);
+    }
+
+    pub(crate) fn follow_earlier_use(&self, event: &Arc<Event>) {
+        self.add_write(self.0.earlier_use.get_or_init(|| Arc::clone(event)));
+    }
+
+    pub(crate) fn earlier_use(&self) -> Option<Arc<Event>> {
+        self.0.earlier_use.get().cloned()
+    }
+
+    #[cfg(feature = "python")]
+    pub(crate) fn set_owners_stream(
+        &self,
+        current: impl Fn() -> Option<Arc<Stream>> + Send + Sync + 'static,
+    ) {
+        _ = self.0.owners_stream.set(CurrentStream(Box::new(current)));
+    }
+
+    pub(crate) fn owners_stream(&self) -> Option<Arc<Stream>> {
+        self.0.owners_stream.get()?.0()
     }
 
     pub(crate) fn mark_exported(&self) {
@@ -126,11 +162,24 @@ impl Fence {
         other_users(self.0.device, false)?.iter().map(Event::after_context).collect()
     }
 
-    /// The events after which nothing uses the memory, if there can be such. Only its last holder may
-    /// ask.
+    /// Whether [`last_uses`](Self::last_uses) can tell.
+    pub(crate) fn can_defer(&self) -> bool {
+        !self.is_exported() || (self.0.context.is_none() && can_follow_contexts())
+    }
+
+    /// Whether nothing is known to use the memory. Asking leaves a capture valid.
+    pub(crate) fn is_idle(&self) -> bool {
+        let events = self.accesses();
+        !self.is_exported()
+            && (events.is_empty()
+                || (check_process().is_ok()
+                    && beside_captures(|| events.iter().all(|it| it.is_done()))))
+    }
+
+    /// The events after which nothing uses the memory. Only its last holder may ask. For exported memory, asking
+    /// invalidates any capture of a graph.
     pub(crate) fn last_uses(&self) -> Option<Vec<Arc<Event>>> {
         let mut events = self.accesses();
-        events.retain(|event| !event.is_done());
         if self.is_exported() {
             events.extend(self.after_all_streams().ok()??);
         }

@@ -1,7 +1,8 @@
 //! Loading PTX on a device, and launching its kernels.
 
-use std::collections::BTreeMap;
-use std::ffi::{CStr, c_void};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{CStr, CString, c_void};
 use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::{CudaStream as Stream, sys};
@@ -11,51 +12,81 @@ use super::driver::{load_module, module_function};
 use super::status::{check, check_code};
 use crate::error::{Error, Result};
 
-/// The crate's kernels on one device. They stay loaded for as long as the process lives.
+/// Some of the crate's kernels on one device. They stay loaded for as long as the process lives.
 pub(crate) struct Module {
-    /// The handles' addresses, in the order of their names.
-    functions: Vec<usize>,
+    /// The addresses of its handle, and of those of the kernels that have been launched.
+    handle: usize,
+    functions: Mutex<HashMap<String, usize>>,
 }
 
 /// The codes with which a driver says that it cannot compile this PTX, or any.
-const REFUSALS: [u32; 7] = [200, 209, 218, 221, 222, 223, 801];
+const REFUSALS: [u32; 7] = [200, 209, 218, 221, 222, 223, NOT_SUPPORTED];
+const NOT_SUPPORTED: u32 = 801;
+
+/// A module, or the code and the log with which the driver has refused it.
+type Loaded = Result<Module, (u32, String)>;
 
 impl Module {
-    /// Loads `ptx`, which has to be the same in each call. `None` if the driver refuses it.
-    pub(crate) fn get(ordinal: u32, ptx: &CStr, names: &[&CStr]) -> Result<Option<&'static Self>> {
-        static LOADED: Mutex<BTreeMap<u32, Option<&'static Module>>> = Mutex::new(BTreeMap::new());
+    /// Loads `ptx`, unless that has been tried.
+    pub(crate) fn get(ordinal: u32, ptx: &'static str) -> Result<&'static Self> {
+        static LOADED: Mutex<BTreeMap<(u32, usize), &'static Loaded>> = Mutex::new(BTreeMap::new());
         let context = context(ordinal)?;
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(&module) = loaded.get(&ordinal) {
-            return Ok(module);
-        }
-        let module = match enter(&context, || Self::load(ptx, names)) {
-            Err(Error::Cuda { code, .. }) if REFUSALS.contains(&code) => None,
-            module => module?.map(|module| &*Box::leak(Box::new(module))),
+        let loaded = match LOADED
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry((ordinal, ptx.as_ptr().addr()))
+        {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(slot) => {
+                *slot.insert(Box::leak(Box::new(enter(&context, || Self::load(ptx))?)))
+            }
         };
-        Ok(*loaded.entry(ordinal).or_insert(module))
+        loaded
+            .as_ref()
+            .map_err(|(code, log)| Error::KernelsRefused { code: *code, log: log.clone() })
     }
 
-    fn load(ptx: &CStr, names: &[&CStr]) -> Result<Option<Self>> {
-        let Some((load, find)) = load_module().zip(module_function()) else { return Ok(None) };
-        let mut module = std::ptr::null_mut();
-        // SAFETY: a context is current, the text ends in a 0, and the pointer is valid for a write.
-        check_code("cuModuleLoadData", unsafe { load(&raw mut module, ptx.as_ptr().cast()) })?;
-        let function = |name: &&CStr| {
-            let mut function = std::ptr::null_mut();
-            // SAFETY: the module is live, and the rest is as above.
-            let code = unsafe { find(&raw mut function, module, name.as_ptr()) };
-            check_code("cuModuleGetFunction", code).map(|()| function.expose_provenance())
+    fn load(ptx: &str) -> Result<Loaded> {
+        let ptx = CString::new(ptx).expect("it is text");
+        let Some((load, _)) = load_module().zip(module_function()) else {
+            return Ok(Err((NOT_SUPPORTED, "it cannot load PTX".into())));
         };
-        let functions = names.iter().map(function).collect::<Result<_>>();
-        if functions.is_err() {
-            // SAFETY: nothing has been launched from the module.
-            _ = unsafe { sys::cuModuleUnload(module) };
+        // `cuda.h` numbers the options: a buffer for the log of errors, and its size.
+        let (mut module, mut log, mut options) =
+            (std::ptr::null_mut(), vec![0_u8; 16 << 10], [5, 6]);
+        let mut values = [log.as_mut_ptr().cast(), std::ptr::without_provenance_mut(log.len())];
+        // SAFETY: a context is current, the text ends in a 0, and each pointer is valid for what the driver writes.
+        let code = unsafe {
+            load(&raw mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+        };
+        if REFUSALS.contains(&code) {
+            return Ok(Err((
+                code,
+                CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into(),
+            )));
         }
-        Ok(Some(Self { functions: functions? }))
+        check_code("cuModuleLoadDataEx", code)?;
+        Ok(Ok(Self { handle: module.expose_provenance(), functions: Mutex::default() }))
     }
 
-    /// Queues the kernel that has this position among the names, in `blocks` of `threads`.
+    fn function(&self, name: &str) -> Result<sys::CUfunction> {
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&known) = functions.get(name) {
+            return Ok(std::ptr::with_exposed_provenance_mut(known));
+        }
+        let (find, text) =
+            module_function().zip(CString::new(name).ok()).expect("the module has been loaded");
+        let (mut function, module) =
+            (std::ptr::null_mut(), std::ptr::with_exposed_provenance_mut(self.handle));
+        // SAFETY: the module is live, the name ends in a 0, and the pointer is valid for a write.
+        check_code("cuModuleGetFunction", unsafe {
+            find(&raw mut function, module, text.as_ptr())
+        })?;
+        functions.insert(name.into(), function.expose_provenance());
+        Ok(function)
+    }
+
+    /// Queues the kernel of this name, in `blocks` of `threads`.
     ///
     /// # Safety
     /// The stream's context is current and is this module's. `argument` is what the kernel takes, and
@@ -63,7 +94,7 @@ impl Module {
     pub(crate) unsafe fn launch(
         &self,
         stream: &Stream,
-        kernel: usize,
+        kernel: &str,
         [blocks, threads]: [u32; 2],
         argument: &[u8],
     ) -> Result<()> {
@@ -71,7 +102,7 @@ impl Module {
         let (key, size) = (std::ptr::without_provenance_mut::<c_void>, argument.len());
         let (buffer, size) = (argument.as_ptr().cast_mut(), (&raw const size).cast_mut());
         let mut extra = [key(1), buffer.cast(), key(2), size.cast(), key(0)];
-        let function = std::ptr::with_exposed_provenance_mut(self.functions[kernel]);
+        let function = self.function(kernel)?;
         let (stream, no_list) = (stream.cu_stream(), std::ptr::null_mut());
         // SAFETY: passed on from the caller. The driver copies the argument before it returns.
         let status = unsafe {

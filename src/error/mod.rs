@@ -282,6 +282,13 @@ pub enum Error {
     #[non_exhaustive]
     Cuda { call: &'static str, code: u32, name: String },
 
+    /// The CUDA driver could not compile the crate's kernels, and gave this `code` and `log`.
+    #[error(
+        "the CUDA driver refused our kernels ({code}), so copies go by way of the host; they need a driver from CUDA 12.0 and a GPU from Volta on. Its log: {log}"
+    )]
+    #[non_exhaustive]
+    KernelsRefused { code: u32, log: String },
+
     /// The `error` came from the file or other fragment of a loader's source that is called `name`.
     /// Its row, if it has one, is counted from the start of that.
     #[error("in {name:?}: {error}")]

@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::fmt;
 use std::sync::Arc;
 
-use super::backing::{Backing, Hooked, PoolId, Release};
+use super::backing::{Backing, Deferrable, Hooked, PoolId, Release};
 use super::heap::Heap;
 use super::request::Request;
 use crate::device::Device;
@@ -160,8 +160,20 @@ impl Block {
     }
 
     /// Lets a drop put the block's release off until the devices are done with it.
-    pub(super) fn deferrable(self, group: PoolId) -> Self {
-        Self { backing: Backing::Deferrable(Box::new(self.backing), group), ..self }
+    /// The crate's own first write follows `earlier_use`, and nobody else's would.
+    pub(crate) fn deferrable(
+        self,
+        group: PoolId,
+        earlier_use: Option<Arc<crate::cuda::Event>>,
+    ) -> Self {
+        Self {
+            backing: Backing::Deferrable(Box::new(Deferrable {
+                _inner: self.backing,
+                group,
+                earlier_use,
+            })),
+            ..self
+        }
     }
 
     pub(super) fn truncate(self, len: usize) -> Self {

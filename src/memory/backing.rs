@@ -68,9 +68,7 @@ pub(crate) enum Backing {
     None,
     Vec(Heap),
     Block(#[expect(dead_code, reason = "held for its drop")] Release),
-    /// A block of the CUDA driver's or of a pool. No code of the user's waits for its release, so that
-    /// can be put off.
-    Deferrable(#[expect(dead_code, reason = "held for its drop")] Box<Backing>, PoolId),
+    Deferrable(Box<Deferrable>),
     /// A block with a release hook, whose memory could still become a `Vec`.
     Hooked(Box<Hooked>),
     /// A `Vec` whose memory goes to a hook. If the `Vec` is handed back first, the hook gets `None`.
@@ -134,6 +132,14 @@ impl Backing {
 
 /// Where a deferred block returns to: the address of its pool's state, or 0 for the driver.
 pub(crate) type PoolId = usize;
+
+/// A block of the CUDA driver's, of a pool or of a framework. No code of the user's waits for its release, so that can be put off.
+pub(crate) struct Deferrable {
+    pub(super) _inner: Backing,
+    pub(super) group: PoolId,
+    /// The end of the framework's own work on it.
+    pub(super) earlier_use: Option<Arc<cuda::Event>>,
+}
 
 type Hook = Box<dyn FnOnce(Backing) + Send>;
 

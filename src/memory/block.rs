@@ -48,7 +48,7 @@ impl Block {
         let slack = if request.align() > 256 { request.align() } else { 0 };
         let size =
             request.size().max(1).checked_add(slack).ok_or_else(|| request.out_of_memory())?;
-        deferred::collect();
+        deferred::make_room();
         let released = deferred::released();
         let allocate = || cuda::memory::allocate(ordinal, device, size);
         let allocation = Box::new(match allocate() {
@@ -59,7 +59,7 @@ impl Block {
         // SAFETY: the memory is fresh, holds the range, and is freed by the closure.
         let block =
             unsafe { Self::from_raw(ptr, request.size(), device, move || drop(allocation)) };
-        Ok(if cuda::can_follow_contexts() { block.deferrable(0) } else { block })
+        Ok(if cuda::can_follow_contexts() { block.deferrable(0, None) } else { block })
     }
 
     /// Marks the block as zeroed, so that it is not zeroed again.
@@ -112,6 +112,10 @@ impl Block {
                 // SAFETY: the buffer is not freed before the event in its fence, or after a
                 // failure before all work in the context.
                 let zero = || unsafe { cuda::memory::zero(&stream, buffer.ptr(), buffer.len()) };
+                buffer
+                    .fence()
+                    .and_then(cuda::Fence::earlier_use)
+                    .map_or(Ok(()), |it| it.precede(&stream))?;
                 let done = cuda::enqueue(&stream, zero).inspect_err(|_| buffer.mark_exported())?;
                 buffer.fence().expect("CUDA's memory has a fence").add_write(&done);
                 return Ok(buffer);
@@ -133,6 +137,9 @@ impl Block {
     pub unsafe fn assume_init(self) -> DeviceBuffer {
         let mut owner = Owner::new(self.ptr.get(), self.len, self.device, self.backing);
         owner.allocator = self.allocator;
+        if let (Backing::Deferrable(block), Some(fence)) = (&owner.backing, &owner.fence) {
+            block.earlier_use.iter().for_each(|event| fence.follow_earlier_use(event));
+        }
         DeviceBuffer::whole(owner)
     }
 

@@ -1,7 +1,7 @@
 //! Blocks that have been dropped while a device may still use them.
 //!
-//! Each waits here with the events that end its use, so that the drop does not have to. Nothing runs
-//! in the background: allocations release the blocks that have finished.
+//! A drop can come on any thread while another captures a CUDA graph, so it only puts the block here. A later
+//! call finds the events that end the block's use, and releases the blocks that have finished. Nothing runs in the background.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,11 +9,14 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use super::backing::{Backing, PoolId};
 use super::fork::Lock;
-use crate::cuda::Event;
+use crate::cuda::{self, Event, Fence};
 use crate::unwind::drop_quietly;
 
-/// Past this many bytes or blocks, a drop waits for the oldest.
+/// Past this many bytes or blocks, an allocation waits for the oldest.
 const MOST: Limit = Limit { bytes: 512 << 20, blocks: 1 << 16 };
+
+/// The group of other libraries' memory, whose release may need Python's lock.
+pub(crate) const IMPORTS: PoolId = 1;
 
 /// What loaders need for their batches, which raises that limit if it is more.
 pub(super) static RESERVED: AtomicUsize = AtomicUsize::new(0);
@@ -33,7 +36,9 @@ pub(crate) struct Limit {
 struct Waiting {
     /// Rises along the queue.
     number: u64,
-    events: Vec<Arc<Event>>,
+    /// `None` until a call has asked the `fence`.
+    events: Option<Vec<Arc<Event>>>,
+    fence: Fence,
     backing: Backing,
     group: PoolId,
     bytes: usize,
@@ -43,15 +48,33 @@ struct Backlog {
     blocks: VecDeque<Waiting>,
     bytes: usize,
     next_number: u64,
+    /// The blocks up to this number have their events.
+    known: u64,
 }
 
 /// A block is dropped outside this lock, since its release takes its pool's.
 static QUEUE: Lock<Backlog> =
-    Lock::new(Backlog { blocks: VecDeque::new(), bytes: 0, next_number: 0 });
+    Lock::new(Backlog { blocks: VecDeque::new(), bytes: 0, next_number: 0, known: 0 });
 
 impl Backlog {
     fn remove(&mut self, index: usize) -> Option<Waiting> {
         self.blocks.remove(index).inspect(|block| self.bytes -= block.bytes)
+    }
+
+    /// Finds the events of the blocks that have been dropped since. An event over a whole context would invalidate a
+    /// capture, so a thread of ours leaves exported blocks to the user's calls.
+    fn find_events(&mut self) {
+        let (first, mut is_complete) =
+            (self.blocks.partition_point(|it| it.number <= self.known), true);
+        for block in self.blocks.range_mut(first..) {
+            if block.events.is_none() && !(cuda::is_background() && block.fence.is_exported()) {
+                block.events = block.fence.last_uses();
+            }
+            is_complete &= block.events.is_some();
+            if is_complete {
+                self.known = block.number;
+            }
+        }
     }
 
     /// The number of the newest block that has to go if the `group`'s, or all, are to keep `limit`.
@@ -70,8 +93,10 @@ impl Backlog {
 }
 
 impl Waiting {
+    /// Whether it is of the `group`, and this thread can wait for it and release it.
     fn is_in(&self, group: Option<PoolId>) -> bool {
-        group.is_none_or(|group| group == self.group)
+        let is_ours = self.events.is_some() && !(self.group == IMPORTS && cuda::is_background());
+        is_ours && group.is_none_or(|group| group == self.group)
     }
 
     fn release(self) {
@@ -80,27 +105,29 @@ impl Waiting {
     }
 }
 
-/// Keeps a block of this many bytes until all `events` are done.
-pub(super) fn push(backing: Backing, group: PoolId, bytes: usize, events: Vec<Arc<Event>>) {
+/// Keeps a block of this many bytes until its `fence` allows its release. It makes no call to the driver.
+pub(super) fn push(backing: Backing, group: PoolId, bytes: usize, fence: Fence) {
     QUEUE.with(|queue| {
         (queue.bytes, queue.next_number) = (queue.bytes + bytes, queue.next_number + 1);
         let number = queue.next_number;
-        queue.blocks.push_back(Waiting { number, events, backing, group, bytes });
+        queue.blocks.push_back(Waiting { number, events: None, fence, backing, group, bytes });
     });
-    keep_within_bound();
 }
 
-pub(super) fn keep_within_bound() {
+/// Before an allocation: releases the blocks that have finished, and waits for the oldest if too many have not.
+pub(crate) fn make_room() {
+    collect();
     let bytes = MOST.bytes.max(RESERVED.load(Ordering::Relaxed));
     wait_until_within(None, Limit { bytes, ..MOST });
 }
 
 /// Releases the blocks that have finished, without waiting.
-pub(super) fn collect() {
+pub(crate) fn collect() {
     let finished = QUEUE.with(|queue| {
+        queue.find_events();
         let (mut finished, mut index) = (Vec::new(), 0);
         while let Some(block) = queue.blocks.get(index).filter(|_| index < PATIENCE) {
-            match block.events.iter().all(|event| event.is_done()) {
+            match block.is_in(None) && block.events.iter().flatten().all(|event| event.is_done()) {
                 true => finished.extend(queue.remove(index)),
                 false => index += 1,
             }
@@ -112,7 +139,10 @@ pub(super) fn collect() {
 
 /// Waits for all blocks, and releases them.
 pub(super) fn drain() {
-    wait_until_within(None, Limit { bytes: 0, blocks: 0 });
+    // A release may drop more, as that of an import of our own export does.
+    for _ in 0..8 {
+        wait_until_within(None, Limit { bytes: 0, blocks: 0 });
+    }
 }
 
 pub(super) fn released() -> u64 {
@@ -132,16 +162,17 @@ pub(super) fn release_all() -> u64 {
 /// Waits for the oldest blocks of the `group`, or of any, until the rest keep `limit`. Tells whether
 /// there were too many. A block whose wait fails stays, and is tried again later.
 pub(crate) fn wait_until_within(group: Option<PoolId>, limit: Limit) -> bool {
+    QUEUE.with(Backlog::find_events);
     let Some(last) = QUEUE.with(|queue| queue.last_excess(group, limit)) else { return false };
     let mut done = 0;
     // A block stays in the queue during the wait, so that another thread's wait includes it.
     while let Some((number, events)) = QUEUE.with(|queue| {
         let rest = queue.blocks.range(queue.blocks.partition_point(|block| block.number <= done)..);
         let next = rest.take_while(|block| block.number <= last).find(|block| block.is_in(group));
-        next.map(|block| (block.number, block.events.clone()))
+        next.and_then(|block| Some((block.number, block.events.clone()?)))
     }) {
         done = number;
-        if events.iter().all(|event| event.wait_before_free()) {
+        if events.iter().all(|event| event.is_done() || event.wait_before_free()) {
             let block = QUEUE.with(|queue| {
                 queue.remove(queue.blocks.binary_search_by_key(&number, |block| block.number).ok()?)
             });

@@ -267,13 +267,15 @@ impl Owner {
 
     /// For the drop: takes the backing away if a device may still use the memory, or else waits.
     fn outlast_device_work(&mut self) {
-        let Some(fence) = &self.fence else { return };
-        if let Backing::Deferrable(_, group) = self.backing
-            && let Some(events) = fence.last_uses()
-        {
-            if !events.is_empty() {
-                deferred::push(std::mem::take(&mut self.backing), group, self.len, events);
-            }
+        let Some(fence) = self.fence.take() else { return };
+        let group = match &self.backing {
+            Backing::Deferrable(block) => Some(block.group),
+            Backing::Dlpack(_) | Backing::Imported(_) if fence.is_idle() => return,
+            Backing::Dlpack(_) | Backing::Imported(_) => Some(deferred::IMPORTS),
+            _ => None,
+        };
+        if let Some(group) = group.filter(|_| fence.can_defer()) {
+            deferred::push(std::mem::take(&mut self.backing), group, self.len, fence);
         } else if !fence.wait_before_free() {
             // Work may still be using the memory, so it is kept for as long as the process lives.
             static STRANDED: Lock<Vec<Backing>> = Lock::new(Vec::new());

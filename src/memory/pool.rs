@@ -124,7 +124,9 @@ impl Pool {
 
 impl Allocator for Pool {
     fn allocate(&self, request: &Request) -> Result<Block> {
-        self.collect();
+        if self.defers.load(Ordering::Relaxed) {
+            deferred::make_room();
+        }
         let (size, idle) = self.state.with(|state| {
             let size = state.rounded(request.size());
             let idle = state.take(size..=size, |block| block.suits(request));
@@ -163,7 +165,7 @@ impl Allocator for Pool {
             return Ok(block);
         }
         self.defers.store(true, Ordering::Relaxed);
-        Ok(block.deferrable(self.group()))
+        Ok(block.deferrable(self.group(), None))
     }
 }
 
@@ -200,7 +202,6 @@ impl Drop for Room {
             return;
         }
         deferred::RESERVED.fetch_sub(bytes, Ordering::Relaxed);
-        deferred::keep_within_bound();
         drop(self.pool.state.with(|state| {
             state.reserved -= bytes;
             state.evict(state.limit())

@@ -179,7 +179,8 @@ arrow_methods!(PyArray {
             return Err(lacking("it is not numbers on a GPU".into()));
         }
         let view = run(py, || Ok(self.0.to_tensor(&Options::new().copy(CopyPolicy::Never))))?;
-        cuda_array::describe(py, &view.map_err(|error| lacking(error.to_string()))?, false)
+        // PyTorch refuses what is marked read-only.
+        cuda_array::describe(py, &view.map_err(|error| lacking(error.to_string()))?, true)
     }
 
     /// NumPy's rows. Without this, pandas would take an array for one value.

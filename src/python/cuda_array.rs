@@ -118,7 +118,10 @@ pub(super) fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<(Tensor, bool
         match device {
             Device::Cuda(ordinal) => {
                 // SAFETY: by the protocol it is a live stream of that device, or one of the two default ones.
-                fence.order_after(&*unsafe { cuda::foreign_stream(ordinal, handle) }?)?
+                let stream = unsafe { cuda::foreign_stream(ordinal, handle) }?;
+                fence.order_after(&stream)?;
+                // It lasts as long as the object. The thread's own default stream is another one in each thread.
+                fence.set_owners_stream(move || Some(Arc::clone(&stream)).filter(|_| handle != 2));
             }
             // Nothing says which device the stream belongs to.
             _ => {

@@ -83,6 +83,10 @@ fn negotiate(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, boo
     else {
         return consume(&ask(object, None, may_copy)?, may_copy, None);
     };
+    // Asked on its own stream, a library has nothing to order.
+    let current =
+        pytorch::exchange_api(object).ok().flatten().and_then(|api| api.current_work_stream);
+    let stream = pytorch::current_stream(current, device).unwrap_or(stream);
     let with_stream = || match ask(object, Some(cuda::stream_handle(&stream)), may_copy) {
         Ok(capsule) => Ok((capsule, Some(&*stream))),
         // TensorFlow takes no stream, and nor does NumPy for managed memory.
@@ -93,7 +97,13 @@ fn negotiate(object: &Bound<'_, PyAny>, may_copy: bool) -> PyResult<(Tensor, boo
     };
     let (capsule, stream) =
         cuda::on_device_of(&stream, || pytorch::on_its_device(object, device, with_stream))??;
-    consume(&capsule, may_copy, stream)
+    let (tensor, writable) = consume(&capsule, may_copy, stream)?;
+    if let Some(fence) =
+        tensor.buffer.fence().filter(|_| current.is_some() && tensor.device() == device)
+    {
+        fence.set_owners_stream(move || pytorch::current_stream(current, device));
+    }
+    Ok((tensor, writable))
 }
 
 /// Calls `__dlpack__`, and again without the newer keywords if it does not know them.
@@ -215,5 +225,17 @@ pub(super) fn allocator_of(
     let api = pytorch::exchange_api(&class)?.ok_or_else(refusal)?;
     // SAFETY: the allocator of a known version keeps DLPack's contract and gives new memory. Device work
     // that a framework may have left on it is waited for.
-    unsafe { crate::env::from_dlpack_allocator(api.managed_tensor_allocator) }.ok_or_else(refusal)
+    let waiting = unsafe { crate::env::from_dlpack_allocator(api.managed_tensor_allocator) }
+        .ok_or_else(refusal)?;
+    let is_ours = class.is(framework.py().get_type::<super::tensor::PyTensor>())
+        || class.is_instance_of::<super::tensor::PyTensor>();
+    let (Some(allocate), current, false) =
+        (api.managed_tensor_allocator, api.current_work_stream, is_ours)
+    else {
+        return Ok(waiting);
+    };
+    Ok(std::sync::Arc::new(crate::env::Foreign(
+        allocate,
+        Some(Box::new(move |device| pytorch::current_stream(current, device))),
+    )))
 }

@@ -32,6 +32,7 @@ impl From<Error> for PyErr {
             Error::Allocator { .. }
             | Error::NoAllocator
             | Error::CudaUnavailable { .. }
+            | Error::KernelsRefused { .. }
             | Error::Cuda { .. } => PyRuntimeError::new_err(message),
             _ => PyValueError::new_err(message),
         }

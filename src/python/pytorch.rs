@@ -1,6 +1,8 @@
 //! What PyTorch's tensors need beyond DLPack's protocol, and the short way to their memory.
 
-use dlpark::ffi::{DLDeviceType, DLPACK_MAJOR_VERSION, DLPackExchangeAPI};
+use std::sync::Arc;
+
+use dlpark::ffi::{DLDeviceType, DLPACK_MAJOR_VERSION, DLPackCurrentWorkStream, DLPackExchangeAPI};
 use dlpark::versioned::Dlpack;
 use pyo3::exceptions::PyBufferError;
 use pyo3::intern;
@@ -8,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyType};
 
+use crate::cuda::{self, Stream};
 use crate::device::Device;
 use crate::tensor::Tensor;
 
@@ -26,6 +29,20 @@ pub(super) fn exchange_api(
         }
         Ok(api.as_ref())
     }
+}
+
+/// The stream on which the library of this table now works on a GPU, in this thread.
+pub(super) fn current_stream(ask: DLPackCurrentWorkStream, device: Device) -> Option<Arc<Stream>> {
+    let (ask, Device::Cuda(ordinal), mut handle) = (ask?, device, std::ptr::null_mut()) else {
+        return None;
+    };
+    Python::try_attach(|py| {
+        // SAFETY: the pointer is valid for a write, and the thread is attached, since a failure sets an exception.
+        let status = unsafe { ask(DLDeviceType::CUDA, ordinal.cast_signed(), &raw mut handle) };
+        (status == 0).then_some(()).ok_or_else(|| PyErr::take(py)).ok()
+    })??;
+    // SAFETY: it is a stream of that device, and stays current during the call that it is used for.
+    unsafe { cuda::foreign_stream(ordinal, handle.expose_provenance()) }.ok()
 }
 
 /// A tensor on the CPU, without the several microseconds of PyTorch's `__dlpack__`. `None` for any other

@@ -7,8 +7,9 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::kernel::cuda::arguments::{GpuAxis, GpuBitmap, GpuBits, GpuCast, GpuMask, GpuStrided};
+use crate::kernel::cuda::typed::{self, GpuType};
 use crate::kernel::cuda::{
-    self as kernels, BITS_PER_THREAD, LINE_BYTES, LINES, SPAN, THREADS, team_shift,
+    self as kernels, BITS_PER_THREAD, Family, LINE_BYTES, LINES, SPAN, THREADS, team_shift,
 };
 use crate::layout::Axes;
 use crate::memory::cuda::{Launch, Report, staging};
@@ -23,7 +24,14 @@ impl Tensor {
         options: &Options,
     ) -> Result<Option<DeviceBuffer>> {
         let on_host = self.cast_to(dtype)?;
-        let Some(mut launch) = Launch::over(&[&self.buffer], options.stream.as_ref())? else {
+        let cast =
+            on_host.map_or_else(|| GpuCast::raw(dtype.size()), |_| GpuCast::new(self.dtype, dtype));
+        if let Some(done) = cast.map_or(Ok(None), |cast| self.copy_typed(cast, dtype, options))? {
+            return Ok(Some(done));
+        }
+        let Some(mut launch) =
+            Launch::over(Family::General, &[&self.buffer], options.stream.as_ref())?
+        else {
             return Ok(None);
         };
         let (buffer, target) = launch.fill(self.allocate(self.device(), dtype, options)?);
@@ -40,9 +48,59 @@ impl Tensor {
         Err(Error::Cast { column: None, row, value, dtype })
     }
 
+    /// The same for adjacent elements, and for a transposed matrix without a cast. `None` also if a value does not fit.
+    fn copy_typed(
+        &self,
+        cast: GpuCast,
+        dtype: DType,
+        options: &Options,
+    ) -> Result<Option<DeviceBuffer>> {
+        let (Some([from, to]), size) = (GpuType::of_cast(&cast), self.dtype.size()) else {
+            return Ok(None);
+        };
+        let axes = self.layout.merged();
+        let family = match axes[..] {
+            [(_, 1)] => Family::Casts,
+            [(_, 1), (_, 1..)] if from == to => Family::Matrices,
+            _ => return Ok(None),
+        };
+        let Some(mut launch) = Launch::over(family, &[&self.buffer], options.stream.as_ref())?
+        else {
+            return Ok(None);
+        };
+        if cast.can_fail() {
+            launch = launch.with_report();
+        }
+        let source = launch.read(&self.buffer) + (self.layout.offset() * size) as u64;
+        // The allocator is asked only once, unless its block is misaligned.
+        let plan = |target| match axes[..] {
+            [(rows, _), (width, pitch)] if width <= typed::tile_segments(size) => {
+                let column = |it| from.source(source + (it * pitch as usize * size) as u64);
+                typed::join(
+                    &(0..width).map(column).collect::<Option<Vec<_>>>()?,
+                    rows,
+                    to,
+                    target,
+                    width,
+                )
+            }
+            [(width, _), (rows, pitch)] => {
+                typed::split(size, [source, target], [rows, width], pitch as usize)
+            }
+            _ => typed::cast([from, to], source, target, self.len()),
+        };
+        if plan(0).is_none() {
+            return Ok(None);
+        }
+        let (buffer, target) = launch.fill(self.allocate(self.device(), dtype, options)?);
+        let Some(copy) = plan(target) else { return Ok(None) };
+        // SAFETY: each reads this tensor's elements, and writes as many into the buffer. Only a cast that can fail uses the report.
+        Ok(unsafe { launch.run_typed(&[copy], cast.can_fail()) }?.then_some(buffer))
+    }
+
     /// Whether a tensor of bytes holds only 0 and 1.
     pub(crate) fn is_boolean_on_gpu(&self, options: &Options) -> Result<Option<bool>> {
-        let launch = Launch::over(&[&self.buffer], options.stream.as_ref())?;
+        let launch = Launch::over(Family::General, &[&self.buffer], options.stream.as_ref())?;
         let check = |launch| self.copy(launch, GpuCast::new(DType::U8, DType::Bool), 0)?.read();
         Ok(launch.map(check).transpose()?.map(|(fault, _)| fault.is_none()))
     }
@@ -98,7 +156,9 @@ impl Tensor {
 
     /// One bit for each element of a `bool` tensor, in row-major order.
     pub(super) fn pack_on_gpu(&self, options: &Options) -> Result<Option<DeviceBuffer>> {
-        let Some(mut launch) = Launch::over(&[&self.buffer], options.stream.as_ref())? else {
+        let Some(mut launch) =
+            Launch::over(Family::General, &[&self.buffer], options.stream.as_ref())?
+        else {
             return Ok(None);
         };
         let request = Request::bytes(self.len().div_ceil(8), self.device())?;
@@ -150,7 +210,9 @@ impl Tensor {
         assert!(self.is_contiguous() && mask.is_contiguous() && mask.dtype.size() == 1);
         assert!(self.shape().get(..2) == Some(mask.shape()) && !mask.is_empty());
         let device = self.device();
-        let launch = || Launch::over(&[&self.buffer, &mask.buffer], options.stream.as_ref());
+        let launch = || {
+            Launch::over(Family::General, &[&self.buffer, &mask.buffer], options.stream.as_ref())
+        };
         let (Some(counting), Some(mut copying), Device::Cuda(ordinal)) =
             (launch()?, launch()?, device)
         else {
@@ -213,7 +275,7 @@ pub(crate) fn count_bits(
     offset: usize,
     count: usize,
 ) -> Result<Option<usize>> {
-    let Some(launch) = Launch::over(&[bitmap], None)? else { return Ok(None) };
+    let Some(launch) = Launch::over(Family::General, &[bitmap], None)? else { return Ok(None) };
     let mut launch = launch.with_report().with_counts(1);
     let (address, blocks) =
         (launch.read(bitmap), (offset + count).div_ceil(THREADS * BITS_PER_THREAD));

@@ -8,11 +8,35 @@ use arrow_device::{
 };
 
 use crate::common::{Counter, arange, batch};
-use crate::stand_in::{count, during, set};
+use crate::stand_in::{count, set};
 use crate::{GPU, Reading, data, driver};
 
 fn waits() -> u64 {
     [c"cuEventSynchronize", c"cuStreamSynchronize", c"cuCtxSynchronize"].map(count).iter().sum()
+}
+
+/// The inner elements of a flat tensor, as another library would export them.
+fn foreign(tensor: &Tensor, release: impl FnOnce() + Send + 'static) -> Tensor {
+    use dlpark::ffi::DLManagedTensorVersioned as Managed;
+    type Held = (Tensor, Box<dyn FnOnce() + Send>, Box<[i64; 2]>);
+    unsafe extern "C" fn delete(managed: *mut Managed) {
+        // SAFETY: both are the boxes from below, and this is called once.
+        unsafe { Box::from_raw(Box::from_raw(managed).manager_ctx.cast::<Held>()).1() }
+    }
+    let own = tensor.slice(0, 1.., 1).unwrap().to_dlpack().unwrap();
+    let mut held: Box<Held> =
+        Box::new((tensor.clone(), Box::new(release), Box::new([tensor.len() as i64 - 1, 1])));
+    // SAFETY: the header is a copy of ours, and what it points to lives until its deleter runs.
+    unsafe {
+        let mut managed = Managed { deleter: Some(delete), ..own.as_ptr().read() };
+        (managed.dl_tensor.shape, managed.dl_tensor.strides) =
+            (&raw mut held.2[0], &raw mut held.2[1]);
+        managed.manager_ctx = Box::into_raw(held).cast();
+        Tensor::from_dlpack(
+            dlpark::versioned::Dlpack::from_raw(Box::into_raw(Box::new(managed))).unwrap(),
+        )
+        .unwrap()
+    }
 }
 
 fn pool() -> Arc<Pool> {
@@ -74,7 +98,7 @@ fn what_waits_is_bounded() {
         drop(buffer);
         assert_eq!(
             (count(c"bytes"), waits() > before),
-            (dropped.min(4) * (128 << 20), dropped > 4)
+            (dropped.min(5) * (128 << 20), dropped > 5)
         );
     }
 }
@@ -163,12 +187,41 @@ fn prefetching_goes_on_while_a_graph_is_captured() {
     let _driver = driver();
     let table = Table::from(batch([arange(&[100]).into_arrow("x").unwrap()]));
     let mut loader =
-        Loader::from_table(table, LoaderOptions::new(10).shuffle(true).device(GPU)).unwrap();
+        Loader::from_table(table, LoaderOptions::new(10).shuffle(true).prefetch(10).device(GPU))
+            .unwrap();
+    let start = std::time::Instant::now();
+    // The loader's thread finds this among the dropped blocks.
+    let export = Tensor::zeros(&[4], DType::U8, GPU).unwrap().into_dlpack().unwrap();
+    let before = count(c"cuMemAlloc");
     set(c"capturing", 1);
-    let (allocations, batches) =
-        during(c"cuMemAlloc", || loader.epoch(0).unwrap().collect::<Result<Vec<_>, _>>());
+    drop(export);
+    let epoch = loader.epoch(0).unwrap();
+    while count(c"cuMemAlloc") < before + 10 && start.elapsed().as_secs() < 60 {
+        std::thread::yield_now();
+    }
     set(c"capturing", 0);
-    assert_eq!((allocations, batches.unwrap().len()), (10, 10));
+    assert_eq!((count(c"cuMemAlloc") - before, epoch.map(Result::unwrap).count()), (10, 10));
+}
+
+#[test]
+fn a_drop_on_another_thread_leaves_a_capture_valid() {
+    let (driver, pool, released) = (driver(), pool(), Counter::default());
+    let pooled = Tensor::zeros_in(&[4], DType::I32, GPU, pool.clone()).unwrap();
+    let [idle, theirs] = [0; 2].map(|_| Tensor::zeros(&[4], DType::I32, GPU).unwrap());
+    driver.context.synchronize().unwrap();
+    let import = foreign(&theirs, released.callback());
+    let copy = import.contiguous_with(&Options::new().dtype(DType::F64)).unwrap();
+    let exports = [pooled, copy].map(|it| it.into_dlpack_on(None).unwrap()).map(|it| {
+        // SAFETY: our own export, which nothing reads.
+        unsafe { Tensor::from_dlpack(it) }.unwrap()
+    });
+    let before = waits();
+    set(c"capturing", 1);
+    std::thread::spawn(move || drop((idle, import, exports))).join().unwrap();
+    set(c"capturing", 0);
+    assert_eq!((released.get(), waits()), (0, before));
+    arrow_device::release_cuda_staging();
+    assert_eq!((released.get(), count(c"violations")), (1, 0));
 }
 
 #[test]

@@ -16,7 +16,7 @@ const REALS: [DType; 13] = {
 };
 
 /// A flat tensor of these bytes, which start `skip` bytes into their block.
-fn flat(bytes: &[u8], skip: usize, dtype: DType, device: Device) -> Tensor {
+pub(crate) fn flat(bytes: &[u8], skip: usize, dtype: DType, device: Device) -> Tensor {
     let block = Tensor::from([&vec![0; skip], bytes].concat()).to_device(device).unwrap();
     let buffer: DeviceBuffer = block.into_buffer().unwrap().slice(skip..).unwrap();
     Tensor::new(buffer, dtype, Layout::row_major(&[bytes.len() / dtype.size()]).unwrap()).unwrap()
@@ -35,7 +35,7 @@ fn agree(label: &str, call: impl Fn(Device) -> Result<Tensor, Error>) -> bool {
 }
 
 /// Elements of `dtype` around every power of two, every tie of a narrower float, and at random.
-fn hard_values(dtype: DType) -> Vec<Vec<u8>> {
+pub(crate) fn hard_values(dtype: DType) -> Vec<Vec<u8>> {
     let (size, rng) = (dtype.size(), &mut Rng::with_seed(1));
     let near = |bits: u64| [bits.wrapping_sub(1), bits, bits.wrapping_add(1)];
     let powers = (0..64).flat_map(|shift| {

@@ -17,6 +17,7 @@ mod owners;
 #[path = "../stand_in/mod.rs"]
 mod stand_in;
 mod transfers;
+mod typed;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -50,6 +51,8 @@ fn driver() -> Driver {
     } else {
         stand_in::set(c"fail", -1);
     }
+    // Without them, every comparison would be of the host with itself.
+    arrow_device::load_cuda_kernels(0).unwrap();
     let context = cuda::context(0).unwrap();
     let ballast = is_real().then(|| context.default_stream().alloc_zeros(1 << 30).unwrap());
     context.synchronize().unwrap();
@@ -85,9 +88,11 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         arrow_device::release_cuda_staging();
-        if is_real() {
+        if std::thread::panicking() {
+            // After a kernel's error every call fails, and a second panic would abort.
+        } else if is_real() {
             self.context.synchronize().unwrap();
-        } else if !std::thread::panicking() {
+        } else {
             assert_eq!([c"violations", c"allocations", c"events"].map(stand_in::count), [0; 3]);
         }
     }

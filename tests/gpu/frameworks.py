@@ -1,11 +1,12 @@
 """CUDA tensors to and from one framework, with work pending on non-default streams.
 
-python3 frameworks.py torch | cupy | jax | numba
+python3 frameworks.py CASE    the name of a function after "case_", which starts with its framework
 """
 
 import importlib
 import os
 import sys
+import threading
 import time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -15,8 +16,6 @@ import numpy as np
 
 SIZE = 64 << 20
 EXPECTED = np.arange(SIZE, dtype="int32")
-# No other library may see this memory, or each upload from it would end before it returned.
-PINNED = ad.to_device(EXPECTED, "cuda_pinned")
 BUSY = []
 
 
@@ -66,7 +65,7 @@ def exchange(name, take, pointer):
     check(f"{name} after its input is dropped", late, 2 * EXPECTED + 200)
 
 
-def with_torch(torch):
+def case_torch_streams(torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         exchange("PyTorch", torch.from_dlpack, torch.Tensor.data_ptr)
         strided = torch.arange(24, device="cuda").reshape(4, 6)
@@ -75,6 +74,9 @@ def with_torch(torch):
         torch.cuda._sleep(10**9)
         check("a bare capsule", torch.to_dlpack(strided + 1), np.arange(1, 25).reshape(4, 6))
 
+
+def case_torch_allocator(torch):
+    with torch.cuda.stream(torch.cuda.Stream()):
         freed = torch.ones(SIZE, dtype=torch.int32, device="cuda")
         torch.cuda._sleep(10**9)
         doubled = freed * 2
@@ -86,17 +88,44 @@ def with_torch(torch):
         check("PyTorch's allocator", uploaded, EXPECTED)
         check("the last user of its block", doubled, np.full(SIZE, 2))
 
-        table = ad.from_matrix(EXPECTED[:100_000].reshape(-1, 1), ["id"])
-        options = {"batch_size": 999, "shuffle": True, "convert": torch.from_dlpack}
-        ids = torch.cat([batch["id"] + 0 for batch in ad.Loader(table, device="cuda", **options)])
+
+def loader(torch, **options):
+    table = ad.from_matrix(EXPECTED[:100_000].reshape(-1, 1), ["id"])
+    options |= {"batch_size": 999, "shuffle": True, "convert": torch.from_dlpack}
+    return ad.Loader(table, device="cuda", **options)
+
+
+def case_torch_loader(torch):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ids = torch.cat([batch["id"] + 0 for batch in loader(torch)])
         check("the loader", ids.sort().values, EXPECTED[:100_000])
 
+
+def case_torch_default_stream(torch):
     changed = ad.to_device(PINNED, "cuda:0")
     alias = torch.from_dlpack(changed)
     torch.cuda._sleep(10**9)
     alias += 1
     check("a write that is queued on the default stream", changed, EXPECTED + 1)
 
+
+def case_torch_steps_without_a_wait(torch):
+    def step():
+        column = ad.to_arrow(torch.ones(1 << 20, device="cuda"))
+        return torch.from_dlpack(ad.to_tensor(column, dtype="float64"))
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()), ad.use_allocator(torch):
+        step()
+        torch.cuda._sleep(10**9)
+        results = [step().sum() for _ in range(20)]
+        assert not stream.query(), "a step waited for the GPU"
+        check("steps behind a busy stream", torch.stack(results), np.full(20, 1 << 20))
+    with ad.use_stream(stream):
+        column = ad.to_device(ad.to_arrow(EXPECTED[:9]), "cuda")
+    check("an Array through as_tensor", torch.as_tensor(column, device="cuda"), EXPECTED[:9])
+
+
+def case_torch_drop(torch):
     # Before CUDA 12.5 the drop waits, so this fails there.
     dropped = torch.from_dlpack(ad.to_device(EXPECTED[:9], "cuda:0"))
     torch.cuda._sleep(10**9)
@@ -104,32 +133,48 @@ def with_torch(torch):
     assert not torch.cuda.current_stream().query()
     print("ok: a drop leaves the GPU busy")
 
-    batches = iter(ad.Loader(table, device="cuda", prefetch=90, **options))
+
+def case_torch_graph(torch):
+    def source():
+        yield from first_rows
+        is_capturing.wait()
+        yield from first_rows * 50
+
+    # The loader's thread makes its later batches, and another drops a tensor, during the capture.
+    first_rows, is_capturing = [ad.from_matrix(EXPECTED[:999, None], ["id"])], threading.Event()
+    options = {"batch_size": 999, "prefetch": 90, "convert": torch.from_dlpack}
+    batches = iter(ad.Loader(source, device="cuda", **options))
     first, graph = next(batches)["id"], torch.cuda.CUDAGraph()
+    held = [torch.from_dlpack(ad.to_device(EXPECTED[:9], "cuda:0")), ad.from_dlpack(first + 1)]
     with torch.cuda.graph(graph):
         doubled = first * 2
-        time.sleep(0.1)
+        is_capturing.set()
+        threading.Thread(target=held.clear).start()
+        time.sleep(0.3)
     graph.replay()
     check("a graph that is captured beside the loader", doubled, 2 * first.cpu().numpy())
 
-    if torch.cuda.device_count() > 1:
-        check("a tensor that is not on the current device", strided.to(1), strided.cpu().numpy())
-        with torch.cuda.device(1):
-            assert ad.to_device(EXPECTED[:1], "cuda").device == "cuda:1"
+
+def case_torch_two_devices(torch):
+    if torch.cuda.device_count() < 2:
+        skip("there is one GPU")
+    check("a tensor that is not on the current device", torch.arange(9).to(1), np.arange(9))
+    with torch.cuda.device(1):
+        assert ad.to_device(EXPECTED[:1], "cuda").device == "cuda:1"
 
 
-def with_cupy(cupy):
+def case_cupy(cupy):
     with cupy.cuda.Stream(non_blocking=True):
         exchange("CuPy", cupy.from_dlpack, lambda array: array.data.ptr)
         exchange("CuPy's asarray", cupy.asarray, lambda array: array.data.ptr)
 
 
-def with_jax(jax):
+def case_jax(jax):
     # JAX always works on streams of its own.
     exchange("JAX", jax.dlpack.from_dlpack, lambda array: array.unsafe_buffer_pointer())
 
 
-def with_numba(numba):
+def case_numba(numba):
     cuda = importlib.import_module("numba.cuda")
     stream, ours = cuda.stream(), pending_upload()
     theirs = cuda.as_cuda_array(ours)
@@ -143,9 +188,18 @@ def with_numba(numba):
     check("Numba as a producer", ad.from_dlpack(pending), EXPECTED + 1)
 
 
-try:
-    framework = importlib.import_module(sys.argv[1])
-except ModuleNotFoundError as error:
-    print(f"skipped: {error}")
+def skip(reason):
+    print(f"skipped: {reason}")
     sys.exit(77)
-globals()[f"with_{sys.argv[1]}"](framework)
+
+
+if "ARROW_DEVICE_GPU" not in os.environ:
+    skip("no framework runs on the stand-in")
+try:
+    framework = importlib.import_module(sys.argv[1].partition("_")[0])
+except ModuleNotFoundError as error:
+    skip(error)
+ad.load_cuda_kernels()
+# No other library may see this memory, or each upload from it would end before it returned.
+PINNED = ad.to_device(EXPECTED, "cuda_pinned")
+globals()[f"case_{sys.argv[1]}"](framework)

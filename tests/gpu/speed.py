@@ -1,14 +1,20 @@
-"""The kernels and the loader on a real GPU, beside PyTorch. Missing a target is no failure.
+"""Whole calls and the loader on a real GPU, beside PyTorch. Missing a target is no failure.
 
 python3 speed.py kernels | loader
 """
 
+import os
 import statistics
 import sys
 import time
 
 import arrow_device as ad
 import numpy as np
+
+if "ARROW_DEVICE_GPU" not in os.environ:
+    print("skipped: PyTorch does not run on the stand-in")
+    sys.exit(77)
+
 import torch
 
 RANDOM = np.random.default_rng(0)
@@ -69,6 +75,11 @@ def kernels():
             lambda column=column, at=at: ad.take(column, at),
             lambda rows=rows, indices=indices: rows.index_select(0, indices),
         )
+
+    pinned = torch.rand(1 << 26).pin_memory()
+    source = ad.to_device(pinned.numpy(), "cuda_pinned")
+    ours, theirs = (seconds(it, 2) for it in (lambda: ad.to_device(source, "cuda"), pinned.cuda))
+    print(f"upload: {theirs / ours:.0%} of PyTorch's pinned one ({verdict(theirs >= 0.9 * ours)})")
 
     lengths = RANDOM.integers(1, 2049, 8192)
     tokens = torch.randint(50_000, (int(lengths.sum()),), device="cuda")

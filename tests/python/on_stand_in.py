@@ -5,6 +5,7 @@ import gc
 import pickle
 import sys
 import types
+import weakref
 
 import arrow_device as ad
 import numpy as np
@@ -18,6 +19,10 @@ address = ctypes.c_size_t
 
 def count(what):
     return driver.stand_in(what.encode(), 0)
+
+
+def waits():
+    return sum(count(f"cu{it}Synchronize") for it in ("Ctx", "Stream", "Event"))
 
 
 def host(data):
@@ -246,7 +251,7 @@ def case_the_cuda_array_interface_goes_out():
 
     assert tensor[::-1, 1].__cuda_array_interface__["strides"] == (-12,)
     assert tensor[:0].__cuda_array_interface__["data"][0] == 0
-    assert ad.to_arrow(tensor).__cuda_array_interface__["data"] == (tensor.data_ptr(), True)
+    assert ad.to_arrow(tensor).__cuda_array_interface__["data"] == (tensor.data_ptr(), False)
     columns = [pa.array([1, None]), pa.array(["a"]), pa.array([1], pa.timestamp("s"))]
     for other in [pinned, ad.to_arrow(matrix), *(ad.to_device(it, "cuda:0") for it in columns)]:
         assert not hasattr(other, "__cuda_array_interface__")
@@ -285,13 +290,145 @@ def case_the_cuda_array_interface_comes_in():
             ad.from_dlpack(numba(tensor, **changes))
 
 
-def case_a_deleter_that_waits_lets_go_of_the_gil():
+def case_a_deleter_does_not_wait_with_the_gil():
     """CuPy calls deleters with it held, as a capsule's destructor does."""
     tensor = zeros()
     capsule = ad.from_dlpack(Foreign(tensor, "__cuda_array_interface__")).__dlpack__(
         max_version=(1, 0)
     )
     driver.stand_in(b"lock", ctypes.pythonapi.PyGILState_Check)
-    before = count("cuCtxSynchronize")
+    before = waits()
     del capsule
-    assert count("cuCtxSynchronize") == before + 1
+    assert waits() == before
+
+
+class Framework:
+    """A library with DLPack's C exchange API, whose tensors are views of one block."""
+
+    def __init__(self, size=64):
+        def current_stream(kind, ordinal, out):
+            out[0] = self.stream.value
+            return 0
+
+        def allocate(prototype, out, context, set_error):
+            capsule = self.export(int(ctypes.cast(prototype[3], words)[0]), "<f8")
+            out[0] = python.PyCapsule_GetPointer(ctypes.py_object(capsule), b"dltensor_versioned")
+            ctypes.cast(out[0], words)[3] = 0  # its flags, which said that it is read-only
+            return python.PyCapsule_SetName(ctypes.py_object(capsule), self.used)
+
+        python, words = ctypes.PyDLL(None), ctypes.POINTER(address)
+        python.PyCapsule_GetPointer.restype, python.PyCapsule_New.restype = (
+            address,
+            ctypes.py_object,
+        )
+        self.used, self.alive, self.stream = (
+            b"used_dltensor_versioned",
+            weakref.WeakSet(),
+            address(),
+        )
+        set_device(0)
+        self.block, self.next = ad.to_device(np.zeros(4000 * size, "uint8"), "cuda:0"), 0
+        host(self.block)
+        driver.cuStreamCreate(ctypes.byref(self.stream), 1)
+        self.functions = [
+            ctypes.CFUNCTYPE(ctypes.c_int, words, words, address, address)(allocate),
+            ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, words)(current_stream),
+        ]
+        allocator, stream = (ctypes.cast(it, ctypes.c_void_p).value for it in self.functions)
+        self.table, self.name = (
+            (address * 7)(1, 0, allocator, 0, 0, 0, stream),
+            b"dlpack_exchange_api",
+        )
+        self.__dlpack_c_exchange_api__ = python.PyCapsule_New(self.table, self.name, None)
+
+    def export(self, length, typestr):
+        self.next += 1024
+        self.alive.add(memory := Foreign(None))
+        interface = {"shape": (length,), "typestr": typestr, "version": 3}
+        interface["data"] = (self.block.data_ptr() + self.next, False)
+        memory.__cuda_array_interface__ = interface
+        return ad.from_dlpack(memory).__dlpack__(max_version=(1, 0), stream=-1)
+
+    def ones(self):
+        """Bytes that its stream has still to write."""
+
+        def dlpack(stream, **options):
+            assert stream == self.stream.value
+            return capsule
+
+        capsule, tensor = self.export(64, "|u1"), Foreign(self, "__dlpack_c_exchange_api__")
+        pointer = address(self.block.data_ptr() + self.next)
+        driver.cuMemsetD8Async(pointer, 1, address(64), self.stream)
+        tensor.__dlpack__, tensor.__dlpack_device__ = dlpack, lambda: (2, 0)
+        return tensor
+
+
+def case_training_steps_make_no_wait():
+    library = Framework()
+    for allocator in (None, library):
+        before = waits()
+        with ad.use_allocator(allocator):
+            for _ in range(50):
+                result = ad.to_tensor(ad.to_arrow(library.ones()), dtype="float64")
+                result.__dlpack__(stream=library.stream.value, max_version=(1, 0))
+        assert (waits(), count("last stream")) == (before, library.stream.value)
+        same(host(result), np.ones(64))
+        del result
+        ad.release_memory()
+        assert not library.alive
+
+
+def case_a_frameworks_block_is_written_after_its_earlier_use():
+    library = Framework()
+    driver.cuMemsetD8Async(address(library.block.data_ptr()), 7, address(4096), library.stream)
+    with ad.use_allocator(library):
+        uploaded = ad.to_device(np.arange(5.0), "cuda:0")
+    host(uploaded)
+    driver.cuCtxSynchronize()
+    same(host(uploaded), np.arange(5.0))
+
+
+def case_imports_are_released_by_later_ones():
+    library = Framework()
+    for _ in range(20):
+        ad.from_dlpack(library.ones())
+        driver.cuCtxSynchronize()
+    assert len(library.alive) <= 4
+
+
+def case_an_upload_does_not_queue_behind_an_import():
+    set_device(0)
+    tensor = zeros()
+    busy = Foreign(tensor, "__dlpack_device__")
+    busy.__dlpack__ = lambda stream, **options: (
+        driver.cuMemsetD8Async(address(tensor.data_ptr()), 1, address(4), address(stream))
+        or tensor.__dlpack__(stream=-1, **options)
+    )
+    imported, uploaded = ad.from_dlpack(busy), ad.to_device(np.ones(3), "cuda:0")
+    with ad.use_stream(2):
+        host(uploaded)
+    assert count("queued") > 0
+    same(host(imported), [1] * 4)
+
+
+def case_a_stream_can_be_named():
+    library, column = Framework(), ad.to_device(pa.array([1, 2], "int32"), "cuda:0")
+    handle = library.stream.value
+    streams = [handle, types.SimpleNamespace(cuda_stream=handle, device="cuda:0")]
+    for stream in [*streams, types.SimpleNamespace(__cuda_stream__=lambda: (0, handle))]:
+        with ad.use_stream(stream):
+            same(host(ad.to_tensor(column, dtype="int64")), [1, 2])
+            assert count("last stream") == handle
+        ad.to_tensor(column, dtype="int64")
+        assert count("last stream") != handle
+    with pytest.raises(TypeError, match="handle"), ad.use_stream("default"):
+        pass
+
+
+def case_a_large_result_is_reused():
+    ad.load_cuda_kernels()
+    source, calls = ad.to_device(np.zeros(520 << 20, "uint8"), "cuda:0"), []
+    for _ in range(6):
+        ad.from_dlpack(source, copy=True)
+        calls.append([count(it) for it in ("cuMemAlloc", "cuMemFree")])
+    assert calls[2] == calls[-1]

@@ -17,7 +17,8 @@ unsafe extern "C" {
         blocks: u32,
         memory: *const [usize; 3],
         count: usize,
-    ) -> bool;
+        watcher: Option<extern "C" fn(u32, u32, u64, u32, bool)>,
+    ) -> i64;
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,6 +75,9 @@ pub struct Devices {
     /// Each one's context, and the work that it follows.
     pub events: BTreeMap<usize, (usize, Vec<Point>)>,
     pub downloaded: u64,
+    pub instructions: u64,
+    /// Whether `warps` is told of each access.
+    pub is_watched: bool,
     pub violations: u64,
 }
 
@@ -146,8 +150,10 @@ impl Devices {
                         blocks,
                         memory.as_ptr(),
                         memory.len(),
+                        self.is_watched.then_some(crate::warps::watch),
                     );
-                    self.violations += u64::from(!ran);
+                    self.violations += u64::from(ran < 0);
+                    self.instructions += ran.max(0) as u64;
                 }
             }
         }

@@ -5,7 +5,8 @@
 //! - A stream runs only as far as something waits for it, so a missing wait reads poison.
 //! - Freeing waits for nothing. Work that then touches the memory counts as a violation.
 //! - So does what a driver refuses: a wrong context, free, flag, launch size or argument.
-//! - Kernels run from their source, as `kernels.cpp` explains.
+//! - Kernels run from the PTX that is shipped, as `machine.cpp` explains.
+//! - While a graph is captured, a call that would invalidate that is a violation.
 //! - Calls and live objects are counted, and any call can be made to fail.
 #![allow(
     non_snake_case,
@@ -17,6 +18,7 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "every function trusts its caller, as the driver does")]
 
 mod device;
+mod warps;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -59,7 +61,7 @@ struct Driver {
     /// Each one's context, name, and the size that the PTX gives its argument.
     functions: BTreeMap<usize, (usize, CString, usize)>,
     next_handle: usize,
-    calls: BTreeMap<&'static str, u64>,
+    calls: BTreeMap<String, u64>,
     fail_in: Option<u64>,
     /// While a test makes calls of its own, none fails or counts towards that.
     is_paused: bool,
@@ -71,6 +73,8 @@ struct Driver {
     /// A bit for each device that has been opened.
     active: i32,
     attribute: i32,
+    /// That of the latest launch.
+    last_stream: usize,
 }
 
 /// Under the C library's mutex, because ThreadSanitizer cannot see Rust's in a library built without it.
@@ -104,7 +108,7 @@ impl Driver {
     }
 
     fn call(&mut self, name: &'static str, body: impl FnOnce(&mut Self) -> Outcome) -> u32 {
-        *self.calls.entry(name).or_default() += 1;
+        *self.calls.entry(name.into()).or_default() += 1;
         let mut fail = self.cannot_wait && name.ends_with("Synchronize");
         if !self.is_paused {
             fail |= self.fail_in == Some(0);
@@ -117,9 +121,12 @@ impl Driver {
             eprintln!("stand-in driver: {name} was called with the lock held");
             self.gpus.violations += 1;
         }
+        // What concerns the whole context concerns the capturing stream, so no mode allows it.
+        let is_unsafe =
+            ["Alloc", "Free", "Synchronize", "Query"].iter().any(|word| name.contains(word));
         let breaks_capture = self.is_capturing
-            && CAPTURE_MODE.get() != RELAXED
-            && ["Alloc", "Free", "Synchronize", "Query"].iter().any(|word| name.contains(word));
+            && (matches!(name, "cuCtxRecordEvent" | "cuCtxSynchronize")
+                || (is_unsafe && CAPTURE_MODE.get() != RELAXED));
         let status =
             if breaks_capture { CAPTURE_UNSUPPORTED } else { body(self).err().unwrap_or(0) };
         if matches!(
@@ -152,6 +159,8 @@ impl Driver {
         require(kernel >= 0 && *(given as *const usize) == *size)?;
         let argument =
             (0..size / 8).map(|word| (argument as *const u64).add(word).read_unaligned()).collect();
+        *self.calls.entry(String::from("kernel ") + &name.to_string_lossy()).or_default() += 1;
+        self.last_stream = stream;
         self.gpus.push(stream, Work::Kernel { kernel, argument, blocks: blocks[0] })
     }
 }
@@ -187,6 +196,8 @@ driver! { d, g;
         (d.devices > 0).then_some(()).ok_or(if d.devices < 0 { STUB_LIBRARY } else { NO_DEVICE })?;
     }
     cuGetErrorString(code: u32, out: *mut *const c_char) { *out = c"an error of the stand-in".as_ptr() }
+    cuDriverGetVersion(out: *mut i32) { *out = if cfg!(old_driver) { 11080 } else { 12050 } }
+    cuDeviceGetName(out: *mut c_char, len: i32, device: i32) { out.copy_from(c"the stand-in".as_ptr(), 13) }
     cuDeviceGetCount(out: *mut i32) { *out = d.devices }
     cuDeviceGet(out: *mut i32, ordinal: i32) { *out = (0..d.devices).find(|&device| device == ordinal).ok_or(INVALID_DEVICE)? }
     cuDeviceGetAttribute(out: *mut i32, attribute: u32, device: i32) { *out = d.attribute }
@@ -232,6 +243,7 @@ driver! { d, g;
     }
     cuEventQuery(event: usize) { g.event(event)?.iter().all(|(stream, until)| g.streams[stream].done >= *until).then_some(()).ok_or(NOT_READY)? }
     cuEventSynchronize(event: usize) { g.event(event)?.into_iter().for_each(|point| g.run(point)) }
+    cuEventElapsedTime(out: *mut f32, start: usize, end: usize) { *out = g.event(start).and(g.event(end)).map(|_| f32::NAN)? }
     cuEventDestroy_v2(event: usize) { g.events.remove(&event).ok_or(INVALID_HANDLE)? }
 
     cuMemAlloc_v2(out: *mut usize, len: usize) { g.allocate(out, len, Kind::Device)? }
@@ -279,7 +291,13 @@ driver! { d, g;
         }
     }
 
-    cuModuleLoadData(out: *mut usize, text: *const c_char) {
+    // The only options are those for the log of errors.
+    cuModuleLoadDataEx(out: *mut usize, text: *const c_char, count: u32, options: *const [u32; 2], values: *const [usize; 2]) {
+        const LOG: &CStr = c"Unsupported .version 8.0";
+        require(count == 2 && *options == [5, 6] && (*values)[1] > LOG.count_bytes())?;
+        if cfg!(old_driver) {
+            ((*values)[0] as *mut c_char).copy_from(LOG.as_ptr(), LOG.count_bytes() + 1);
+        }
         let (context, ptx) = (context()?, CStr::from_ptr(text).to_string_lossy().into_owned());
         (ptx.contains("\n.version 8.0\n") && !cfg!(old_driver)).then_some(()).ok_or(UNSUPPORTED_PTX_VERSION)?;
         *out = d.handle();
@@ -309,6 +327,11 @@ pub unsafe extern "C" fn stand_in(command: *const c_void, value: i64) -> u64 {
         "modules" => d.modules.len() as u64,
         "active" => d.active as u64,
         "downloaded" => d.gpus.downloaded,
+        "instructions" => d.gpus.instructions,
+        "watch" => replace(&mut d.gpus.is_watched, value != 0).into(),
+        "scattered loads" => warps::WARPS.lock().unwrap().scattered[0],
+        "scattered stores" => warps::WARPS.lock().unwrap().scattered[1],
+        "last stream" => d.last_stream as u64,
         "queued" => d.gpus.streams.values().map(|stream| stream.queue.len() as u64).sum(),
         // This runs all queued work first.
         "violations" => {

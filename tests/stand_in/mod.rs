@@ -40,9 +40,12 @@ fn control() -> Control {
             .stderr(Stdio::inherit())
             .output()
             .unwrap();
-        assert!(built.status.success(), "the stand-in driver did not build; it needs g++");
+        assert!(
+            built.status.success(),
+            "the stand-in driver did not build; it needs g++ and python3"
+        );
         let path = CString::new(built.stdout.trim_ascii_end()).unwrap();
-        // SAFETY: the library has no initialisers of its own.
+        // SAFETY: the library has initialisers that only list its kernels.
         assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
         loaded().expect("the stand-in is loaded")
     })
@@ -53,7 +56,8 @@ pub fn set(command: &CStr, value: i64) -> u64 {
     unsafe { control()(command.as_ptr(), value) }
 }
 
-/// A count: `allocations`, `events`, `queued`, `violations`, the bytes `downloaded`, or the calls whose names start so.
+/// A count: `allocations`, `events`, `queued`, `violations`, the bytes `downloaded`, the `instructions`
+/// executed, or the calls whose names start so. A launch also counts as "kernel NAME".
 pub fn count(what: &CStr) -> u64 {
     set(what, 0)
 }

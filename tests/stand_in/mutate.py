@@ -3,7 +3,8 @@
 
     tests/stand_in/mutate.py [TEXT...]    only the removals whose description has one of these
 
-It works on a copy of the tree under target/.
+A kernel is changed in its source, from which the PTX that the stand-in runs is made again. It works on a
+copy of the tree under target/.
 """
 
 import json
@@ -19,6 +20,9 @@ COPY = ROOT / "target/mutants/tree"
 TESTS = ["cuda", "cuda_process", "cuda_old_driver"]
 # Trying these first saves time.
 LIKELIEST = {
+    "casts.cu": ["typed::a_cast"],
+    "matrices.cu": ["typed::any typed::columns"],
+    "rows.cu": ["typed::rows typed::lists", "malformed::"],
     "columns.cu": ["columns::other columns::tensors malformed::o"],
     "flags.cu": ["kernels::an_ kernels::any_mask malformed::a"],
     "levels.cu": ["malformed::"],
@@ -38,6 +42,7 @@ CHOICES = [
     "from.kind == ONE && !target",
     "depth == chunk.depth",
     "job.rank == 1",
+    "job.valid &&",
 ]
 # The other checks, and the waits: a file, its text, and what takes its place.
 OTHERS = [
@@ -53,6 +58,17 @@ OTHERS = [
     ("levels.cu", "least(rest, count - done)", "count - done"),
     ("levels.cu", "return is_inside(first, count, link.limit)", "return true"),
     ("levels.cu", "return count % link.size == 0", "return true"),
+    ("casts.cu", "left > (i32)((LOADS - 1) * THREADS)", "left > 0"),
+    ("casts.cu", "vector == left ? job.rest : N", "N"),
+    ("matrices.cu", "is_usual = left > (i32)((LOADS - 1) * WARP)", "is_usual = left > 0"),
+    ("matrices.cu", "if (left > (i32)((LOADS - 1) * WARP))", "if (left > 0)"),
+    ("matrices.cu", "min(height, rows - top)", "height"),
+    ("matrices.cu", "min(job.band, job.width - first)", "job.band"),
+    ("rows.cu", "min(first + k * THREADS, job.count - 1)", "first + k * THREADS"),
+    ("rows.cu", "least(row, job.rows - 1)", "row"),
+    ("rows.cu", "start > end || ", ""),
+    ("rows.cu", "end > job.items || ", ""),
+    ("rows.cu", "min(first + LOADS * THREADS, job.count)", "first + LOADS * THREADS"),
     ("memory/cuda/queue.rs", "cuda::enqueue(theirs, || Ok(()))?.precede(stream)?", "_ = theirs"),
     ("memory/cuda/queue.rs", "|event| event.precede(stream)", "|_| Result::<()>::Ok(())"),
     (
@@ -64,16 +80,17 @@ OTHERS = [
     ("memory/cuda/queue.rs", "|fence| fence.add_write(&done)", "drop"),
     ("memory/cuda/queue.rs", "done.precede(&theirs)", "Ok(drop(theirs))"),
     ("memory/cuda/queue.rs", "done.synchronize()", "Ok(())"),
-    ("memory/deferred.rs", "|event| event.is_done()", "|_| true"),
-    ("memory/deferred.rs", "|event| event.wait_before_free()", "|_| true"),
+    ("memory/deferred.rs", "flatten().all(|event| event.is_done())", "all(|_| true)"),
+    ("memory/deferred.rs", "|| event.wait_before_free()", "|| true"),
     ("memory/owner.rs", "!fence.wait_before_free()", "false"),
     ("memory/owner.rs", "fence.wait_until_unused()?", "_ = fence"),
     ("cuda/fence.rs", "events.extend(self.after_all_streams().ok()??)", ""),
-    ("cuda/fence.rs", "events.retain(|event| !event.is_done());\n        if", "events.clear(); if"),
+    ("memory/owner.rs", "if fence.is_idle()", "if true"),
+    ("memory/deferred.rs", "cuda::is_background() && block", "false && block"),
     ("cuda/fence.rs", "event.synchronize()?", ""),
     ("cuda/event.rs", "result::stream::synchronize(stream.cu_stream())", "Ok(())"),
     ("array/export.rs", "self.buffers[0].to_buffer().synchronize()?", ""),
-    ("loader/destination.rs", "_ = room.pool().wait_until_within(limit)", "_ = (room, limit)"),
+    ("loader/run/destination.rs", "_ = room.pool().wait_until_within(limit)", "_ = (room, limit)"),
 ]
 
 
@@ -87,7 +104,7 @@ def removals():
                 changed = ""
             elif check and not any(choice in check[1] for choice in CHOICES):
                 # The condition still runs, since a call in it may do more than check.
-                changed = line.replace(check[1], f"({check[1]}) && false")
+                changed = line.replace(check[1], f"({check[1]}) & (threadIdx.x == 999)")
             else:
                 continue
             text = "\n".join([*lines[:index], changed, *lines[index + 1 :]])
@@ -101,6 +118,8 @@ def removals():
 
 def first_failure(programs, path=Path()):
     # A removal that does not compile would fail every test, and prove nothing.
+    if path.suffix == ".cu":
+        subprocess.run([sys.executable, COPY / "src/kernel/cuda/write_ptx.py"], check=True)
     build = [COPY / "tests/stand_in/build", COPY / "target/tmp"]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
     likeliest = [[programs[0], *it.split()] for it in LIKELIEST.get(path.name, ["ordering::"])]
@@ -137,6 +156,9 @@ def main():
         shutil.copytree(ROOT / name, COPY / name, copy_function=shutil.copy)
     for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
         shutil.copy(ROOT / name, COPY)
+    (COPY / "target").mkdir(exist_ok=True)
+    if not (COPY / "target/nvidia").exists() and (ROOT / "target/nvidia").exists():
+        (COPY / "target/nvidia").symlink_to(ROOT / "target/nvidia")
     programs, survivors = build_tests(), 0
     assert first_failure(programs) is None, "the tests fail as they are"
     for description, path, text in list(removals()):
@@ -146,6 +168,8 @@ def main():
         path.write_text(text)
         failure = first_failure(build_tests() if path.suffix == ".rs" else programs, path)
         path.write_text(original)
+        for ptx in (ROOT / "src/kernel/cuda").glob("*.ptx"):
+            (COPY / ptx.relative_to(ROOT)).write_text(ptx.read_text())
         survivors += failure is None
         print(f"{description}\n    {failure or 'NO TEST FAILED'}", flush=True)
     sys.exit(f"{survivors} removals were not noticed" if survivors else 0)

@@ -75,18 +75,33 @@ impl Reading {
         chunks: &[Chunk],
         options: &Options,
     ) -> Result<Described> {
-        let (count, width) = (chunks.len() as u64, self.width() as u64);
-        let column = GpuColumn { count, width, ..Default::default() };
-        let (can_fail, is_dense, is_deep) = (false, true, false);
-        let mut all = Described { column, can_fail, is_dense, is_deep, cells: 1, share: 64 };
+        let mut all = self.without_chunks();
+        all.column.count = chunks.len() as u64;
         let (mut twins, mut starts) = (Vec::with_capacity(chunks.len()), vec![0]);
         for chunk in chunks {
             let node = chunk.node_on(launch.device(), options)?;
-            twins.push(self.chunk(launch, &node, chunk.layout(), &mut all));
+            let (own, levels) = self.chunk(launch, &node, chunk.layout(), &mut all);
+            twins.push(GpuChunk { levels: launch.push(&levels), ..own });
             starts.push(starts[starts.len() - 1] + chunk.len() as u64);
         }
         (all.column.chunks, all.column.starts) = (launch.push(&twins), launch.push(&starts));
         Ok(all)
+    }
+
+    fn without_chunks(&self) -> Described {
+        let column = GpuColumn { width: self.width() as u64, ..Default::default() };
+        Described { column, can_fail: false, is_dense: true, is_deep: false, cells: 1, share: 64 }
+    }
+
+    /// A chunk on the launch's device with its levels, which stay out of the table, and whether reading it can fail.
+    pub(super) fn describe_alone(
+        &self,
+        launch: &mut Launch,
+        chunk: &Chunk,
+    ) -> (GpuChunk, Vec<GpuLevel>, bool) {
+        let mut all = self.without_chunks();
+        let (own, levels) = self.chunk(launch, chunk.node(), chunk.layout(), &mut all);
+        (own, levels, all.can_fail)
     }
 
     fn chunk(
@@ -95,7 +110,7 @@ impl Reading {
         root: &Node,
         layout: &ColumnLayout,
         all: &mut Described,
-    ) -> GpuChunk {
+    ) -> (GpuChunk, Vec<GpuLevel>) {
         let (mut chunk, mut levels) = (GpuChunk::default(), Vec::new());
         let (mut node, mut axis, mut reaches_values) = (root, 0, true);
         for kind in &layout.levels {
@@ -179,7 +194,7 @@ impl Reading {
         (all.can_fail, all.is_deep) = (all.can_fail || checks_values, all.is_deep || checks_values);
         all.share = all.share.min(chunk.cast.thread_share(chunk.valid.address == 0));
         all.cells = all.cells.max(usize::try_from(cells).unwrap_or(usize::MAX));
-        GpuChunk { levels: launch.push(&levels), depth: levels.len() as u64, cells, ..chunk }
+        (GpuChunk { depth: levels.len() as u64, cells, ..chunk }, levels)
     }
 
     fn nulls_at(&self, axis: usize) -> GpuNulls {

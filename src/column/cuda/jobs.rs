@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::describe::{Reading, Yield};
 use super::rows::{Chosen, Gathering, Target};
 use super::setup::{Verdict, launch, launch_on, reading};
-use super::{matrix, ragged};
+use super::{matrix, ragged, typed};
 use crate::column::host;
 use crate::column::input::{Chunk, ResolvedColumn, Selection};
 use crate::column::job::{Arrangement, Content, Job};
@@ -16,6 +16,13 @@ use crate::tensor::{Options, Tensor};
 
 /// The tensor of a job that has at least one row.
 pub(crate) fn run(job: &Job<'_>, options: &Options) -> Result<Option<Tensor>> {
+    let typed = match (job.arrangement, &job.rows) {
+        (Arrangement::Stacked, Selection::Picks(_)) => typed::take(job, None, options)?,
+        _ => typed::run(job, options)?,
+    };
+    if typed.is_some() {
+        return Ok(typed);
+    }
     if let (Arrangement::Stacked, [column]) = (job.arrangement, job.columns) {
         let chosen = match &job.rows {
             Selection::Range(rows) => Chosen::Range(rows.clone()),
@@ -83,6 +90,9 @@ pub(crate) fn take(
     options: &Options,
 ) -> Result<Option<Tensor>> {
     let job = Job::new(column, Selection::Range(0..0), Arrangement::Stacked, indices.shape(), 0);
+    if let Some(rows) = typed::take(&job, Some(indices), options)? {
+        return Ok(Some(rows));
+    }
     let (verdict, tensor) =
         stack(&job, &reading(column, Content::Values), Chosen::Indices(indices), options)?;
     let Verdict::Fault { position, .. } = verdict else { return Ok(tensor) };

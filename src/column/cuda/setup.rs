@@ -5,6 +5,7 @@ use crate::column::input::{Chunk, ResolvedColumn};
 use crate::column::job::Content;
 use crate::device::Device;
 use crate::error::Result;
+use crate::kernel::cuda::Family;
 use crate::kernel::cuda::arguments::GpuNulls;
 use crate::memory::cuda::Launch;
 use crate::tensor::Options;
@@ -41,7 +42,7 @@ pub(super) fn launch(
 
 /// A launch that can report a fault.
 pub(super) fn launch_on(device: Device, options: &Options) -> Result<Option<Launch>> {
-    Ok(Launch::new(device, options.stream.as_ref())?.map(Launch::with_report))
+    Ok(Launch::new(Family::General, device, options.stream.as_ref())?.map(Launch::with_report))
 }
 
 pub(super) fn reading(column: &ResolvedColumn, content: Content) -> Reading {

@@ -38,9 +38,16 @@ impl ResolvedColumn {
         let (row, room) = (self.input().row_type(), self.room(&rows, padding, options)?);
         let (arrangement, outer) =
             (Arrangement::Padded(padding, &room), [&[rows.len()], &room[..]].concat());
-        let values = Job::new(self, rows.clone(), arrangement, &outer, room.len()).run(options)?;
+        let values = Job::new(self, rows.clone(), arrangement, &outer, room.len());
         let mask = Job::new(self, rows, arrangement, &outer, self.dims().len()).validity();
-        let mask = masked.then(|| mask.run(options)).transpose()?;
+        #[cfg(feature = "cuda")]
+        if masked
+            && self.is_away()
+            && let Some((values, mask)) = crate::column::cuda::pad(&values, &mask, options)?
+        {
+            return Ok((row.arrange(values, 2, 1)?, Some(mask)));
+        }
+        let (values, mask) = (values.run(options)?, masked.then(|| mask.run(options)).transpose()?);
         match (row.stored_names(), &room[..]) {
             (_, [_]) => Ok((row.arrange(values, 2, 1)?, mask)),
             (None, _) => Ok((values, mask)),

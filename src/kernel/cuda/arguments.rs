@@ -51,6 +51,18 @@ twins! {
     GpuMatrix { table, report, first, count, lines, line_count, size, pitch, by_columns: u64; }
     GpuRaggedAxis { room, limit, stride: u64; }
     GpuRagged { rows: GpuRows; axes, rank, width, cells, cut, pads_left, marks_items, offsets: u64; }
+
+    GpuDivisor { factor, shift: u32; }
+    GpuCastJob { source, target, fault: u64; vectors, rest: u32; }
+    GpuSource { values, valid, fill: u64; element, fills_nulls, value_bit, valid_bit: u16; }
+    GpuJoinJob { target, pitch, fault: u64; rows, width, segments, unused: u32; columns: [GpuSource; 64]; }
+    GpuSplitJob { source, target, source_pitch, target_pitch: u64; rows, width, band, bands, segments, unused: u32; }
+    GpuTakeJob { source, target, indices, rows, fault: u64; count, words: u32; by_words: GpuDivisor; }
+    GpuPadJob {
+        values, offsets, valid, target, mask, fill, fault: u64;
+        items, valid_bit, count, room, kept, longest, cut_side, pad_side: u32;
+        by_room: GpuDivisor;
+    }
 }
 
 #[derive(Clone, Copy)]

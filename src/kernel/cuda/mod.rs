@@ -1,13 +1,36 @@
-//! The kernels for a CUDA device. `write_ptx.py` compiles the `.cu` files here to `kernels.ptx`.
+//! The kernels for a CUDA device. `write_ptx.py` compiles the `.cu` files here to four modules of PTX.
+//!
+//! The general kernels serve any layout and find the row of a fault. The [`typed`] ones do the common jobs faster.
 
 pub(crate) mod arguments;
+pub(crate) mod typed;
 
-use std::ffi::CStr;
 use std::marker::PhantomData;
 
 use self::arguments::{GpuBits, GpuGather, GpuMask, GpuMatrix, GpuRagged, GpuStrided};
 
-pub(crate) const PTX: &CStr = text(concat!(include_str!("kernels.ptx"), "\0"));
+/// Kernels that the driver compiles together, when the first is needed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Family {
+    General,
+    Casts,
+    Matrices,
+    Rows,
+}
+
+impl Family {
+    pub(crate) const ALL: [Self; 4] = [Self::General, Self::Casts, Self::Matrices, Self::Rows];
+
+    pub(crate) fn ptx(self) -> &'static str {
+        static PTX: [&str; 4] = [
+            include_str!("general.ptx"),
+            include_str!("casts.ptx"),
+            include_str!("matrices.ptx"),
+            include_str!("rows.ptx"),
+        ];
+        PTX[self as usize]
+    }
+}
 
 /// The threads of each block.
 pub(crate) const THREADS: usize = 256;
@@ -21,47 +44,30 @@ pub(crate) const SPAN: usize = 8 * THREADS;
 /// No fault, or no known length.
 pub(crate) const NONE: u64 = u64::MAX;
 
-const fn text(text: &str) -> &CStr {
-    match CStr::from_bytes_with_nul(text.as_bytes()) {
-        Ok(text) => text,
-        Err(_) => panic!("its only 0 is at its end"),
-    }
-}
-
-/// A kernel that takes an `A`.
+/// A kernel that takes an `A`, by its name.
 #[derive(Clone, Copy)]
-pub(crate) struct Kernel<A>(usize, PhantomData<A>);
-
-impl<A> Kernel<A> {
-    /// Its place among the [`NAMES`].
-    pub(crate) fn position(self) -> usize {
-        self.0
-    }
-}
+pub(crate) struct Kernel<A>(pub(crate) &'static str, PhantomData<A>);
 
 macro_rules! kernels {
     ($($constant:ident = $name:literal($argument:ty);)*) => {
-        #[expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "they only count")]
-        enum KernelIndex { $($constant),* }
-        pub(crate) const NAMES: &[&CStr] = &[$($name),*];
-        $(pub(crate) const $constant: Kernel<$argument> = Kernel(KernelIndex::$constant as usize, PhantomData);)*
+        $(pub(crate) const $constant: Kernel<$argument> = Kernel($name, PhantomData);)*
     };
 }
 
 kernels! {
-    COPY_STRIDED = c"copy_strided"(GpuStrided);
-    TRANSPOSE = c"transpose"(GpuStrided);
-    PACK_BITS = c"pack_bits"(GpuStrided);
-    COUNT_BITS = c"count_bits"(GpuBits);
-    COUNT_FLAGS = c"count_flags"(GpuMask);
-    SUM_SPANS = c"sum_spans"(GpuMask);
-    UNPAD = c"unpad"(GpuMask);
-    GATHER = c"gather"(GpuGather);
-    JOIN_COLUMNS = c"join_columns"(GpuMatrix);
-    MEASURE_ROWS = c"measure_rows"(GpuRagged);
-    JOIN_ROWS = c"join_rows"(GpuRagged);
-    PAD_LISTS = c"pad_lists"(GpuRagged);
-    PAD_TENSORS = c"pad_tensors"(GpuRagged);
+    COPY_STRIDED = "copy_strided"(GpuStrided);
+    TRANSPOSE = "transpose"(GpuStrided);
+    PACK_BITS = "pack_bits"(GpuStrided);
+    COUNT_BITS = "count_bits"(GpuBits);
+    COUNT_FLAGS = "count_flags"(GpuMask);
+    SUM_SPANS = "sum_spans"(GpuMask);
+    UNPAD = "unpad"(GpuMask);
+    GATHER = "gather"(GpuGather);
+    JOIN_COLUMNS = "join_columns"(GpuMatrix);
+    MEASURE_ROWS = "measure_rows"(GpuRagged);
+    JOIN_ROWS = "join_rows"(GpuRagged);
+    PAD_LISTS = "pad_lists"(GpuRagged);
+    PAD_TENSORS = "pad_tensors"(GpuRagged);
 }
 
 /// The exponent of the number of threads that share `elements`, so that each has about `each`.

@@ -1,7 +1,7 @@
 // Reading, converting and writing one number. `cast.rs` is the host's twin, and gives the same bits.
 //
-// `write_ptx.py` joins the files of this folder, starting with this one. Each struct has a twin of
-// the same name in `arguments.rs`.
+// `write_ptx.py` joins the files of each module, starting with this one. Each struct that a kernel
+// takes has a twin in `arguments.rs`.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -16,14 +16,7 @@ typedef long long i64;
 const u32 THREADS = 256;
 const u64 NONE = ~0ull;
 
-// Every access to memory goes through `at`, so that the stand-in driver can check it.
-#ifndef CHECKED
-#define CHECKED(address, size, align) (address)
-#endif
-
-template <class T> FUNCTION T& at(u64 address) {
-    return *(T*)CHECKED(address, sizeof(T), alignof(T));
-}
+template <class T> FUNCTION T& at(u64 address) { return *(T*)address; }
 
 FUNCTION u64 least(u64 a, u64 b) { return a < b ? a : b; }
 

@@ -72,7 +72,7 @@ impl Destination {
             // The upload is the copy that makes a batch writable.
             (result.backend, assembly.copy) = (options.backend.clone(), CopyPolicy::IfNeeded);
         }
-        let in_flight = options.prefetch.saturating_add(DROPPED + 4);
+        let in_flight = options.prefetch.saturating_add(DROPPED + 5);
         Ok(Self { device: options.device, result, assembly, pools, in_flight, tensors: 0 })
     }
 

@@ -40,6 +40,7 @@ pub struct Epoch {
     state: EpochState,
     remaining: Option<usize>,
     has_nothing_more: bool,
+    pub(super) is_for_cuda: bool,
     pub(crate) progress: Arc<Progress>,
     stop: Arc<AtomicBool>,
 }
@@ -110,11 +111,23 @@ impl Epoch {
                 )
             }
         };
-        Ok(Self { names, state, remaining, has_nothing_more: false, progress, stop })
+        Ok(Self {
+            names,
+            state,
+            remaining,
+            has_nothing_more: false,
+            is_for_cuda: false,
+            progress,
+            stop,
+        })
     }
 
     /// The next batch's values in the order of `names`, unless `patience` runs out first.
     pub(crate) fn poll(&mut self, patience: Duration) -> Poll<Option<Result<Vec<BatchValue>>>> {
+        // The batches that have been dropped are for the caller's thread to find.
+        if self.is_for_cuda {
+            crate::memory::deferred::collect();
+        }
         let next = match &mut self.state {
             _ if self.has_nothing_more => return Poll::Ready(None),
             EpochState::Ended => return Poll::Ready(None),

@@ -39,6 +39,7 @@ impl Prepared {
         let is_helped = matches!(source, Source::Table(..))
             && options.device == Device::Cpu
             && max_threads() > 1;
+        let is_for_cuda = !matches!(options.device, Device::Cpu | Device::Other(_));
         let shuffle = options.shuffle.then(|| Shuffle::of_epoch(start.seed, start.epoch));
         let (LoaderOptions { rank, prefetch, .. }, stop) = (options.clone(), Arc::default());
         let turns = Turns { first: start.step, stride };
@@ -73,6 +74,15 @@ impl Prepared {
         };
         let schedule = Schedule::new(windows, turns, destination);
         let helper = is_helped.then(|| schedule.helper());
-        Epoch::start((schedule, helper), names, prefetch, remaining, Progress::new(start), stop)
+        let mut epoch = Epoch::start(
+            (schedule, helper),
+            names,
+            prefetch,
+            remaining,
+            Progress::new(start),
+            stop,
+        )?;
+        epoch.is_for_cuda = is_for_cuda;
+        Ok(epoch)
     }
 }

@@ -10,14 +10,33 @@ use super::transfer::Transfer;
 use crate::cuda::{self, Module, Stream};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kernel::cuda::{Kernel, NAMES, NONE, PTX, THREADS};
+use crate::kernel::cuda::typed::Call;
+use crate::kernel::cuda::{Family, Kernel, NONE, THREADS};
 use crate::memory::{Block, DeviceBuffer};
+
+/// Has the driver compile all of the crate's kernels for a GPU now, which otherwise happens in parts as they are needed.
+/// If it refuses them, copies still work but go by way of the host, and only this call says so.
+///
+/// Needs feature `cuda`.
+///
+/// ```
+/// if let Err(reason) = arrow_device::load_cuda_kernels(0) {
+///     println!("nothing will be converted on the first GPU: {reason}");
+/// }
+/// ```
+///
+/// # Errors
+/// [`Error::KernelsRefused`] with the driver's log, or those of [`cuda::context`].
+pub fn load_cuda_kernels(ordinal: u32) -> Result<()> {
+    Family::ALL.iter().try_for_each(|family| Module::get(ordinal, family.ptx()).map(drop))
+}
 
 /// Kernels that are about to be queued: the buffers that they use, and a table for them to read.
 ///
 /// The table starts with their report, whose first word is the lowest fault.
 pub(crate) struct Launch {
     stream: Arc<Stream>,
+    is_chosen: bool,
     module: &'static Module,
     table: Vec<u64>,
     report_len: usize,
@@ -27,26 +46,44 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// On `stream` or else our own. `None` if the device, or that stream's context, cannot run our kernels.
-    pub(crate) fn new(device: Device, stream: Option<&Arc<Stream>>) -> Result<Option<Self>> {
+    /// On `stream`, or else on the current one of a library whose tensor is read, or else on our own. `None` if the
+    /// device, or that stream's context, cannot run these kernels.
+    pub(crate) fn new(
+        family: Family,
+        device: Device,
+        stream: Option<&Arc<Stream>>,
+    ) -> Result<Option<Self>> {
         let Device::Cuda(ordinal) = device else { return Ok(None) };
+        let is_chosen = stream.is_some()
+            || cuda::scoped_stream().is_some_and(|it| cuda::ordinal(&it) == ordinal);
         let stream = Transfer::stream(device, device, stream)?;
         if !cuda::is_primary(&stream) {
             return Ok(None);
         }
         let (table, reads, fills, overwrites) = Default::default();
-        let launch =
-            |module| Self { stream, module, table, report_len: 0, reads, fills, overwrites };
-        Ok(Module::get(ordinal, PTX, NAMES)?.map(launch))
+        match Module::get(ordinal, family.ptx()) {
+            Err(Error::KernelsRefused { .. }) => Ok(None),
+            module => Ok(Some(Self {
+                stream,
+                is_chosen,
+                module: module?,
+                table,
+                report_len: 0,
+                reads,
+                fills,
+                overwrites,
+            })),
+        }
     }
 
     /// A launch on the device of these buffers, if the kernels can reach them all.
     pub(crate) fn over(
+        family: Family,
         buffers: &[&DeviceBuffer],
         stream: Option<&Arc<Stream>>,
     ) -> Result<Option<Self>> {
         if buffers.iter().all(|it| it.suits_kernels()) {
-            Self::new(buffers[0].device(), stream)
+            Self::new(family, buffers[0].device(), stream)
         } else {
             Ok(None)
         }
@@ -99,8 +136,29 @@ impl Launch {
         Device::Cuda(cuda::ordinal(&self.stream))
     }
 
+    /// Queues typed kernels. If they `can_fail`, it waits for them and tells whether none did.
+    ///
+    /// # Safety
+    /// As for [`Queue::push`]. The launch has a report if they can fail.
+    pub(crate) unsafe fn run_typed(self, calls: &[Call], can_fail: bool) -> Result<bool> {
+        // SAFETY: a call has its own kernel's argument, and the caller vouches for the rest.
+        let push = |queue: &Queue<'_>, it: &Call| unsafe {
+            queue.push_named(&it.name, it.threads, &it.argument(queue.table))
+        };
+        let report = self.run(|queue| calls.iter().try_for_each(|it| push(queue, it)))?;
+        Ok(!can_fail || report.read()?.0.is_none())
+    }
+
     /// Uploads the table, and lets `kernels` queue their work. It does not wait for them.
     pub(crate) fn run(mut self, kernels: impl FnOnce(&Queue<'_>) -> Result<()>) -> Result<Report> {
+        if !self.is_chosen {
+            let theirs = self
+                .reads
+                .iter()
+                .chain(&self.overwrites)
+                .find_map(|it| it.fence()?.owners_stream());
+            self.stream = theirs.unwrap_or(self.stream);
+        }
         let (mut address, mut words) = (0, None);
         if !self.table.is_empty() {
             let bytes: &[u8] = bytemuck::cast_slice(&self.table);
@@ -149,6 +207,13 @@ impl Queue<'_> {
         threads: u128,
         argument: &A,
     ) -> Result<()> {
+        // SAFETY: the kernel's type is that of its argument, and the caller vouches for the rest.
+        unsafe { self.push_named(kernel.0, threads, bytemuck::bytes_of(argument)) }
+    }
+
+    /// # Safety
+    /// As for [`push`](Self::push), and the kernel takes such an argument.
+    unsafe fn push_named(&self, name: &str, threads: u128, argument: &[u8]) -> Result<()> {
         const MOST: usize = i32::MAX as usize;
         let found = usize::try_from(threads.div_ceil(THREADS as u128)).unwrap_or(usize::MAX);
         let size = match found {
@@ -160,8 +225,8 @@ impl Queue<'_> {
         };
         let Launch { module, stream, .. } = self.launch;
         // SAFETY: `queue` has made the stream's context current, which is the module's, and keeps and orders the buffers. The
-        // kernel's type is that of its argument, and the caller vouches for the rest.
-        unsafe { module.launch(stream, kernel.position(), size, bytemuck::bytes_of(argument)) }
+        // caller vouches for the rest.
+        unsafe { module.launch(stream, name, size, argument) }
     }
 }
 

@@ -17,6 +17,8 @@ pub use self::allocator::CudaAllocator;
 pub use self::allocator::release_cuda_staging;
 pub(crate) use self::allocator::{Purpose, own_pool};
 #[cfg(feature = "cuda")]
+pub use self::launch::load_cuda_kernels;
+#[cfg(feature = "cuda")]
 pub(crate) use self::launch::{Launch, Queue, Report};
 pub(crate) use self::staging::CHUNK;
 pub(crate) use self::transfer::Transfer;

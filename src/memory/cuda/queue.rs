@@ -12,7 +12,7 @@ use crate::memory::DeviceBuffer;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Uses<'a> {
     pub(super) reads: &'a [DeviceBuffer],
-    /// New memory, which nothing but earlier work on the same stream has used.
+    /// New memory, which nothing has used but earlier work on the same stream, and its previous holder.
     pub(super) fills: &'a [DeviceBuffer],
     /// Memory that other work may still be reading or writing.
     pub(super) overwrites: &'a [DeviceBuffer],
@@ -42,6 +42,7 @@ pub(super) fn queue(
     }
     // The chunks of an import share one event.
     let mut writes: Vec<_> = fences(uses.reads).flat_map(Fence::writes).collect();
+    writes.extend(fences(uses.fills).filter_map(Fence::earlier_use));
     writes.sort_unstable_by_key(Arc::as_ptr);
     writes.dedup_by_key(|event| Arc::as_ptr(event));
     writes.iter().try_for_each(|event| event.precede(stream))?;

@@ -21,7 +21,7 @@ pub(crate) struct Transfer {
 
 impl Transfer {
     /// The stream for a copy between two devices, one of which is a CUDA device: the caller's
-    /// choice, or else our own.
+    /// choice, this thread's, or else our own.
     pub(crate) fn stream(
         from: Device,
         to: Device,
@@ -34,7 +34,15 @@ impl Transfer {
             (_, Device::Cuda(ordinal)) | (Device::Cuda(ordinal), _) => ordinal,
             (_, device) => return Err(Error::UnsupportedDevice { device }),
         };
-        let Some(stream) = chosen else { return cuda::default_stream(ordinal) };
+        let scoped = cuda::scoped_stream()
+            .filter(|it| [from, to].contains(&Device::Cuda(cuda::ordinal(it))));
+        let Some(stream) = chosen.or(scoped.as_ref()) else {
+            return if from.is_host_accessible() {
+                cuda::upload_stream(ordinal)
+            } else {
+                cuda::default_stream(ordinal)
+            };
+        };
         match Device::Cuda(cuda::ordinal(stream)) {
             device if device == from || device == to => Ok(Arc::clone(stream)),
             device => Err(Error::invalid(format!(

@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 
 use super::pools;
 use crate::memory::{Allocator, Block, Request, scope};
-use crate::{Device, Error};
+use crate::{Device, Error, cuda};
 
 /// An allocator, or the lack of one, for `use_allocator` to set and restore.
 #[pyclass(name = "Allocator", module = "arrow_device._native", frozen)]
@@ -57,6 +57,43 @@ impl Allocator for Framework {
     }
 }
 
+/// A stream, or the lack of one, for `use_stream` to set and restore.
+#[pyclass(name = "Stream", module = "arrow_device._native", frozen)]
+struct PyStream(Option<Arc<cuda::Stream>>);
+
+#[pymethods]
+impl PyStream {
+    #[new]
+    fn new(handle: Option<usize>, device: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let Some(handle) = handle else { return Ok(Self(None)) };
+        // SAFETY: as with `__dlpack__`, that it is a live stream of this device is the caller's part.
+        Ok(Self(Some(unsafe { cuda::foreign_stream(gpu(device)?, handle) }?)))
+    }
+
+    /// Makes this the thread's stream, and returns the previous one.
+    fn install(&self) -> Self {
+        Self(cuda::replace_scoped_stream(self.0.clone()))
+    }
+}
+
+fn gpu(device: &Bound<'_, PyAny>) -> PyResult<u32> {
+    match arguments::device(device)? {
+        Device::Cuda(ordinal) => Ok(ordinal),
+        other => {
+            Err(Error::invalid(format!("`device` is {other}; give a GPU, such as \"cuda:0\""))
+                .into())
+        }
+    }
+}
+
+/// Has the driver compile all our kernels for a GPU now. If it refuses them, copies still work but go by way of the
+/// host, and only this call says so: it raises `RuntimeError` with the driver's log.
+#[pyfunction(signature = (device=None), text_signature = "(device='cuda')")]
+fn load_cuda_kernels(py: Python<'_>, device: arguments::Argument<'_>) -> PyResult<()> {
+    let ordinal = device.map_or_else(|| Ok(cuda::current_ordinal().unwrap_or(0)), |it| gpu(&it))?;
+    super::run(py, || crate::load_cuda_kernels(ordinal))
+}
+
 /// Limits how many threads work on one copy, the caller's included. 0 restores one for each core.
 #[pyfunction]
 fn set_max_threads(threads: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -64,7 +101,7 @@ fn set_max_threads(threads: &Bound<'_, PyAny>) -> PyResult<()> {
 }
 
 /// Frees the memory that is kept for CUDA transfers, and for later results and batches: at most
-/// 512 MiB on each device, or what a live loader has in flight. It waits for dropped tensors that a GPU
+/// 512 MiB on each device, or two of the largest results, or what a live loader has in flight. It waits for dropped tensors that a GPU
 /// still uses.
 #[pyfunction]
 fn release_memory(py: Python<'_>) {
@@ -81,7 +118,7 @@ mod _native {
 
     #[pymodule_export]
     use super::{
-        PyAllocator,
+        PyAllocator, PyStream, load_cuda_kernels,
         loader::{
             PyEpoch, PyLoader, PyProgress, file_columns, find_files, outermost, partitions,
             read_settings, resumed, wait_for_loaders,
