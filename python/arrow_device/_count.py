@@ -196,10 +196,20 @@ class _File:
     if sys.platform == "win32":
 
         def _set_lock(self, is_held: bool) -> None:
+            import ctypes
             import msvcrt
 
-            os.lseek(self._descriptor, 0, os.SEEK_SET)
-            msvcrt.locking(self._descriptor, msvcrt.LK_LOCK if is_held else msvcrt.LK_UNLCK, 1)
+            # Processes share the file's position, so the lock's first byte, 0, comes in an
+            # OVERLAPPED structure. The flag 2 makes the lock exclusive.
+            kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(self._descriptor))
+            region = (0, 1, 0, (ctypes.c_uint64 * 4)())
+            if is_held:
+                is_done = kernel.LockFileEx(handle, 2, *region)
+            else:
+                is_done = kernel.UnlockFileEx(handle, *region)
+            if not is_done:
+                raise ctypes.WinError(ctypes.get_last_error())
 
         def __getstate__(self) -> Any:
             import msvcrt

@@ -112,6 +112,7 @@ def _recognise(source: Any, wanted: list[str]) -> Source:
         # Forked workers would share its position in a Python file.
         return Source("fragments", _parquet_file(source), is_shared=False)
     if _is_a(source, "polars", "LazyFrame"):
+        _native.check_version(source)
         query = source.select(_native.outermost(source.collect_schema().names(), wanted))
         return _stream(lambda: iter(query.collect_batches()), hangs_after_fork="Polars")
     # Record batches, and the tables of pyarrow, Polars and pandas.
@@ -130,6 +131,7 @@ def _recognise(source: Any, wanted: list[str]) -> Source:
             is_one_shot=hasattr(source, "__next__") or hasattr(source, "read_next_batch"),
             hangs_after_fork="DuckDB" if _is_a(source, "duckdb", "DuckDBPyRelation") else None,
         )
+    _native.check_version(source)
     raise TypeError(
         f"`source` is a {type(source).__name__}; give a path, a table, a dataset, an Arrow stream "
         "such as a pyarrow.RecordBatchReader, or a function that returns a stream"

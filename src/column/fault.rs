@@ -75,9 +75,11 @@ impl Fault {
     pub(crate) fn into_error(self, column: &str, first_row: usize) -> Error {
         let (row, column) = (first_row + self.slot, column.into());
         match self.problem {
-            Problem::Null => {
-                Error::Null { column, row, hint: "give a `fill` value, or drop such rows" }
-            }
+            Problem::Null => Error::Null {
+                column,
+                row,
+                hint: "give a `fill` value, or drop such rows. For whole rows that are null, `to_masked` also serves",
+            },
             Problem::Misfit { value, dtype } => {
                 Error::Cast { column: Some(column), row, value, dtype }
             }

@@ -32,6 +32,28 @@ const TYPES: [(&str, DType); 14] = [
     ("c16", DType::Complex128),
 ];
 
+/// The `typestr` of this interface, and of NumPy's.
+pub(super) fn type_string(dtype: DType) -> Option<String> {
+    let (name, _) = TYPES.iter().find(|it| it.1 == dtype)?;
+    Some(format!("{}{name}", if dtype.size() == 1 { '|' } else { '<' }))
+}
+
+/// The layout of elements whose `strides`, if they are not row-major, count bytes.
+pub(super) fn strided_layout(
+    shape: &[usize],
+    strides: Option<&[isize]>,
+    dtype: DType,
+) -> PyResult<Layout> {
+    let (size, layout) = (dtype.size().cast_signed(), Layout::row_major(shape)?);
+    let Some(strides) = strides.filter(|_| !layout.is_empty()) else { return Ok(layout) };
+    if strides.iter().zip(shape).any(|(stride, &extent)| extent > 1 && stride % size != 0) {
+        return Err(PyValueError::new_err(
+            "the array has strides that are not whole elements; make it contiguous",
+        ));
+    }
+    Ok(Layout::from_lowest(shape, &strides.iter().map(|it| it / size).collect::<Vec<_>>())?)
+}
+
 /// The interface of a tensor whose memory the object that is asked keeps alive. Consumers look for the
 /// attribute with `hasattr`, so whatever cannot have it raises `AttributeError`.
 pub(super) fn describe<'py>(
@@ -40,7 +62,7 @@ pub(super) fn describe<'py>(
     writable: bool,
 ) -> PyResult<Bound<'py, PyDict>> {
     let (dtype, device) = (tensor.dtype(), tensor.device());
-    let (Some((name, _)), Device::Cuda(_)) = (TYPES.iter().find(|it| it.1 == dtype), device) else {
+    let (Some(name), Device::Cuda(_)) = (type_string(dtype), device) else {
         return Err(PyAttributeError::new_err(format!(
             "`__cuda_array_interface__` cannot describe {dtype} on {device}; use `__dlpack__`"
         )));
@@ -56,8 +78,7 @@ pub(super) fn describe<'py>(
     let interface = PyDict::new(py);
     interface.set_item("version", 3)?;
     interface.set_item("shape", PyTuple::new(py, tensor.shape())?)?;
-    interface
-        .set_item("typestr", format!("{}{name}", if dtype.size() == 1 { '|' } else { '<' }))?;
+    interface.set_item("typestr", name)?;
     interface.set_item("data", (address, !writable))?;
     interface.set_item("strides", strides.transpose()?)?;
     interface.set_item("stream", stream.as_deref().map(cuda::stream_handle))?;
@@ -89,15 +110,8 @@ pub(super) fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<(Tensor, bool
     })?;
     let shape: Vec<usize> =
         required("shape")?.extract().map_err(|_| invalid("a shape that is not lengths"))?;
-    let (size, mut layout) = (dtype.size().cast_signed(), Layout::row_major(&shape)?);
-    if let Some(strides) = optional("strides")?.filter(|_| !layout.is_empty()) {
-        let strides: Vec<isize> = strides.extract()?;
-        if strides.iter().zip(&shape).any(|(stride, &extent)| extent > 1 && stride % size != 0) {
-            return Err(invalid("strides that are not whole elements; make the array contiguous"));
-        }
-        layout =
-            Layout::from_lowest(&shape, &strides.iter().map(|it| it / size).collect::<Vec<_>>())?;
-    }
+    let strides: Option<Vec<isize>> = optional("strides")?.map(|it| it.extract()).transpose()?;
+    let layout = strided_layout(&shape, strides.as_deref(), dtype)?;
     let (address, is_read_only): (usize, Bound<'_, PyAny>) = required("data")?.extract()?;
     let (len, ptr) =
         (layout.byte_span(dtype.size())?.end, std::ptr::with_exposed_provenance::<u8>(address));

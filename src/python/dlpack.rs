@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyCapsule, PyDict};
 
-use super::{cuda_array, pytorch, type_name};
+use super::{buffer, cuda_array, pytorch, type_name};
 use crate::cuda::{self, Stream};
 use crate::device::Device;
 use crate::error::Error;
@@ -46,10 +46,17 @@ pub(super) fn import_foreign(
         }
         let is_arrow =
             object.hasattr("__arrow_c_array__")? || object.hasattr("__arrow_c_stream__")?;
+        if !is_arrow && let Some(imported) = buffer::import(object)? {
+            return Ok(imported);
+        }
+        let advice = match is_arrow {
+            true => "for Arrow data, use `to_tensor`",
+            false if object.hasattr("toarray")? => "for a sparse matrix, use its `toarray()`",
+            false => "make it a `numpy.asarray`",
+        };
         return Err(PyTypeError::new_err(format!(
-            "{} has no `__dlpack__`; {}",
-            type_name(object),
-            if is_arrow { "for Arrow data, use `to_tensor`" } else { "make it a `numpy.asarray`" }
+            "{} has no `__dlpack__`; {advice}",
+            type_name(object)
         )));
     }
     // NumPy's masked arrays export what lies under the mask.
@@ -62,7 +69,15 @@ pub(super) fn import_foreign(
     }
     // Each attribute that is missing costs an exception, so other libraries are asked for only one.
     if !object.hasattr(intern!(py, "is_conj"))? {
-        return negotiate(object, may_copy);
+        // Before 2.1, NumPy does not export a read-only array.
+        return negotiate(object, may_copy).or_else(|error| {
+            match error.is_instance_of::<PyBufferError>(py)
+                || error.is_instance_of::<PyTypeError>(py)
+            {
+                true => buffer::import(object).ok().flatten().filter(|it| !it.1).ok_or(error),
+                false => Err(error),
+            }
+        });
     }
     let resolved = pytorch::resolve(object, may_copy)?;
     let object = resolved.as_ref().unwrap_or(object);

@@ -2,7 +2,7 @@
 //!
 //! | Type | Taken from | Returned as |
 //! |---|---|---|
-//! | [`Tensor`](crate::Tensor) | anything with `__dlpack__` or `__cuda_array_interface__`, or a capsule | an object with them |
+//! | [`Tensor`](crate::Tensor) | anything with `__dlpack__`, `__cuda_array_interface__` or the buffer protocol, or a capsule | an object with the first two |
 //! | [`DeviceArray`](crate::DeviceArray) | anything with Arrow's PyCapsule protocols, in one chunk | an object with them |
 //! | [`Column`](crate::Column), [`Table`](crate::Table) | the same in any number of chunks, and a `Column` only on the host | |
 //!
@@ -10,6 +10,7 @@
 //! again only within the extension module that made it.
 
 mod array;
+mod buffer;
 mod capsules;
 mod cuda_array;
 mod dlpack;
@@ -24,6 +25,7 @@ mod pools;
 mod pytorch;
 mod source;
 mod tensor;
+mod versions;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -69,6 +69,9 @@ impl ArrowData {
         holding: Holding,
     ) -> PyResult<Self> {
         Self::find_columns(object, wanted, holding)?.ok_or_else(|| {
+            if let Err(too_old) = super::versions::check_version(object) {
+                return too_old;
+            }
             let advice = match super::dlpack::is_tensor(object) {
                 Ok(true) => "for a tensor, use `from_dlpack`",
                 _ => "make it a `pyarrow.array` or `pyarrow.table`, or collect it if it is lazy",

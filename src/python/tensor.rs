@@ -12,7 +12,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyDict, PyIterator, PyTuple};
 
 use super::dlpack::{import_after, import_foreign, parse_device};
-use super::{copy_policy, cuda_array, drop_detached, indexing, pools, run};
+use super::{buffer, copy_policy, cuda_array, drop_detached, indexing, pools, run};
 use crate::cuda;
 use crate::device::Device;
 use crate::dtype::DType;
@@ -117,11 +117,16 @@ pub(super) fn write_matrix<'py>(
     table: impl FnOnce() -> Result<crate::Table> + Send,
     options: &Options,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (tensor, true) = import(out, false)? else {
+    // Before 2.1, NumPy's DLPack does not say that an array is writable, and its buffer does.
+    let (tensor, writable) = import(out, false)?;
+    let is_same = |it: &(Tensor, bool)| {
+        it.1 && it.0.ptr() == tensor.ptr() && it.0.strides() == tensor.strides()
+    };
+    if !writable && !buffer::import(out).ok().flatten().is_some_and(|it| is_same(&it)) {
         return Err(pyo3::exceptions::PyBufferError::new_err(
             "`out` is read-only, or its library does not say that it is writable; give a writable array",
         ));
-    };
+    }
     run(out.py(), || {
         let is_on_gpu = matches!(tensor.device(), Device::Cuda(_));
         if !is_on_gpu {
@@ -388,13 +393,18 @@ impl PyTensor {
             } else {
                 DType::U16
             })?;
-            numpy
-                .call_method1("from_dlpack", (Self::create(py, bits, *writable)?,))?
+            Self::create(py, bits, *writable)?
+                .call_method0("numpy")?
                 .call_method1("view", (dtype,))?
         } else {
-            numpy.call_method1("from_dlpack", (slf,))?
+            order(py, tensor, Device::Cpu, None)?;
+            tensor.buffer.mark_exported();
+            buffer::to_numpy(slf, tensor, *writable)?
+                .map_or_else(|| numpy.call_method1("from_dlpack", (slf,)), Ok)?
         };
-        if dtype.is_some() || copy == Some(true) {
+        if dtype.is_some() && copy.is_none() {
+            array = numpy.call_method1("asarray", (array, dtype))?;
+        } else if dtype.is_some() || copy == Some(true) {
             array = numpy.call_method(
                 "array",
                 (array, dtype),

@@ -6,7 +6,9 @@ from fractions import Fraction
 import arrow_device as ad
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
+import scipy.sparse
 import torch
 from numpy.testing import assert_array_equal
 
@@ -18,6 +20,7 @@ PAIRS = pa.array([[("k", 1)], [("k", 2), ("l", 3)]], pa.map_(pa.string(), pa.int
 CATEGORIES = pa.array(["b", "a", "b"]).dictionary_encode()
 WORDS = pa.table({"id": ["a", "b"]})
 CODED_LISTS = pa.DictionaryArray.from_arrays([1, 0], pa.array([[1], [2, 3]]))
+SPARSE = scipy.sparse.csr_matrix([[0, 2]])
 MASK = [True, False, True]
 
 
@@ -55,10 +58,18 @@ ADVICE = [
     ),
     (
         lambda: ad.to_tensor(CATEGORIES),
-        "`indices`",
-        lambda: ad.to_tensor(CATEGORIES.indices),
-        [0, 1, 0],
+        "`pyarrow.compute.index_in`",
+        lambda: ad.to_tensor(pc.index_in(CATEGORIES, pa.array(["a", "b"]))),
+        [1, 0, 1],
     ),
+    (lambda: ad.from_dlpack(SPARSE), "toarray", lambda: ad.from_dlpack(SPARSE.toarray()), [[0, 2]]),
+    (
+        lambda: ad.take(CODED_LISTS, [0, 1]),
+        "Arrow's own `take`",
+        lambda: ad.pad(CODED_LISTS.take([1, 0]))[0],
+        [[1, 0], [2, 3]],
+    ),
+    (lambda: ad.to_tensor(NUMBERS), "`to_masked`", lambda: ad.to_masked(NUMBERS)[1], MASK),
     (lambda: ad.to_tensor(CODED_LISTS), "`pad`", lambda: ad.pad(CODED_LISTS)[0], [[2, 3], [1, 0]]),
     (lambda: ad.pad(NUMBERS), "`to_tensor`", lambda: ad.to_tensor(NUMBERS, fill=0), [10, 0, 12]),
     (

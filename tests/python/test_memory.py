@@ -256,7 +256,8 @@ def test_lists_whose_levels_end_early_are_an_error_for_a_later_rank(tmp_path):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"x": [["a"]] * 60}), path, compression=None, data_page_version="1.0")
     # The length of the levels, and a run of 60 zeros, which becomes one of 5.
-    assert (data := path.read_bytes()).count(b"\2\0\0\0\x78\0") == 1
+    data = path.read_bytes()
+    assert data.count(b"\2\0\0\0\x78\0") == 1
     path.write_bytes(data.replace(b"\2\0\0\0\x78\0", b"\2\0\0\0\x0a\0"))
     options = {"batch_size": 5, "rank": 1, "world_size": 3, "columns": {"x": ad.Output.arrow()}}
     with pytest.raises(ValueError, match="levels end early"):

@@ -3,8 +3,8 @@
 
     tests/stand_in/mutate.py [TEXT...]    only the removals whose description has one of these
 
-A kernel is changed in its source, from which the PTX that the stand-in runs is made again. It works on a
-copy of the tree under target/.
+A kernel is changed in its source, from which the PTX that the stand-in runs is made again.
+It works on a copy of the tree under target/.
 """
 
 import json

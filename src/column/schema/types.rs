@@ -122,7 +122,7 @@ pub(crate) fn encoding(
             "bytes are never guessed at; state what they are with `stored` in `to_tensor`, pass the field that carries their extension name, or leave them out of the `columns`"
         }
         _ if matches!(column.data_type(), DataType::Dictionary(..)) => {
-            "its values are not numbers; for the categories' codes, pass its `indices` (`keys` in Rust), or leave it out of the `columns`"
+            "its values are not numbers; for codes that are the same in every file, pass `pyarrow.compute.index_in` of it and a fixed list of the categories, or leave it out of the `columns`"
         }
         _ => {
             "strings are not numbers; leave them out of the `columns`, or encode them as lists of integers, which `pad` serves"

@@ -465,7 +465,9 @@ impl<'a> Level<'a> {
             return Ok(());
         }
         let hint = match self.kind.axes.start {
-            0 => "use `pad` or `to_ragged`",
+            0 => {
+                "use `pad` or `to_ragged`, and for chosen rows give those the result of Arrow's own `take`"
+            }
             _ => {
                 "only the outermost lists may differ in length, so pad the inner ones by themselves (`flatten()` in pyarrow and `values()` in Rust give them)"
             }

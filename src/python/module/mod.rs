@@ -136,6 +136,7 @@ mod _native {
     use crate::python::{
         array::{PyArray, PyBatch},
         tensor::PyTensor,
+        versions::check_version,
     };
 
     #[pymodule_init]
