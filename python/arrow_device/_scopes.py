@@ -30,6 +30,11 @@ def use_stream(stream: Any, *, device: object = None) -> Iterator[None]:
 
     `stream` is PyTorch's, has `__cuda_stream__` as CuPy's and Numba's do, or is a handle or None
     for the default. Its `device` is by default its own, or else the thread's current GPU.
+
+    >>> import arrow_device as ad, torch
+    >>> with ad.use_stream(torch.cuda.Stream() if torch.cuda.is_available() else None):
+    ...     ad.from_dlpack(torch.ones(2), copy=True).tolist()
+    [1.0, 1.0]
     """
     if hasattr(stream, "__cuda_stream__"):
         _, handle = stream.__cuda_stream__()

@@ -51,16 +51,21 @@ pub(super) unsafe fn tiny_chunks(
             scratch.as_ref().filter(|_| kept >= KEPT && model.device == Device::Cpu)
             && let Some(mut merged) = Merged::like(&model.node, model.field.data_type())
         {
+            // A `take` that failed leaves `merged` half emptied, so nothing more may use it.
+            let has_failed = |ready: &VecDeque<_>| matches!(ready.back(), Some(Err(_)));
             let last = next(&mut |raw| {
                 // SAFETY: passed on from the caller.
                 let has_room = unsafe { merged.push(raw) };
                 if has_room == Some(false) {
                     ready.extend(merged.take(&model, scratch));
                 }
-                has_room.is_some()
+                has_room.is_some() && !has_failed(&ready)
             });
-            (kept, is_over) = (0, last.is_none());
-            ready.extend(merged.take(&model, scratch).into_iter().chain(last));
+            if !has_failed(&ready) {
+                ready.extend(merged.take(&model, scratch));
+            }
+            (kept, is_over) = (0, last.is_none() || has_failed(&ready));
+            ready.extend(last.filter(|_| !is_over));
         }
         Some(Ok(model))
     })

@@ -77,6 +77,8 @@ const MOST_SPARE: usize = 8;
 ///     drop(arrow); // anywhere, on any thread
 /// }
 /// assert_eq!((pool.stats().misses, pool.stats().hits), (1, 2));
+/// pool.trim(0);
+/// assert_eq!(pool.stats().idle_bytes, 0);
 /// # Ok::<(), arrow_device::Error>(())
 /// ```
 #[derive(Clone)]

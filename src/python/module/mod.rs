@@ -88,6 +88,13 @@ fn gpu(device: &Bound<'_, PyAny>) -> PyResult<u32> {
 
 /// Has the driver compile all our kernels for a GPU now. If it refuses them, copies still work but go by way of the
 /// host, and only this call says so: it raises `RuntimeError` with the driver's log.
+///
+/// ```text
+/// >>> import arrow_device as ad, torch
+/// >>> if torch.cuda.is_available():
+/// ...     ad.load_cuda_kernels("cuda:0")
+///
+/// ```
 #[pyfunction(signature = (device=None), text_signature = "(device='cuda')")]
 fn load_cuda_kernels(py: Python<'_>, device: arguments::Argument<'_>) -> PyResult<()> {
     let ordinal = device.map_or_else(|| Ok(cuda::current_ordinal().unwrap_or(0)), |it| gpu(&it))?;
