@@ -175,7 +175,11 @@ impl std::fmt::Debug for Foreign {
 
 impl Allocator for Foreign {
     fn allocate(&self, request: &Request) -> Result<Block> {
-        let tensor = self.call(request)?;
+        // Blocks of its own may be among the dropped ones that wait for the GPU.
+        let tensor = match request.device() {
+            Device::Cuda(_) => deferred::with_room(|| self.call(request)),
+            _ => self.call(request),
+        }?;
         let wrong = |message: String| Error::Allocator { kind: "RuntimeError".into(), message };
         // SAFETY: the allocator follows DLPack's contract.
         let found = unsafe { describe(&tensor) }.map_err(|error| wrong(error.to_string()))?;
@@ -201,9 +205,8 @@ impl Allocator for Foreign {
             .and_then(|it| it(request.device()))
             .map(|it| crate::cuda::enqueue(&it, || Ok(())))
             .transpose()?;
-        match earlier_use {
-            Some(_) => deferred::make_room(),
-            None => crate::cuda::synchronize_all_users(request.device())?,
+        if earlier_use.is_none() {
+            crate::cuda::synchronize_all_users(request.device())?;
         }
         // SAFETY: the elements are adjacent and ours alone until the deleter runs.
         let block =

@@ -1,10 +1,34 @@
 """A framework's allocator or stream, for the calls in a block."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from . import _native, _share
+
+
+class _Open(threading.local):
+    """This thread's default, followed by the settings of its open blocks."""
+
+    def __init__(self) -> None:
+        self.settings: list[Any] = []
+
+    @contextmanager
+    def block(self, setting: Any) -> Iterator[None]:
+        settings, previous = self.settings, setting.install()
+        settings += [setting] if settings else [previous, setting]
+        try:
+            yield
+        finally:
+            # Tasks and generators leave their blocks in any order, and a stream may end with its own.
+            settings.remove(setting)
+            settings[-1].install()
+            if len(settings) == 1:
+                settings.clear()
+
+
+_ALLOCATORS, _STREAMS = _Open(), _Open()
 
 
 @contextmanager
@@ -17,11 +41,8 @@ def use_allocator(framework: object) -> Iterator[None]:
     allocator = _native.Allocator(framework)
     if isinstance(framework, str):
         _share.register()
-    previous = allocator.install()
-    try:
+    with _ALLOCATORS.block(allocator):
         yield
-    finally:
-        previous.install()
 
 
 @contextmanager
@@ -46,8 +67,5 @@ def use_stream(stream: Any, *, device: object = None) -> Iterator[None]:
         own = str(getattr(stream, "device", ""))
         ordinal = getattr(stream, "device_id", -1)
         device = own if own.startswith("cuda:") else f"cuda:{ordinal}" if ordinal >= 0 else "cuda"
-    previous = _native.Stream(handle, device).install()
-    try:
+    with _STREAMS.block(_native.Stream(handle, device)):
         yield
-    finally:
-        previous.install()

@@ -171,7 +171,7 @@ impl Merged {
         let bits = || (slots.start / 8..slots.end.div_ceil(8), slots.start % 8);
 
         // SAFETY: the specification gives each buffer the entries of the array's slots, which these are among.
-        // Offsets have one more, and tell which bytes of text there are. A child is an array of its own type.
+        // Offsets have one more, and the last tells how many bytes of text there are. A child is an array of its own type.
         let largest = unsafe {
             match &mut self.kind {
                 Kind::Keys(_, values) if !is_same(raw.dictionary.as_ref()?, values) => return None,
@@ -198,6 +198,10 @@ impl Merged {
                     self.bytes.len().max(match children {
                         0 if own.is_empty() => 0,
                         0 => {
+                            // Only the last offset tells the buffer's size.
+                            let end = offset.checked_add(len)?;
+                            let size = entries(raw, 1, end..end.checked_add(1)?, dtype.size())?;
+                            (own.end <= usize::try_from(integer(size)).ok()?).then_some(())?;
                             items.len += own.len();
                             extend(&mut items.bytes, entries(raw, 2, own, 1)?)
                         }

@@ -48,13 +48,8 @@ impl Block {
         let slack = if request.align() > 256 { request.align() } else { 0 };
         let size =
             request.size().max(1).checked_add(slack).ok_or_else(|| request.out_of_memory())?;
-        deferred::make_room();
-        let released = deferred::released();
-        let allocate = || cuda::memory::allocate(ordinal, device, size);
-        let allocation = Box::new(match allocate() {
-            Err(Error::OutOfMemory { .. }) if deferred::release_all() > released => allocate(),
-            outcome => outcome,
-        }?);
+        let allocation =
+            Box::new(deferred::with_room(|| cuda::memory::allocate(ordinal, device, size))?);
         let ptr = allocation.ptr().map_addr(|address| address.next_multiple_of(slack.max(1)));
         // SAFETY: the memory is fresh, holds the range, and is freed by the closure.
         let block =

@@ -4,15 +4,18 @@
 //! call finds the events that end the block's use, and releases the blocks that have finished. Nothing runs in the background.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
+use super::allocator::Allocator;
 use super::backing::{Backing, PoolId};
 use super::fork::Lock;
 use crate::cuda::{self, Event, Fence};
+use crate::error::{Error, Result};
 use crate::unwind::drop_quietly;
 
-/// Past this many bytes or blocks, an allocation waits for the oldest.
+/// Past this many bytes or blocks, an allocation or an import waits for the oldest.
 const MOST: Limit = Limit { bytes: 512 << 20, blocks: 1 << 16 };
 
 /// The group of other libraries' memory, whose release may need Python's lock.
@@ -27,6 +30,10 @@ static RELEASED: AtomicU64 = AtomicU64::new(0);
 /// Blocks mostly finish in order, so a search for finished ones gives up after this many others.
 const PATIENCE: usize = 8;
 
+/// Runs what may wait for a device in a deleter or an import. Both are called with Python's lock held, so `python`
+/// sets this to let go of it.
+pub(crate) static AROUND_WAIT: OnceLock<fn(Box<dyn FnOnce() + Send>)> = OnceLock::new();
+
 #[derive(Clone, Copy)]
 pub(crate) struct Limit {
     pub(crate) bytes: usize,
@@ -40,6 +47,8 @@ struct Waiting {
     events: Option<Vec<Arc<Event>>>,
     fence: Fence,
     backing: Backing,
+    /// Dropping a pool frees its idle blocks, which has to wait too.
+    allocators: Vec<Arc<dyn Allocator>>,
     group: PoolId,
     bytes: usize,
 }
@@ -101,24 +110,57 @@ impl Waiting {
 
     fn release(self) {
         drop_quietly(self.backing);
+        self.allocators.into_iter().for_each(drop_quietly);
         RELEASED.fetch_add(1, Ordering::Release);
     }
 }
 
 /// Keeps a block of this many bytes until its `fence` allows its release. It makes no call to the driver.
-pub(super) fn push(backing: Backing, group: PoolId, bytes: usize, fence: Fence) {
+pub(super) fn push(
+    backing: Backing,
+    allocators: Vec<Arc<dyn Allocator>>,
+    group: PoolId,
+    bytes: usize,
+    fence: Fence,
+) {
     QUEUE.with(|queue| {
         (queue.bytes, queue.next_number) = (queue.bytes + bytes, queue.next_number + 1);
         let number = queue.next_number;
-        queue.blocks.push_back(Waiting { number, events: None, fence, backing, group, bytes });
+        let block = Waiting { number, events: None, fence, backing, allocators, group, bytes };
+        queue.blocks.push_back(block);
     });
 }
 
-/// Before an allocation: releases the blocks that have finished, and waits for the oldest if too many have not.
-pub(crate) fn make_room() {
+fn most() -> Limit {
+    Limit { bytes: MOST.bytes.max(RESERVED.load(Ordering::Relaxed)), ..MOST }
+}
+
+/// Releases the blocks that have finished, and waits for the oldest if too many have not.
+pub(super) fn make_room() {
     collect();
-    let bytes = MOST.bytes.max(RESERVED.load(Ordering::Relaxed));
-    wait_until_within(None, Limit { bytes, ..MOST });
+    wait_until_within(None, most());
+}
+
+/// [`make_room`], since a loop that only imports makes no other call that would release its earlier imports.
+pub(super) fn before_import() {
+    collect();
+    if QUEUE.with(|queue| queue.last_excess(None, most())).is_some() {
+        let wait = || _ = wait_until_within(None, most());
+        AROUND_WAIT.get().map_or_else(wait, |around| around(Box::new(wait)));
+    }
+}
+
+/// Makes room and allocates. If the allocator refuses, it is asked again once all blocks have been released.
+pub(crate) fn with_room<T>(allocate: impl Fn() -> Result<T>) -> Result<T> {
+    make_room();
+    let before = RELEASED.load(Ordering::Acquire);
+    match allocate() {
+        // A framework does not say whether it lacks memory.
+        Err(Error::OutOfMemory { .. } | Error::Allocator { .. }) if release_all() > before => {
+            allocate()
+        }
+        outcome => outcome,
+    }
 }
 
 /// Releases the blocks that have finished, without waiting.
@@ -145,18 +187,16 @@ pub(super) fn drain() {
     }
 }
 
-pub(super) fn released() -> u64 {
-    RELEASED.load(Ordering::Acquire)
-}
-
-/// [`drain`], which also waits for the blocks that other threads are releasing. Returns [`released`].
-pub(super) fn release_all() -> u64 {
+/// [`drain`], which also waits for the blocks that other threads are releasing. Returns [`RELEASED`].
+fn release_all() -> u64 {
     drain();
-    let taken = QUEUE.with(|queue| queue.next_number - queue.blocks.len() as u64);
-    while released() < taken {
+    let (taken, start) =
+        (QUEUE.with(|queue| queue.next_number - queue.blocks.len() as u64), Instant::now());
+    // Not for long: an import's release may be what called this, or need Python's lock from this thread.
+    while RELEASED.load(Ordering::Acquire) < taken && start.elapsed() < Duration::from_secs(2) {
         std::thread::yield_now();
     }
-    released()
+    RELEASED.load(Ordering::Acquire)
 }
 
 /// Waits for the oldest blocks of the `group`, or of any, until the rest keep `limit`. Tells whether

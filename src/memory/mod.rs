@@ -38,8 +38,6 @@ pub use self::ledger::PoolStats;
 pub use self::lend::VecPool;
 #[cfg(feature = "extension-module")]
 pub(crate) use self::mapping::Mapping;
-#[cfg(feature = "python")]
-pub(crate) use self::owner::AROUND_WAITING_DELETER;
 pub(crate) use self::owner::Lease;
 pub use self::pool::Pool;
 pub(crate) use self::pool::Room;

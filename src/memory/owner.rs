@@ -109,7 +109,7 @@ impl Owner {
         if self.fence.is_none()
             && let Ok(owner) = self.get_mut()
         {
-            owner.drop_allocators();
+            owner.take_allocators().for_each(drop_quietly);
             owner.allocator = Some(allocator);
             return;
         }
@@ -121,12 +121,13 @@ impl Owner {
     }
 
     #[inline]
-    fn drop_allocators(&mut self) {
-        self.allocator.take().into_iter().for_each(drop_quietly);
-        while let Some(later) = self.later.take() {
-            self.later = later.1;
-            drop_quietly(later.0);
-        }
+    fn take_allocators(&mut self) -> impl Iterator<Item = Arc<dyn Allocator>> + use<> {
+        let mut later = self.later.take();
+        self.allocator.take().into_iter().chain(std::iter::from_fn(move || {
+            let LaterAllocator(allocator, mut next) = *later.take()?;
+            later = next.take();
+            Some(allocator)
+        }))
     }
 
     /// Whether every holder of the memory has to hold this owner.
@@ -275,7 +276,8 @@ impl Owner {
             _ => None,
         };
         if let Some(group) = group.filter(|_| fence.can_defer()) {
-            deferred::push(std::mem::take(&mut self.backing), group, self.len, fence);
+            let allocators = self.take_allocators().collect();
+            deferred::push(std::mem::take(&mut self.backing), allocators, group, self.len, fence);
         } else if !fence.wait_before_free() {
             // Work may still be using the memory, so it is kept for as long as the process lives.
             static STRANDED: Lock<Vec<Backing>> = Lock::new(Vec::new());
@@ -303,7 +305,7 @@ impl Drop for Owner {
         if !matches!(self.backing, Backing::None | Backing::Vec(_)) {
             drop_quietly(std::mem::take(&mut self.backing));
         }
-        self.drop_allocators();
+        self.take_allocators().for_each(drop_quietly);
         #[cfg(feature = "pool")]
         {
             let claim = self.reservation.get_mut().unwrap_or_else(|poison| poison.into_inner());
@@ -314,10 +316,6 @@ impl Drop for Owner {
 
 /// The hold on an owner of something through which foreign code might write.
 pub(crate) struct Lease(Arc<Owner>);
-
-/// Drops the lease of a DLPack export where that might wait for a device. CuPy calls deleters with
-/// Python's lock held, so `python` sets this to let go of it.
-pub(crate) static AROUND_WAITING_DELETER: OnceLock<fn(Lease)> = OnceLock::new();
 
 impl Lease {
     #[inline]
@@ -354,10 +352,8 @@ unsafe impl OpaqueContext for Lease {
     unsafe fn drop_raw(raw: *mut c_void) {
         // SAFETY: dlpark passes the result of `into_raw`, once.
         let lease = Self(unsafe { Arc::from_raw(raw.cast::<Owner>()) });
-        if let Some(drop_around) =
-            AROUND_WAITING_DELETER.get().filter(|_| lease.0.may_stall_a_drop())
-        {
-            _ = crate::unwind::catch(|| drop_around(lease));
+        if let Some(around) = deferred::AROUND_WAIT.get().filter(|_| lease.0.may_stall_a_drop()) {
+            _ = crate::unwind::catch(|| around(Box::new(move || drop(lease))));
         }
     }
 }

@@ -44,8 +44,8 @@ impl SharedAllocator {
     /// The allocator.
     ///
     /// # Safety
-    /// No process writes bytes of a block while another reads or writes them, and none shrinks a block, which
-    /// Linux refuses. A forked child counts: it has its parent's blocks themselves, and no copies.
+    /// While bytes of a block are read or written, nothing else writes them: no other process, mapping or descriptor.
+    /// Nothing shrinks a block, which Linux refuses. A forked child counts: it has its parent's blocks themselves, and no copies.
     ///
     /// # Errors
     /// On a system that is not Unix.
@@ -127,7 +127,7 @@ impl DeviceBuffer {
     /// [`shared_descriptor`](Self::shared_descriptor) shows. They stay valid if that process ends.
     ///
     /// # Safety
-    /// No process writes the bytes while this one reads them, and none shrinks the memory, which Linux refuses.
+    /// Nothing writes the bytes while this buffer reads them, and nothing shrinks the memory, which Linux refuses.
     ///
     /// # Errors
     /// If the descriptor is too short for the range, or cannot be mapped for reading and writing. On Linux,

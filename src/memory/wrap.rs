@@ -133,9 +133,8 @@ impl DeviceBuffer {
         device: Device,
         backing: Backing,
     ) -> Self {
-        // A loop that only imports makes no other call that would release its earlier imports.
         if matches!(device, Device::Cuda(_)) && len > 0 {
-            super::deferred::collect();
+            super::deferred::before_import();
         }
         Self::whole(Owner::new(ptr, len, device, backing))
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use pyo3::buffer::{ElementType, PyUntypedBuffer};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyMemoryView, PyTuple};
+use pyo3::types::{PyDict, PyMemoryView, PyTuple};
 
 use super::cuda_array::{strided_layout, type_string};
 use crate::device::Device;
@@ -66,6 +66,14 @@ pub(super) fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<(Tensor, bool
     Ok(Some((Tensor::new(buffer, dtype, layout)?, writable)))
 }
 
+/// The base of a NumPy array, which keeps its memory alive.
+#[pyclass(module = "arrow_device._native", frozen)]
+struct ArrayBase {
+    #[pyo3(get, name = "__array_interface__")]
+    interface: Py<PyDict>,
+    _holder: Py<PyAny>,
+}
+
 /// A NumPy array over a tensor that the host may read, and that `holder` keeps alive. Before NumPy 2.1, DLPack has no
 /// read-only flag, and so would give a copy. `None` if NumPy has no name for the elements.
 pub(super) fn to_numpy<'py>(
@@ -82,8 +90,6 @@ pub(super) fn to_numpy<'py>(
     interface.set_item("strides", PyTuple::new(py, strides)?)?;
     interface.set_item("typestr", name)?;
     interface.set_item("data", (tensor.ptr().expose_provenance(), !writable))?;
-    let attributes =
-        [("__array_interface__", interface.as_any()), ("tensor", holder)].into_py_dict(py)?;
-    let carrier = py.import("types")?.call_method("SimpleNamespace", (), Some(&attributes))?;
-    py.import("numpy")?.call_method1("asarray", (carrier,)).map(Some)
+    let base = ArrayBase { interface: interface.unbind(), _holder: holder.clone().unbind() };
+    py.import("numpy")?.call_method1("asarray", (base,)).map(Some)
 }

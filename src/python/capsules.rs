@@ -8,7 +8,7 @@ use arrow_schema::{DataType, Field, FieldRef};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
-use pyo3::types::{PyCapsule, PyString};
+use pyo3::types::{PyCapsule, PyList, PyString};
 
 use crate::array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
 use crate::array::schema::import_field;
@@ -46,7 +46,14 @@ fn check_last_offsets(object: &Bound<'_, PyAny>, field: &Field) -> PyResult<()> 
         && object.get_type().mro().iter().any(is_pyarrow)
         && object.getattr_opt("is_cpu")?.map_or(Ok(true), |it| it.is_truthy())?
     {
-        call(object, intern!(object.py(), "validate"))?;
+        let (py, validate) = (object.py(), intern!(object.py(), "validate"));
+        // A table's stream cuts each column where any other's chunk ends, which makes other offsets the last.
+        match call(object, intern!(py, "to_batches"))?.filter(|it| it.is_instance_of::<PyList>()) {
+            Some(batches) => {
+                batches.try_iter()?.try_for_each(|it| call(&it?, validate).map(drop))?
+            }
+            None => drop(call(object, validate)?),
+        }
     }
     Ok(())
 }

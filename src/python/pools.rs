@@ -21,17 +21,18 @@ struct Results {
 const LARGE: usize = 256 << 20;
 
 /// That room, until `release_memory`.
-static ROOMS: Lock<Vec<(Device, Room)>> = Lock::new(Vec::new());
+static ROOMS: Lock<Vec<(Device, Arc<Room>)>> = Lock::new(Vec::new());
 
 fn keep_room_for(pool: &Arc<Pool>, request: &Request) {
-    ROOMS.with(|rooms| {
+    let room = ROOMS.with(|rooms| {
         let index = rooms.iter().position(|it| it.0 == request.device()).unwrap_or_else(|| {
-            rooms.push((request.device(), Room::new(Arc::clone(pool))));
+            rooms.push((request.device(), Arc::new(Room::new(Arc::clone(pool)))));
             rooms.len() - 1
         });
-        // A pool rounds each size up by at most an eighth.
-        rooms[index].1.grow_to((request.size() / 4).saturating_mul(9));
+        Arc::clone(&rooms[index].1)
     });
+    // A pool rounds each size up by at most an eighth.
+    room.grow_to((request.size() / 4).saturating_mul(9));
 }
 
 static RESULTS: LazyLock<Arc<Results>> = LazyLock::new(|| {

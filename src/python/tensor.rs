@@ -17,7 +17,7 @@ use crate::cuda;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{CopyReason, Result};
-use crate::memory::{AROUND_WAITING_DELETER, Lease, scope};
+use crate::memory::{Lease, deferred, scope};
 use crate::tensor::{CopyPolicy, Options, Tensor};
 
 /// A strided array of one element type, on any device.
@@ -75,7 +75,7 @@ impl PyTensor {
     pub(super) fn install(py: Python<'_>) -> PyResult<()> {
         static INSTALLED: PyOnceLock<()> = PyOnceLock::new();
         let install = || {
-            _ = AROUND_WAITING_DELETER.set(drop_detached);
+            _ = deferred::AROUND_WAIT.set(|wait| _ = Python::try_attach(|py| py.detach(wait)));
             install_exchange_api::<Self>(py)
         };
         INSTALLED.get_or_try_init(py, install).copied()

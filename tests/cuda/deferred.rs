@@ -104,6 +104,24 @@ fn what_waits_is_bounded() {
 }
 
 #[test]
+fn a_loop_that_only_imports_is_bounded_too() {
+    let (driver, released) = (driver(), Counter::default());
+    let theirs = Tensor::zeros(&[200 << 20], DType::U8, GPU).unwrap();
+    let stream = driver.busy_stream();
+    for imported in 1..=6 {
+        let import = foreign(&theirs, released.callback());
+        assert!(imported - released.get() <= 3);
+        let export = import.into_dlpack_on(Some(&stream)).unwrap();
+        driver.context.bind_to_thread().unwrap();
+        // SAFETY: the tensor has this byte, and nothing reads it.
+        unsafe {
+            cudarc::driver::result::memset_d8_async(data(&export) as u64, 0, 1, stream.cu_stream())
+        }
+        .unwrap();
+    }
+}
+
+#[test]
 fn a_users_callback_runs_when_the_gpu_is_done_and_before_the_drop_returns() {
     let (driver, released) = (driver(), Counter::default());
     let request = Request::new(&[4], DType::I32, GPU).unwrap();
@@ -206,7 +224,10 @@ fn prefetching_goes_on_while_a_graph_is_captured() {
 #[test]
 fn a_drop_on_another_thread_leaves_a_capture_valid() {
     let (driver, pool, released) = (driver(), pool(), Counter::default());
-    let pooled = Tensor::zeros_in(&[4], DType::I32, GPU, pool.clone()).unwrap();
+    // The tensor is the last holder of a pool that has an idle block.
+    drop(Tensor::zeros_in(&[400], DType::I32, GPU, pool.clone()).unwrap());
+    driver.context.synchronize().unwrap();
+    let pooled = Tensor::zeros_in(&[4], DType::I32, GPU, pool).unwrap();
     let [idle, theirs] = [0; 2].map(|_| Tensor::zeros(&[4], DType::I32, GPU).unwrap());
     driver.context.synchronize().unwrap();
     let import = foreign(&theirs, released.callback());

@@ -253,3 +253,18 @@ fn lists_are_padded_and_masked_in_one_launch() {
     }
     assert!((5..50).contains(&errors), "{errors}");
 }
+
+#[test]
+fn a_padded_length_that_overflows_is_the_hosts_error() {
+    let _driver = driver();
+    let (item, values) = Tensor::from(vec![1, 2, 3, 4]).into_arrow("item").unwrap();
+    let lists: ArrayRef =
+        Arc::new(ListArray::new(item.into(), OffsetBuffer::from_lengths([1; 4]), values, None));
+    let lists = batch([(Field::new("x", lists.data_type().clone(), true), lists)]);
+    let [found, expected] = [GPU, Device::Cpu].map(|device| {
+        let padded =
+            column(device, &lists, 0).pad(&PadOptions::new().length(1 << 62), &Options::new());
+        padded.unwrap_err().to_string()
+    });
+    assert_eq!(found, expected);
+}

@@ -115,7 +115,7 @@ def case_torch_steps_without_a_wait(torch):
         return torch.from_dlpack(ad.to_tensor(column, dtype="float64"))
 
     with torch.cuda.stream(stream := torch.cuda.Stream()), ad.use_allocator(torch):
-        step()
+        step().sum()  # loading a kernel waits for the GPU
         torch.cuda._sleep(10**9)
         results = [step().sum() for _ in range(20)]
         assert not stream.query(), "a step waited for the GPU"

@@ -305,12 +305,14 @@ def case_a_deleter_does_not_wait_with_the_gil():
 class Framework:
     """A library with DLPack's C exchange API, whose tensors are views of one block."""
 
-    def __init__(self, size=64):
+    def __init__(self, size=64, most=4000):
         def current_stream(kind, ordinal, out):
             out[0] = self.stream.value
             return 0
 
         def allocate(prototype, out, context, set_error):
+            if len(self.alive) >= most:
+                return -1
             capsule = self.export(int(ctypes.cast(prototype[3], words)[0]), "<f8")
             out[0] = python.PyCapsule_GetPointer(ctypes.py_object(capsule), b"dltensor_versioned")
             ctypes.cast(out[0], words)[3] = 0  # its flags, which said that it is read-only
@@ -388,6 +390,15 @@ def case_a_frameworks_block_is_written_after_its_earlier_use():
     same(host(uploaded), np.arange(5.0))
 
 
+def case_a_full_framework_gets_its_dropped_blocks_back():
+    library = Framework(most=1)
+    with ad.use_allocator(library):
+        for _ in range(3):
+            driver.cuMemsetD8Async(address(library.block.data_ptr()), 7, address(8), library.stream)
+            ad.to_device(np.arange(5.0), "cuda:0").__dlpack__(stream=-1, max_version=(1, 0))
+    assert library.next == 3 * 1024
+
+
 def case_imports_are_released_by_later_ones():
     library = Framework()
     for _ in range(20):
@@ -423,6 +434,14 @@ def case_a_stream_can_be_named():
         assert count("last stream") != handle
     with pytest.raises(TypeError, match="handle"), ad.use_stream("default"):
         pass
+
+    first, second = ad.use_stream(handle), ad.use_stream(2)
+    for block in (first, second):
+        block.__enter__()
+    for block in (first, second):
+        block.__exit__(None, None, None)
+        ad.to_tensor(column, dtype="int64")
+        assert count("last stream") != handle
 
 
 def case_a_large_result_is_reused():

@@ -60,6 +60,15 @@ def test_a_tensor_has_no_protocol_that_pytorch_would_misread():
     assert torch.asarray(tensor).tolist() == [0, 1, 2]
 
 
+def test_a_numpy_view_cannot_be_parted_from_its_memory():
+    values = np.ones(3)
+    view, alive = ad.from_dlpack(values).numpy(), weakref.ref(values)
+    del values
+    assert not hasattr(view.base, "__dict__") and alive() is not None
+    del view
+    assert alive() is None
+
+
 def test_the_c_example_takes_both_exports(tmp_path):
     source, library = Path(__file__).parents[2] / "examples/consume.c", tmp_path / "consume.so"
     headers = [f"-I{it}" for it in (pa.get_include(), Path(tvm_ffi.__file__).parent / "include")]

@@ -227,6 +227,28 @@ def test_pyarrow_is_asked_whether_a_last_offset_fits():
             ad.pad(data, stored="uint8")
 
 
+def four_bytes():
+    offsets = np.arange(5, dtype="int32")
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"abcd")]
+    return pa.Array.from_buffers(pa.binary(), 4, buffers), offsets
+
+
+def test_an_offset_that_another_columns_chunks_make_the_last_is_checked():
+    array, offsets = four_bytes()
+    table = pa.table({"s": array, "x": pa.chunked_array([[1, 2], [3, 4]])})
+    offsets[2] = 60_000_000
+    with pytest.raises(ValueError, match="larger than values array"):
+        list(ad.Loader(table, columns={"s": ad.Output.arrow()}, batch_size=2))
+
+
+def test_tiny_chunks_are_not_merged_from_beyond_their_last_offset():
+    array, offsets = four_bytes()
+    chunks = [pa.array([[b"a"]])] * 40 + [pa.ListArray.from_arrays([1, 2], array)]
+    table = pa.table({"s": pa.chunked_array(chunks), "x": pa.chunked_array([[1.0]] * 41)})
+    offsets[1:3] = 60_000_000, 60_000_100
+    assert ad.to_matrix(table, columns=["x"]).tolist() == [[1]] * 41
+
+
 def test_a_batch_that_was_handed_out_stays_valid():
     for levels, leaf in itertools.product(NESTINGS, ["string", "string_view"]):
         array, structure = make(levels, leaf)

@@ -100,7 +100,7 @@ impl Reading {
         chunk: &Chunk,
     ) -> (GpuChunk, Vec<GpuLevel>, bool) {
         let mut all = self.without_chunks();
-        let (own, levels) = self.chunk(launch, chunk.node(), chunk.layout(), &mut all);
+        let (own, levels) = self.chunk(launch, chunk.original(), chunk.layout(), &mut all);
         (own, levels, all.can_fail)
     }
 

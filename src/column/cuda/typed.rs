@@ -264,7 +264,7 @@ pub(crate) fn pad(
         && own.valid.address == 0;
     let kept = padding.limit(0).unwrap_or(room).min(room);
     let (Some(items), Some(count), true) =
-        (small(lists.link.limit as usize), small(rows.len() * room), is_plain)
+        (small(lists.link.limit as usize), small(rows.len().saturating_mul(room)), is_plain)
     else {
         return Ok(None);
     };

@@ -135,9 +135,14 @@ impl Chunk {
         self.gpu.as_ref().map_or(Device::Cpu, |gpu| gpu.device)
     }
 
+    /// The buffers on the chunk's own device, also once the host has fetched a copy.
+    pub(crate) fn original(&self) -> &SharedNode {
+        self.gpu.as_ref().map_or(&self.node, |gpu| &gpu.node)
+    }
+
     /// The chunk's buffers on `device`, to which they are copied if they are elsewhere.
     pub(crate) fn node_on(&self, device: Device, options: &Options) -> Result<SharedNode> {
-        let mut node = self.gpu.as_ref().map_or(&self.node, |gpu| &gpu.node).clone();
+        let mut node = self.original().clone();
         if self.device() != device {
             node.make_mut().move_to(device, &|region| region.device() != device, options)?;
         }
