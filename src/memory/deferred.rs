@@ -32,7 +32,9 @@ const PATIENCE: usize = 8;
 
 /// Runs what may wait for a device in a deleter or an import. Both are called with Python's lock held, so `python`
 /// sets this to let go of it.
-pub(crate) static AROUND_WAIT: OnceLock<fn(Box<dyn FnOnce() + Send>)> = OnceLock::new();
+pub(crate) static AROUND_WAIT: OnceLock<fn(Wait)> = OnceLock::new();
+
+type Wait = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limit {
