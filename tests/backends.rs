@@ -460,4 +460,5 @@ fn an_upload_without_a_backend_names_the_way_out() {
     {
         assert!(error.to_string().contains("`Backend`"), "{error}");
     }
+    assert_eq!(at_home(&arange(&[2]).to_device_with(gpu(), &mock().1).unwrap()).1, [0.0, 1.0]);
 }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use arrow_array::{ArrayRef, Int32Array, RecordBatch};
 use arrow_device::loader::{Loader, LoaderOptions, Output};
 use arrow_device::{
-    Allocator, Block, DType, Device, DeviceBuffer, Error, Options, OwnerKind, Pool, Request,
-    SharedAllocator, Tensor,
+    Allocator, Block, CopyPolicy, DType, Device, DeviceBuffer, Error, Options, OwnerKind, Pool,
+    Request, SharedAllocator, Tensor,
 };
 
 fn shared() -> Arc<SharedAllocator> {
@@ -87,8 +87,12 @@ fn it_is_found_behind_another_librarys_wrapper() {
 fn other_memory_has_no_descriptor() {
     let alive = holding(&[1], shared());
     let message = |buffer: DeviceBuffer| buffer.shared_descriptor().unwrap_err().to_string();
-    assert!(message(DeviceBuffer::from_vec(vec![1_u8])).contains("`SharedAllocator`"));
-    assert!(message(alive.slice(..0).unwrap()).contains("empty"));
+    let advice = "a `SharedAllocator` and `CopyPolicy::Always` in the options";
+    assert!(message(DeviceBuffer::from_vec(vec![1_u8])).contains(advice));
+    assert!(message(alive.slice(..0).unwrap()).contains("send its length alone"));
+    let there = Options::new().allocator(shared()).copy(CopyPolicy::Always);
+    let copy = Tensor::from(vec![1_u8]).contiguous_with(&there).unwrap();
+    assert_eq!(send(&copy.into_buffer().unwrap()).as_slice::<u8>().unwrap(), [1]);
 }
 
 #[test]
@@ -99,6 +103,8 @@ fn a_descriptor_that_is_too_short_is_refused() {
         let message = claim(offset, len).unwrap_err().to_string();
         assert!(message.contains(&format!("{} are claimed", offset + len)), "{message}");
     }
+    common::says(claim(1, 1 << 20), "pass the descriptor, offset and length of one buffer");
+    assert_eq!(claim(0, 100).unwrap().as_slice::<u8>().unwrap(), [7; 100]);
     assert!(claim(usize::MAX, 2).is_err() && claim(1, usize::MAX >> 1).is_err());
     assert!(claim(0, 0).unwrap().is_empty() && claim(100, 0).unwrap().is_empty());
 }

@@ -94,7 +94,7 @@ def recognise(source: Any, wanted: list[str], expression: Any) -> Source:
     if found.kind != "fragments":
         raise ValueError(
             "a `filter` serves files and datasets that have none of their own; filter a table or a "
-            "stream before you give it"
+            "stream before you give it, and for a dataset that has one, pass both as one `filter`"
         )
     return replace(found, filter=Filter(expression, found.data.schema))
 
@@ -276,8 +276,8 @@ def _rows_in_view(dataset: Any) -> str:
 def _hugging_face(dataset: Any) -> Fragments:
     if dataset.format["type"] == "custom":
         raise TypeError(
-            "`source` has a transform, which a loader would not apply; apply it with `map`, or "
-            "drop it with `with_format(None)`"
+            "`source` has a transform, which a loader would not apply; drop it with "
+            "`with_format(None)`, and then apply it with `map` if it is needed"
         )
     shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
     rows, size = len(dataset), _BATCH_ROWS // 2

@@ -501,7 +501,10 @@ impl From<CopyReason> for Error {
     fn from(reason: CopyReason) -> Self {
         let hint = match reason {
             CopyReason::NotNative => "allow one with the `copy` option, or leave `native` out",
-            _ => "allow one with the `copy` option, or make it with `contiguous`",
+            CopyReason::NotContiguous | CopyReason::Misaligned => {
+                "allow one with the `copy` option, or for a tensor make it with `contiguous`"
+            }
+            _ => "allow one with the `copy` option",
         };
         Self::CopyRequired { reason, hint }
     }

@@ -116,7 +116,7 @@ impl DeviceBuffer {
         let (mapping, offset) = found.ok_or_else(|| {
             Error::invalid(match self.len {
                 0 => "an empty buffer has no memory to share; send its length alone",
-                _ => "the buffer is not in shared memory; copy it there, with a `SharedAllocator` in the options",
+                _ => "the buffer is not in shared memory; copy it there, with a `SharedAllocator` and `CopyPolicy::Always` in the options",
             })
         })?;
         let file = mapping.lend().try_clone().map_err(|error| refused("pass on", &error))?;

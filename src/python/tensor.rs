@@ -381,7 +381,7 @@ impl PyTensor {
         let mut array = if name == "bfloat16" || name.starts_with("float8") {
             let lacking = |_| {
                 PyTypeError::new_err(format!(
-                    "NumPy has {name} only with the ml_dtypes package; install it, or ask for another `dtype`"
+                    "NumPy has {name} only with the ml_dtypes package; install it, or give another `dtype` to the call that makes the tensor"
                 ))
             };
             let dtype = py

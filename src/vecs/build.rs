@@ -160,7 +160,9 @@ impl Check<'_> {
         hidden: &dyn Fn(usize) -> bool,
     ) -> Result<()> {
         let fails = |row| {
-            self.fails(format!("row {row} is null, and its field is not nullable; make it so"))
+            self.fails(format!(
+                "row {row} is null, and its field is not nullable; make the field nullable"
+            ))
         };
         rows.find(|&row| !hidden(row)).map_or(Ok(()), |row| Err(fails(row)))
     }

@@ -25,6 +25,13 @@ macro_rules! assert_error {
     }};
 }
 
+/// Asserts that a result is an error whose message has these words.
+#[track_caller]
+pub fn says<T>(result: Result<T, impl std::fmt::Display>, words: &str) {
+    let Err(error) = result else { panic!("the call should fail with {words:?}") };
+    assert!(error.to_string().contains(words), "{error}");
+}
+
 /// Seeded, so that a failure repeats.
 pub fn config(cases: u32) -> ProptestConfig {
     ProptestConfig {

@@ -10,6 +10,7 @@ use arrow_array::{BooleanArray, Int32Array, StringArray};
 use arrow_device::Error;
 use arrow_device::loader::{Loader, LoaderOptions, Output};
 
+use super::common::says;
 use super::{PARQUET, batch, formats, numbers, write};
 
 pub(super) fn keeping(
@@ -88,10 +89,12 @@ fn a_filter_that_misbehaves_is_an_error() {
     write(folder.path().join("0"), PARQUET, std::slice::from_ref(&words));
     let message = |options| read(folder.path(), "id", options).unwrap_err().to_string();
     let short = LoaderOptions::new(8).filter(["id"], |_| Ok(vec![true].into()));
-    assert!(message(short.clone()).contains("1 answers for 2 rows"));
+    assert!(message(short.clone()).contains("1 answers for 2 rows; give one for each"));
     assert!(message(keeping(LoaderOptions::new(8), "word", |_| true)).contains("panicked"));
     assert!(message(keeping(LoaderOptions::new(8), "absent", |_| true)).contains("absent"));
-    assert!(Loader::from_table(words.into(), short).unwrap_err().to_string().contains("`filter`"));
+    says(Loader::from_table(words.into(), short), "filter a table or a stream before you give it");
+    let whole = keeping(LoaderOptions::new(8), "id", |id| id == 1);
+    assert_eq!(read(folder.path(), "id", whole).unwrap(), [1]);
 }
 
 #[test]

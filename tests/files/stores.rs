@@ -15,6 +15,7 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterVersion};
 
+use super::common::says;
 use super::filters::keeping;
 use super::{Format, batch, formats, numbers, write};
 
@@ -161,6 +162,14 @@ fn every_format_gives_what_its_local_file_does() {
             );
         }
     }
+}
+
+#[test]
+fn a_url_is_read_from_a_store() {
+    let (url, store) = ("memory://data/0.parquet", Memory::default());
+    store.put(url, encode(PLAIN, &[numbers(0..2)]));
+    says(Loader::from_files([url], LoaderOptions::new(2)), "read it with `Loader::from_store`");
+    assert_eq!(ids(&mut Loader::from_store(store, [url], LoaderOptions::new(2)).unwrap()), [0, 1]);
 }
 
 #[test]

@@ -432,7 +432,7 @@ def case_a_stream_can_be_named():
             assert count("last stream") == handle
         ad.to_tensor(column, dtype="int64")
         assert count("last stream") != handle
-    with pytest.raises(TypeError, match="handle"), ad.use_stream("default"):
+    with pytest.raises(TypeError, match="a CUDA stream or its handle"), ad.use_stream("default"):
         pass
 
     first, second = ad.use_stream(handle), ad.use_stream(2)
@@ -442,6 +442,29 @@ def case_a_stream_can_be_named():
         block.__exit__(None, None, None)
         ad.to_tensor(column, dtype="int64")
         assert count("last stream") != handle
+
+
+def case_advice_works():
+    tensor = zeros()
+    for refused in [np.asarray, pickle.dumps]:
+        with pytest.raises(TypeError, match=r'use to_device\(\w+, "cpu"\) first'):
+            refused(tensor)
+    same(pickle.loads(pickle.dumps(host(tensor))), [0] * 4)
+    with pytest.raises((ValueError, RuntimeError), match=r"an ordinal below \d+$") as refusal:
+        zeros("cuda:99")
+    same(host(zeros(f"cuda:{int(str(refusal.value).split()[-1]) - 1}")), [0] * 4)
+    with pytest.raises(ValueError, match='"cpu", "cuda:N", "cuda_pinned" or "cuda_managed"'):
+        zeros("gpu")
+    for device in ["cpu", "cuda:1", "cuda_pinned", "cuda_managed"]:
+        assert ad.to_device(tensor, device).device == device
+    with pytest.raises(ValueError, match='such as "cuda:0"'), ad.use_stream(2, device="cpu"):
+        pass
+    with ad.use_stream(2, device="cuda:0"):
+        same(host(tensor), [0] * 4)
+    halves = ad.to_device(ad.to_tensor(pa.array([1]), dtype="bfloat16"), "cuda:0")
+    with pytest.raises(AttributeError, match="use `__dlpack__`"):
+        _ = halves.__cuda_array_interface__
+    assert host(ad.from_dlpack(halves.__dlpack__(max_version=(1, 0)))).tolist() == [1]
 
 
 def case_a_large_result_is_reused():

@@ -168,12 +168,12 @@ def test_a_saved_dataset_gives_the_files_that_it_lists(tmp_path, read):
 def test_several_splits_are_named(tmp_path, read):
     splits = {name: datasets.Dataset(rows(id)) for id, name in enumerate(["fit", "holdout"])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
-    assert read(tmp_path / "saved", warns='"fit", "holdout"') == [0, 1]
+    assert read(tmp_path / "saved", warns='"fit", "holdout".*give one.s folder') == [0, 1]
     assert read(tmp_path / "saved/fit") == [0]
     (hub := tmp_path / "hub").mkdir()
     for id, name in enumerate(["train-00000-of-00001", "test-00000-of-00001", "training"]):
         pq.write_table(rows(id), hub / f"{name}.parquet")
-    assert read(hub, warns='"test", "train"') == [0, 1, 2]
+    assert read(hub, warns='"test", "train".*or a glob') == [0, 1, 2]
     assert read(f"{hub}/train*") == [0, 2]
 
 
@@ -296,7 +296,7 @@ def test_a_file_that_changes_in_mid_epoch(tmp_path, group_rows, is_atomic):
         os.replace(tmp_path / "new", path)
         assert found + [it for batch in epoch for it in batch["id"].tolist()] == [*range(200_000)]
         return
-    with pytest.raises(ValueError, match=r"a\.parquet.*changed while it was read"):
+    with pytest.raises(ValueError, match=r"a\.parquet.*changed while it was read; resume from a"):
         for batch in epoch:
             found += batch["id"].tolist()
     assert found == list(range(len(found)))
@@ -376,7 +376,7 @@ def test_a_state_of_one_selection_is_refused_by_another(tmp_path, is_saved):
     ]
     state = loaders[0].state_dict()
     for other in loaders[1:3]:
-        with pytest.raises(ValueError, match="other files or rows"):
+        with pytest.raises(ValueError, match=r'other files or rows.*take its "selection" out'):
             other.load_state_dict(state)
     loaders[3].load_state_dict(state)
     del state["selection"]

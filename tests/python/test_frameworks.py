@@ -34,7 +34,7 @@ def freed(tensor):
 @pytest.mark.parametrize("convert", [ad.from_dlpack, ad.to_arrow, lambda x: ad.to_device(x, "cpu")])
 def test_a_slice_of_a_tensor_without_memory_is_refused(convert):
     def refuse(tensor):
-        with pytest.raises(BufferError, match="has no memory"):
+        with pytest.raises(BufferError, match=r"has no memory.*convert a real tensor"):
             convert(tensor)
         return tensor
 

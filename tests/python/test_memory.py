@@ -94,6 +94,8 @@ def test_large_rows_are_bounded_in_order_and_warned_of_when_shuffled(tmp_path):
     assert growth([path] * 10, batch_size=4) < 400
     with pytest.warns(match="set `memory`"):
         ad.Loader([path] * 30, batch_size=4, shuffle=True)
+    with warnings.catch_warnings(action="error"):
+        assert len(ad.Loader([path] * 30, batch_size=4, shuffle=True, memory="128MiB")) == 960
 
 
 def test_too_little_memory_names_what_serves(tmp_path):

@@ -176,6 +176,14 @@ def send_twice_and_wait(pipe):
     pipe.recv()
 
 
+def test_each_receiver_needs_its_own_send():
+    shared = ad.share(np.arange(2))
+    pickle.loads(message := bytes(ForkingPickler.dumps(shared)))
+    with pytest.raises(RuntimeError, match="send it once for each receiver"):
+        pickle.loads(message)
+    assert send(shared).tolist() == send(shared).tolist() == [0, 1]
+
+
 def test_it_outlives_a_killed_sender_once_it_has_arrived():
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(target=send_twice_and_wait, args=[theirs])
@@ -280,13 +288,16 @@ def test_running_out_of_descriptors_names_the_way_out(python):
     message = python("""
         import resource, numpy as np, arrow_device as ad
         ad.share(np.ones(1))
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 256))
         try:
             [ad.share(np.ones(1)) for _ in range(100)]
         except RuntimeError as error:
             print(error)
+        print(sum(len(ad.share(np.ones(1))) for _ in range(100)))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        print(len([ad.share(np.ones(1)) for _ in range(100)]))
     """)
-    assert "ulimit -n" in message
+    assert message.endswith("hold fewer at once, or raise `ulimit -n`\n100\n100")
 
 
 def described(shared):
@@ -297,8 +308,9 @@ def described(shared):
 @pytest.mark.parametrize("make", [np.arange, lambda rows: pa.array(range(rows))])
 def test_a_descriptor_that_is_too_short_is_refused(make):
     short, long = ad.share(make(8)), ad.share(make(100_000))
-    with pytest.raises(BufferError, match="holds 64 bytes, and 800000 are claimed"):
+    with pytest.raises(BufferError, match="holds 64 bytes, and 800000 are claimed; send the data"):
         _native.map_shared(described(short)[0], described(long)[1])
+    assert len(send(long)) == 100_000
 
 
 def variants(value):

@@ -74,6 +74,7 @@ def test_a_failed_read_is_named_and_loses_no_row(root, fault):
     with pytest.raises(ValueError, match=rf"3\.parquet.*{fault}") as caught:
         for batch in loader:
             found += ids([batch])
+    assert fault == "reset" or "resume from a state" in str(caught.value)
     assert isinstance(caught.value.__cause__, ConnectionError) == (fault == "reset")
     filesystem.is_faulty = False
     put(f"{root}/3.parquet", range(30, 40))

@@ -38,7 +38,7 @@ fn a_state_of_other_data_or_options_is_refused_by_the_difference() {
         (Numbers::new(&[10, 20, 31]), "rows is 60"),
         (Numbers::new(&[30, 30]), "fragments is 3"),
         (Numbers::new(&[20, 10, 30]), "row counts"),
-        (named(["data/part-1", "data/part-0", "data/part-2"]), "names"),
+        (named(["data/part-1", "data/part-0", "data/part-2"]), "set its \"names\" to null"),
     ] {
         assert!(refusal(Kind::Fragments, &other, options()).contains(difference), "{difference}");
     }

@@ -45,7 +45,11 @@ fn memory_that_arrow_cannot_own_is_copied_or_refused() {
             refused.error(),
             Error::CopyRequired { reason: CopyReason::NotNative, .. }
         ));
-        let (_, array) = refused.into_inner().into_arrow_with("x", &native()).unwrap();
+        assert!(refused.to_string().contains("the `copy` option, or leave `native` out"));
+        let (tensor, never) = (refused.into_inner(), ArrowOptions::new().copy(CopyPolicy::Never));
+        let (_, view) = tensor.clone().into_arrow_with("x", &never).unwrap();
+        assert_eq!(view.as_primitive::<Float32Type>().values(), &[1.0, 2.0]);
+        let (_, array) = tensor.into_arrow_with("x", &native()).unwrap();
         assert_eq!(double_in_place(array).unwrap().values(), &[2.0, 4.0]);
     }
     assert_eq!(held.as_slice::<f32>().unwrap(), [1.0, 2.0]);

@@ -124,6 +124,71 @@ fn a_wrong_type_is_told_the_right_one() {
     assert!(Arc::ptr_eq(&refused.into_inner(), &views));
 }
 
+#[track_caller]
+fn accepts<V: Random>(values: V, field: Field) {
+    let array = vecs::into_array(values.clone(), &field).unwrap();
+    array.to_data().validate_full().unwrap();
+    assert_eq!(vecs::from_array_or_copy::<V>(array).unwrap(), values);
+}
+
+#[test]
+fn mended_vecs_and_fields_are_accepted() {
+    let (utf8, some) = (|| field(DataType::Utf8), || nulls(vec![1, 2], &[true, false]));
+    refuses(text(&[0, 4], "abc"), utf8(), "rise from 0 or more to at most the 3 values");
+    accepts(text(&[0, 3], "abc"), utf8());
+    refuses(text(&[0, 1], "é"), utf8(), "count offsets in bytes, as `len` does");
+    accepts(text(&[0, "é".len() as i32], "é"), utf8());
+    refuses(nulls(vec![1, 2], &[true]), field(DataType::Int32), "the same whole number of rows");
+    refuses(some(), field(DataType::Int32).with_nullable(false), "make the field nullable");
+    accepts(some(), field(DataType::Int32));
+    refuses(Bits { bytes: vec![0], len: 9 }, field(DataType::Boolean), "add bytes");
+    accepts(Bits { bytes: vec![0, 1], len: 9 }, field(DataType::Boolean));
+    refuses(vec![1_i64], field(DataType::UInt16), "use that type");
+    accepts(vec![1_u16], field(DataType::UInt16));
+
+    let labels = || field(DataType::Dictionary(DataType::Int8.into(), DataType::Utf8.into()));
+    let with = |key: i8| Dictionary { keys: vec![key], values: text(&[0, 1], "a") };
+    refuses(with(1), labels(), "mend it, or make the row null");
+    accepts(with(0), labels());
+    assert_eq!(vecs::into_array(nulls(with(1), &[false]), &labels()).unwrap().null_count(), 1);
+
+    let map = |is_nullable| {
+        let number = |name| Field::new(name, DataType::Int32, is_nullable);
+        Field::new_map("x", "entries", number("key"), number("value"), false, true)
+    };
+    let pairs = || List { offsets: vec![0, 1], values: (vec![1], vec![2]) };
+    refuses(pairs(), map(true), "mend its field");
+    accepts(pairs(), map(false));
+}
+
+#[test]
+fn a_refused_batch_comes_apart_as_advised() {
+    fn refused<V: vecs::Vecs>(batch: &RecordBatch, advice: &str) {
+        let Err(error) = vecs::from_batch::<V>(batch.clone()) else { panic!("{advice}") };
+        assert!(error.to_string().contains(advice), "{error}");
+    }
+    let some = || (nulls(vec![1, 2], &[true, false]),);
+    let batch = vecs::into_batch(some(), schema([("x", DataType::Int32)])).unwrap();
+    refused::<(Vec<i32>, Vec<i32>)>(&batch, "a tuple with one entry for each");
+    refused::<(Vec<i32>,)>(&batch, "ask for a `Nullable`");
+    refused::<(Nullable<Vec<i32>>,)>(&batch, "`vecs::from_batch_or_copy` and `from_array_or_copy`");
+    assert_eq!(vecs::from_batch_or_copy::<(Nullable<Vec<i32>>,)>(batch.clone()).unwrap(), some());
+    let column = vecs::from_array_or_copy::<Nullable<Vec<i32>>>(batch["x"].clone());
+    assert_eq!(column.unwrap(), some().0);
+
+    let error = IntoVec::<(Vec<i32>, Vec<i32>)>::into_vec(batch).unwrap_err();
+    assert!(error.to_string().contains("ask for one of each"), "{error}");
+    let error = IntoVec::<(Vec<i32>,)>::into_vec(error.into_inner()).unwrap_err();
+    assert!(error.to_string().contains("`vecs::from_batch`"), "{error}");
+    assert_eq!(vecs::from_batch::<(Nullable<Vec<i32>>,)>(error.into_inner()).unwrap(), some());
+
+    let views: ArrayRef = Arc::new(StringViewArray::from(vec!["a"]));
+    let batch = RecordBatch::try_from_iter([("x", views.clone())]).unwrap();
+    refused::<(List<String>,)>(&batch, "cast it to a type that is");
+    let plain = arrow_cast::cast(&views, &DataType::Utf8).unwrap();
+    assert_eq!(vecs::from_array_or_copy::<List<String>>(plain).unwrap(), text(&[0, 1], "a"));
+}
+
 #[test]
 fn a_null_without_a_nullable_names_its_column_and_row() {
     let rows = [Some(vec![Some(1)]), Some(vec![]), Some(vec![Some(2), None])];

@@ -212,7 +212,7 @@ impl Assembler {
             self.outputs.iter().any(|(it, _)| matches!(it.kind, OutputKind::Ragged(_)));
         if has_ragged && self.list_names() != self.names {
             return Err(Error::invalid(
-                "a ragged output has no type at first, and holds tensors later; give the first batch or file their type",
+                "a ragged output has no type at first, and holds lists later; give the first batch or file their type",
             ));
         }
         let parts: Vec<_> = self.places.parts(rows.clone()).collect();

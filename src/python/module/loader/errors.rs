@@ -11,7 +11,7 @@ use crate::Error;
 pub(super) fn explain(py: Python<'_>, error: Error) -> PyErr {
     let advice = match error {
         Error::Null { .. } | Error::Fill { .. } => {
-            "that is an option of its Output, as in columns={name: Output.column(fill=...)}"
+            "`fill` is an option of its Output, as in columns={name: Output.column(fill=...)}"
         }
         Error::Cast { .. } => {
             "that is an option of its Output, as in columns={name: Output.column(dtype=...)}"
