@@ -293,6 +293,7 @@ fn scopes_nest_unset_and_survive_a_panic() {
     });
     assert_eq!((outer.allocated.get(), inner.allocated.get()), (1, 1));
     assert_error!(allocate(), Error::NoAllocator);
+    common::says(allocate(), "set one with `env::with_allocator`");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow_device::group::{AllocationId, Group, MappedMemory, TensorId};
 use arrow_device::{Column, DType, DeviceBuffer, Error, Layout, Options, Tensor};
-use common::{ROOM, any_layout, arange, positions};
+use common::{ROOM, any_layout, arange, positions, says};
 use proptest::prelude::*;
 
 fn group_of(words: usize) -> (Group, AllocationId) {
@@ -81,6 +81,9 @@ fn a_question_that_is_too_hard_is_refused_as_unknown() {
     let id =
         group.describe(memory, DType::U8, Layout::strided(&[2; 30], &strides, 0).unwrap()).unwrap();
     assert_error!(group.split_mut(&[id]), Error::OverlapUnknown { effort: 100_000, .. });
+    says(group.split_mut(&[id]), "choose simpler strides");
+    let simple = group.describe(memory, DType::U8, Layout::row_major(&[2; 30]).unwrap()).unwrap();
+    assert_eq!(group.split_mut(&[simple]).unwrap().len(), 1);
 }
 
 #[test]
@@ -146,6 +149,8 @@ fn descriptions_and_handles_are_checked() {
     let (mut stranger, _) = group_of(1);
     assert_error!(stranger.read::<u32>(id), Error::ForeignHandle);
     assert_error!(stranger.describe(memory, DType::U8, line(1, 1, 0)), Error::ForeignHandle);
+    says(stranger.dtype(id), "use it with the group that made it");
+    assert_eq!(group.dtype(id).unwrap(), DType::U32);
     group.remove(id).unwrap();
     assert_error!(group.dtype(id), Error::StaleHandle);
 }
@@ -306,6 +311,19 @@ fn mapped_memory_maps_only_the_span_that_is_opened() {
     assert_error!(group.take(empty), Error::WrongOwner { .. });
     let bytes = group.take_mapped::<Remote>(memory).unwrap().bytes.into_inner().unwrap();
     assert_eq!(bytes, bytemuck::cast_slice::<u32, u8>(&[0, 2, 0, 2, 0, 1, 1, 0]));
+}
+
+#[test]
+fn interleaved_parts_of_mapped_memory_are_written_in_turn() {
+    let mut group = Group::new();
+    let memory = group.insert_mapped(Remote::new(12, 12));
+    let parts =
+        [line(2, 2, 0), line(1, 1, 1)].map(|it| group.describe(memory, DType::U32, it).unwrap());
+    says(group.split_mut(&parts), "write them one after the other");
+    for (part, value) in parts.into_iter().zip([1, 2]) {
+        group.write::<u32>(part).unwrap().view_mut().fill(value);
+    }
+    assert_eq!(parts.map(|it| read(&group, it)), [vec![1, 1], vec![2]]);
 }
 
 #[test]

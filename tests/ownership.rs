@@ -214,6 +214,7 @@ fn invalid_bools_never_appear() {
 fn memory_that_foreign_code_can_write_gives_bools_only_by_copy() {
     let borrowed = lend(&[1, 0], &Counter::default());
     assert_error!(borrowed.as_slice::<bool>(), Error::ForeignWritable { .. });
+    common::says(borrowed.as_slice::<bool>(), "copy it with `to_vec`");
     assert_eq!(borrowed.to_vec::<bool>().unwrap(), [true, false]);
 
     let own = Tensor::from(vec![true]);

@@ -221,6 +221,17 @@ fn an_upload_that_fails_has_stopped_reading_another_librarys_memory() {
 }
 
 #[test]
+fn a_copy_needs_a_stream_of_either_of_its_devices() {
+    let driver = driver();
+    let options = Options::new().stream(driver.busy_stream());
+    crate::common::says(
+        arange(&[2]).to_device_with(Device::Cuda(1), &options),
+        "use one of either device",
+    );
+    assert_eq!(download(&arange(&[2]).to_device_with(GPU, &options).unwrap()), [0, 1]);
+}
+
+#[test]
 fn a_failed_call_hands_the_input_back() {
     let driver = driver();
     let slice = driver.busy_stream().clone_htod(&[1, 2]).unwrap();

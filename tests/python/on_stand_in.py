@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import multiprocessing
 import pickle
 import sys
 import types
@@ -465,6 +466,27 @@ def case_advice_works():
     with pytest.raises(AttributeError, match="use `__dlpack__`"):
         _ = halves.__cuda_array_interface__
     assert host(ad.from_dlpack(halves.__dlpack__(max_version=(1, 0)))).tolist() == [1]
+
+
+def upload_in_child(results):
+    try:
+        results.put(host(ad.to_device(np.arange(2), "cuda:0")).tolist())
+    except RuntimeError as error:
+        results.put(str(error))
+
+
+def case_a_child_has_to_be_spawned():
+    def child(method):
+        context = multiprocessing.get_context(method)
+        process = context.Process(target=upload_in_child, args=[results := context.Queue()])
+        process.start()
+        found = results.get(timeout=60)
+        process.join()
+        return found
+
+    zeros()
+    assert 'start the process with "spawn"' in child("fork")
+    assert child("spawn") == [0, 1]
 
 
 def case_a_large_result_is_reused():

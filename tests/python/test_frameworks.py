@@ -258,6 +258,10 @@ def test_another_module_takes_and_returns_arrow_data(extension):
     assert_array_equal(column, [1, 2])
     assert_array_equal(ad.from_dlpack(matrix), [[1, 3], [2, 4]])
     assert pa.record_batch(tail) == batch[1:]
+    pieces = pa.chunked_array([[1], [2]])
+    with pytest.raises(ValueError, match="combine them"):
+        extension.read(pieces, batch, pieces)
+    assert pa.array(extension.read(pieces, batch, pieces.combine_chunks())[2]).to_pylist() == [2]
 
 
 def test_what_python_can_write_is_not_borrowed_as_bools(extension):

@@ -10,6 +10,7 @@ import arrow_device as ad
 import datasets
 import duckdb
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
@@ -171,8 +172,10 @@ def test_batches_that_differ():
     check("make it unordered", wrong, [coded([it], pa.int64()) for it in "ab"], ["a", "b"], **ARROW)
     ragged = output("ragged", fill=0)
     check("cast it to a list type", [nulls], [nulls.cast(short.schema)], [], **ragged)
-    typed = [nulls.cast(short.schema), short]
-    check("give the first batch or file their type", [nulls, short], typed, [3], **ragged)
+    assert read(stream(nulls, short), **ragged) == [3]
+    tensors = pa.table({"x": ad.from_ragged(np.arange(2), [0, 2], [[1, 2]])})
+    typed = [tensors[:0], nulls, tensors]
+    check("give the first batch or file their type", typed[1:], typed, [0, 1], **ragged)
 
     mixed = stream(one, table([1.5]))
     refuses("give a `dtype` to read both as one", read, mixed)
@@ -186,6 +189,10 @@ def test_batches_that_differ():
     for options in [{}, output(fill=0)]:
         refuses('one schema.*pass `missing="null"`', read, lacking, **options)
     assert read(lacking, missing="null", **output(fill=0)) == [1, 0]
+    both = pa.table({"x": [2], "y": [3]})
+    refuses('"y".*add it there, or choose the columns', read, stream(one, both), missing="null")
+    assert read(stream(one, both), missing="null", columns=["x"]) == [1, 2]
+    assert read(stream(both, both), missing="null") == [2, 2]
 
     words = [str(it) for it in range(200)]
     narrow, wide = (

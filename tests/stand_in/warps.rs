@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+type Turn = (u32, u32, u32, bool);
+
 pub struct Warps {
     /// For this block: how often each thread has passed each instruction, and the ranges of each such turn of a warp.
     turns: BTreeMap<(u32, u32), u32>,
-    ranges: BTreeMap<(u32, u32, u32, bool), Vec<(u64, u64)>>,
+    ranges: BTreeMap<Turn, Vec<(u64, u64)>>,
     /// The loads and the stores of a warp that had gaps.
     pub scattered: [u64; 2],
 }

@@ -182,6 +182,14 @@ fn a_refused_batch_comes_apart_as_advised() {
     assert!(error.to_string().contains("`vecs::from_batch`"), "{error}");
     assert_eq!(vecs::from_batch::<(Nullable<Vec<i32>>,)>(error.into_inner()).unwrap(), some());
 
+    let columns =
+        (0..17).map(|it| (it.to_string(), Arc::new(Int32Array::from(vec![it])) as ArrayRef));
+    let wide = RecordBatch::try_from_iter(columns).unwrap();
+    refused::<(Vec<i32>,)>(&wide, "for more than 16 go column by column");
+    let each =
+        wide.into_parts().1.into_iter().flat_map(|it| vecs::from_array::<Vec<i32>>(it).unwrap());
+    assert!(each.eq(0..17));
+
     let views: ArrayRef = Arc::new(StringViewArray::from(vec!["a"]));
     let batch = RecordBatch::try_from_iter([("x", views.clone())]).unwrap();
     refused::<(List<String>,)>(&batch, "cast it to a type that is");

@@ -252,7 +252,7 @@ impl ColumnBuilder {
 
     /// Whether the ragged rows are tensors, and not lists.
     pub(crate) fn has_shapes(&self) -> bool {
-        self.model.has_shapes()
+        !self.lacks_lists() && self.model.has_shapes()
     }
 
     /// Whether later rows could tell no length that is still unknown.

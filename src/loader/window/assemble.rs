@@ -102,6 +102,14 @@ impl Assembler {
         let (fields, may_lack) = (self.fields.clone(), self.may_lack);
         if self.reads_all && !may_lack {
             batch.check_names(&fields, origin).map_err(advise)?;
+        } else if self.reads_all
+            && batch.check_names(&fields, origin).is_err()
+            && let Some(extra) = batch.fields().iter().find(|it| fields.find(it.name()).is_none())
+        {
+            return Err(Error::invalid(format!(
+                "{origin} has the column {:?}, which a stream's first batch lacks; add it there, or choose the columns to read",
+                extra.name()
+            )));
         }
         self.push(rows.len(), source_row, origin, |position| {
             let name = fields[position].name();
@@ -212,7 +220,7 @@ impl Assembler {
             self.outputs.iter().any(|(it, _)| matches!(it.kind, OutputKind::Ragged(_)));
         if has_ragged && self.list_names() != self.names {
             return Err(Error::invalid(
-                "a ragged output has no type at first, and holds lists later; give the first batch or file their type",
+                "a ragged output has no type at first, and holds tensors later; give the first batch or file their type",
             ));
         }
         let parts: Vec<_> = self.places.parts(rows.clone()).collect();
