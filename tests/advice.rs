@@ -147,3 +147,22 @@ fn options_go_to_the_call_that_takes_them() {
     says(field(ColumnKind::FixedShapeTensor), "choose another `kind`");
     assert_eq!(RowType::of(&field(ColumnKind::List).unwrap()).unwrap().shape(), [None]);
 }
+
+#[test]
+fn a_streams_arrays_need_one_extension_type() {
+    let tensors = |shape: &[usize]| {
+        let (field, array) = arange(shape).into_arrow("x").unwrap();
+        DeviceArray::from_arrow(field, array).unwrap()
+    };
+    let read = |second| {
+        let first = tensors(&[1, 2, 3]);
+        let stream = arrow_device::DeviceStream::new(
+            first.field().clone(),
+            Device::Cpu,
+            [Ok(first), Ok(second)],
+        );
+        stream.collect::<Result<Vec<_>, _>>()
+    };
+    says(read(tensors(&[1, 3, 2])), "convert them to one type");
+    assert_eq!(read(tensors(&[1, 2, 3])).unwrap().len(), 2);
+}

@@ -21,7 +21,7 @@ class _Open(threading.local):
         try:
             yield
         finally:
-            # Tasks and generators leave their blocks in any order, and a stream may end with its own.
+            # Tasks and generators leave blocks in any order, and a stream may end with its block.
             settings.remove(setting)
             settings[-1].install()
             if len(settings) == 1:

@@ -7,6 +7,7 @@ import pickle
 import sys
 import types
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 
 import arrow_device as ad
 import numpy as np
@@ -468,25 +469,18 @@ def case_advice_works():
     assert host(ad.from_dlpack(halves.__dlpack__(max_version=(1, 0)))).tolist() == [1]
 
 
-def upload_in_child(results):
-    try:
-        results.put(host(ad.to_device(np.arange(2), "cuda:0")).tolist())
-    except RuntimeError as error:
-        results.put(str(error))
-
-
 def case_a_child_has_to_be_spawned():
-    def child(method):
-        context = multiprocessing.get_context(method)
-        process = context.Process(target=upload_in_child, args=[results := context.Queue()])
-        process.start()
-        found = results.get(timeout=60)
-        process.join()
-        return found
+    def upload(method):
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as child:
+            child.submit(exec, f"import ctypes; ctypes.CDLL({path!r})", {}).result()
+            code = "__import__('arrow_device').to_device(b'ab', 'cuda:0').shape"
+            return child.submit(eval, code, {}).result()
 
     zeros()
-    assert 'start the process with "spawn"' in child("fork")
-    assert child("spawn") == [0, 1]
+    path = sys.modules["__main__"].driver._name
+    with pytest.raises(RuntimeError, match='start the process with "spawn"'):
+        upload("fork")
+    assert upload("spawn") == (2,)
 
 
 def case_a_large_result_is_reused():

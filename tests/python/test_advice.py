@@ -333,3 +333,16 @@ def test_an_output_may_share_no_buffer_with_the_input():
 
 def test_a_batch_lists_its_names():
     assert list(ad.from_matrix(np.zeros((1, 2)), ["a", "b"])) == ["a", "b"]
+
+
+def test_tensors_of_lists():
+    def tensors(items, kind):
+        parts = [pa.array([items], pa.list_(kind)), pa.array([[1, 2]], pa.list_(pa.int32(), 2))]
+        rows = pa.StructArray.from_arrays(parts, ["data", "shape"])
+        name = {"ARROW:extension:name": "arrow.variable_shape_tensor"}
+        field = pa.field("x", rows.type, metadata=name | {"ARROW:extension:metadata": "{}"})
+        return pa.record_batch([rows], schema=pa.schema([field]))
+
+    with pytest.raises(TypeError, match="make a column of tensors that hold numbers"):
+        ad.pad(tensors([[1], [2]], pa.list_(pa.int64(), 1)))
+    assert ad.pad(tensors([1, 2], pa.int64()))[0].tolist() == [[[1, 2]]]
