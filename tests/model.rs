@@ -74,8 +74,14 @@ struct Owner {
     hidden: AtomicBool,
 }
 
+/// The counters of hidden blocks. On a GPU, the import that holds one is released by a later call.
+static LATE: Mutex<Vec<Arc<AtomicUsize>>> = Mutex::new(Vec::new());
+
 impl Drop for Owner {
     fn drop(&mut self) {
+        if cfg!(feature = "cuda") && self.kind == Kind::Block && *self.hidden.get_mut() {
+            return LATE.lock().unwrap().push(self.releases.clone());
+        }
         let expected = usize::from(self.kind != Kind::Lent);
         assert!(self.releases.load(Relaxed) == expected || std::thread::panicking(), "{self:?}");
     }
@@ -370,6 +376,9 @@ fn each_owner_is_released_exactly_once() {
     });
     let World { shared, pools, vecs, recovered, written } = world;
     drop(shared);
+    #[cfg(feature = "cuda")]
+    arrow_device::release_cuda_staging();
+    assert!(LATE.lock().unwrap().iter().all(|releases| releases.load(Relaxed) == 1));
     assert!(pools.into_iter().all(|(_, pool)| pool.stats().used_bytes == 0));
     assert!(vecs.stats().used_bytes == 0 && vecs.stats().hits > steps as u64 / 200);
     let counts = [recovered, written].map(AtomicUsize::into_inner);

@@ -167,7 +167,7 @@ fn a_null_at_any_depth_is_named_or_filled() {
     let error = inner.to_tensor(&Options::new()).unwrap_err();
     assert_eq!(
         error.to_string(),
-        "column \"x\" has a null in row 0; give a `fill` value, or drop such rows"
+        "column \"x\" has a null in row 0; give a `fill` value, or drop such rows. For whole rows that are null, `to_masked` also serves"
     );
     assert_eq!(
         floats(&copy(&inner, Options::new().fill(-1), CopyReason::Nulls)),
