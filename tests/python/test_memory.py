@@ -42,6 +42,7 @@ def test_a_source_that_is_sorted_by_label_is_mixed(tmp_path, files):
         pq.write_table(table.slice(file * rows // files, rows // files), tmp_path / f"{file}.pq")
     paths = sorted(tmp_path.iterdir())
     outputs = {"x": ad.Output.matrix(list(columns)), "label": "label"}
+    assert classes_in_a_batch(paths, columns=outputs).mean() < 10
     assert classes_in_a_batch(paths, columns=outputs, memory="128MiB").min() >= 40
     assert 92 < classes_in_a_batch(paths, columns=outputs, memory="1GiB").mean() < 93
 
