@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyCapsule, PyList, PyString};
 
+use super::versions::note_version;
 use crate::array::ffi::{ArrowDeviceArray, ArrowDeviceArrayStream, RawStream};
 use crate::array::schema::import_field;
 use crate::array::stream::Item;
@@ -73,7 +74,8 @@ pub(super) fn find_stream(
         // SAFETY: as for an array's import.
         return Ok(Some(py.detach(|| unsafe { DeviceStream::from_ffi(stream) })?));
     }
-    let Some(capsule) = call(object, intern!(py, "__arrow_c_stream__"))? else {
+    let capsule = call(object, intern!(py, "__arrow_c_stream__"));
+    let Some(capsule) = capsule.inspect_err(|error| note_version(object, error))? else {
         return Ok(None);
     };
     let released = RawStream::<(), FFI_ArrowArray>::default();

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 /// The first version in which all of a library's tables and queries give Arrow data as we ask for it.
 const OLDEST: [(&str, &[u32]); 4] =
-    [("pyarrow", &[16]), ("polars", &[1, 34]), ("duckdb", &[1, 2]), ("pandas", &[2, 2])];
+    [("pyarrow", &[16]), ("polars", &[1, 34]), ("duckdb", &[1, 3]), ("pandas", &[2, 2])];
 
 /// Raises `TypeError` if the object's library is older than that.
 #[pyfunction]
@@ -22,4 +22,12 @@ pub(super) fn check_version(object: &Bound<'_, PyAny>) -> PyResult<()> {
         })
     };
     found().map_or(Ok(()), |text| Err(PyTypeError::new_err(text)))
+}
+
+/// Adds that advice to an error of the library's own. DuckDB 1.2, for one, fails to export a query a second time.
+pub(super) fn note_version(object: &Bound<'_, PyAny>, error: &PyErr) {
+    if let Err(too_old) = check_version(object) {
+        let py = object.py();
+        _ = error.value(py).call_method1("add_note", (too_old.value(py).to_string(),));
+    }
 }

@@ -34,11 +34,14 @@ def test_a_version_that_is_too_old_is_named():
         (lambda: ad.to_matrix(pd.DataFrame(ROWS)), "pandas 2.2"),
         (lambda: epoch(pd.DataFrame(ROWS)), "pandas 2.2"),
         (lambda: epoch(pl.LazyFrame(ROWS)), "polars 1.34"),
-        (lambda: ad.to_matrix(query()), "duckdb 1.2"),
-        (lambda: epoch(query()), "duckdb 1.2"),
     ]:
         with pytest.raises(TypeError, match=f"install {advice} or later"):
             call()
+    relation = query()
+    assert epoch(relation) == MATRIX
+    for read_again in [epoch, ad.to_matrix]:
+        with pytest.raises(duckdb.Error, match="install duckdb 1.3 or later"):
+            read_again(relation)
 
 
 @pytest.mark.parametrize("writable", [True, False])
@@ -56,7 +59,8 @@ def test_tables_frames_and_queries():
     for table in [pa.table(ROWS), pd.DataFrame(ROWS), pl.DataFrame(ROWS)]:
         ad.to_matrix(table, out=(out := np.zeros((2, 2))))
         assert out.tolist() == epoch(table) == MATRIX
-    assert ad.to_matrix(query()).tolist() == epoch(query()) == epoch(pl.LazyFrame(ROWS)) == MATRIX
+    relation = query()
+    assert ad.to_matrix(relation).tolist() == epoch(relation) == epoch(pl.LazyFrame(ROWS)) == MATRIX
     assert ad.to_tensor(pa.table(ROWS)["a"]).tolist() == [1, 2]
     assert ad.pad(pl.Series([[1], [2, 3]]))[0].tolist() == [[1, 0], [2, 3]]
     assert pa.record_batch(ad.from_matrix(np.array(MATRIX), ["a", "b"])).to_pydict() == ROWS
