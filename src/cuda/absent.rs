@@ -99,6 +99,10 @@ pub(crate) fn synchronize_all_users(_: Device) -> Result<()> {
 
 pub(crate) fn ignore_other_threads_captures() {}
 
+pub(crate) fn beside_captures<R>(body: impl FnOnce() -> R) -> Option<R> {
+    Some(body())
+}
+
 pub(crate) fn is_background() -> bool {
     false
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaStream as Stream, result, sys};
 
-use super::driver::{context_device, device_count};
+use super::driver::{RELAXED, context_device, device_count, swap_capture_mode};
 use super::status::{check, retry_once};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -25,6 +25,15 @@ pub(super) fn check_process() -> Result<()> {
             reason: "this process was forked from one that used it; start the process with \"spawn\" instead",
         }),
     }
+}
+
+/// Runs `body` so that its queries and frees leave another thread's graph capture valid. A forked child, which
+/// must not call the driver, gets `None`.
+pub(crate) fn beside_captures<R>(body: impl FnOnce() -> R) -> Option<R> {
+    check_process().ok()?;
+    let (before, result) = (swap_capture_mode(RELAXED), body());
+    swap_capture_mode(before);
+    Some(result)
 }
 
 /// Our streams on each device that has been used. They last as long as the process.

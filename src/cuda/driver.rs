@@ -126,16 +126,9 @@ pub(crate) fn ignore_other_threads_captures() {
     swap_capture_mode(RELAXED);
 }
 
-/// Runs `body` as such a thread would.
-pub(super) fn beside_captures<R>(body: impl FnOnce() -> R) -> R {
-    let (before, result) = (swap_capture_mode(RELAXED), body());
-    swap_capture_mode(before);
-    result
-}
+pub(super) const RELAXED: c_int = 2;
 
-const RELAXED: c_int = 2;
-
-fn swap_capture_mode(mut mode: c_int) -> c_int {
+pub(super) fn swap_capture_mode(mut mode: c_int) -> c_int {
     // SAFETY: the pointer is valid for a read and a write. On a failure the mode stays as it is.
     _ = exchange_capture_mode().map(|exchange| unsafe { exchange(&raw mut mode) });
     mode

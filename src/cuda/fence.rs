@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaStream as Stream};
 
-use super::context::{Held, check_process, other_users, synchronize_users};
-use super::driver::{beside_captures, can_follow_contexts};
+use super::context::{Held, beside_captures, other_users, synchronize_users};
+use super::driver::can_follow_contexts;
 use super::event::{Event, enqueue};
 use super::status::retry_once;
 use crate::device::Device;
@@ -172,8 +172,7 @@ impl Fence {
         let events = self.accesses();
         !self.is_exported()
             && (events.is_empty()
-                || (check_process().is_ok()
-                    && beside_captures(|| events.iter().all(|it| it.is_done()))))
+                || beside_captures(|| events.iter().all(|it| it.is_done())) == Some(true))
     }
 
     /// The events after which nothing uses the memory. Only its last holder may ask. For exported memory, asking

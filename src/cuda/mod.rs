@@ -21,13 +21,13 @@ pub(crate) use cudarc::driver::CudaStream as Stream;
 
 #[cfg(feature = "extension-module")]
 pub(crate) use self::context::replace_scoped_stream;
+pub(crate) use self::context::{
+    beside_captures, default_stream, enter, is_primary, legacy_stream, ordinal, ordinal_for,
+    prefetch_stream, scoped_stream, stream_for, synchronize, synchronize_all_users, upload_stream,
+};
 pub use self::context::{context, stream_handle};
 #[cfg(feature = "python")]
 pub(crate) use self::context::{current_ordinal, foreign_stream, on_device_of};
-pub(crate) use self::context::{
-    default_stream, enter, is_primary, legacy_stream, ordinal, ordinal_for, prefetch_stream,
-    scoped_stream, stream_for, synchronize, synchronize_all_users, upload_stream,
-};
 pub use self::driver::device_count;
 pub(crate) use self::driver::{can_follow_contexts, ignore_other_threads_captures, is_background};
 pub(crate) use self::event::{Event, enqueue, follow_event};

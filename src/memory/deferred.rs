@@ -167,6 +167,12 @@ pub(crate) fn with_room<T>(allocate: impl Fn() -> Result<T>) -> Result<T> {
 
 /// Releases the blocks that have finished, without waiting.
 pub(crate) fn collect() {
+    if QUEUE.with(|queue| !queue.blocks.is_empty()) {
+        cuda::beside_captures(release_finished);
+    }
+}
+
+fn release_finished() {
     let finished = QUEUE.with(|queue| {
         queue.find_events();
         let (mut finished, mut index) = (Vec::new(), 0);

@@ -222,6 +222,18 @@ fn prefetching_goes_on_while_a_graph_is_captured() {
 }
 
 #[test]
+fn taking_batches_leaves_a_capture_valid() {
+    let _driver = driver();
+    let table = Table::from(batch([arange(&[100]).into_arrow("x").unwrap()]));
+    let mut loader =
+        Loader::from_table(table, LoaderOptions::new(10).shuffle(true).device(GPU)).unwrap();
+    set(c"capturing", 1);
+    let batches = loader.epoch(0).unwrap().collect::<Result<Vec<_>, _>>();
+    set(c"capturing", 0);
+    assert_eq!((batches.unwrap().len(), count(c"violations")), (10, 0));
+}
+
+#[test]
 fn a_drop_on_another_thread_leaves_a_capture_valid() {
     let (driver, pool, released) = (driver(), pool(), Counter::default());
     // The tensor is the last holder of a pool that has an idle block.

@@ -86,6 +86,9 @@ fn every_cast_gives_the_hosts_bits_or_its_error() {
             }
         }
     }
+    // The GPU turns 2^64 into the largest `u64`, which rounds back to 2^64.
+    assert!(!agree("2^64", |device| flat(&2_f64.powi(64).to_ne_bytes(), 0, DType::F64, device)
+        .contiguous_with(&Options::new().dtype(DType::U64))));
     let halves: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
     for (from, to) in [
         (DType::F16, DType::BF16),

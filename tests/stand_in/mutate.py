@@ -43,6 +43,7 @@ CHOICES = [
     "depth == chunk.depth",
     "job.rank == 1",
     "job.valid &&",
+    "row >= step",  # those threads would repeat others' work
 ]
 # The other checks, and the waits: a file, its text, and what takes its place.
 OTHERS = [
