@@ -40,7 +40,7 @@ def test_a_version_that_is_too_old_is_named():
     relation = query()
     assert epoch(relation) == MATRIX
     for read_again in [epoch, ad.to_matrix]:
-        with pytest.raises(duckdb.Error, match="install duckdb 1.3 or later"):
+        with pytest.raises(duckdb.Error, match=r"install duckdb 1\.3 or later"):
             read_again(relation)
 
 
