@@ -30,10 +30,15 @@ pub(super) fn check_process() -> Result<()> {
 /// Runs `body` so that its queries and frees leave another thread's graph capture valid. A forked child, which
 /// must not call the driver, gets `None`.
 pub(crate) fn beside_captures<R>(body: impl FnOnce() -> R) -> Option<R> {
+    struct Restore(std::ffi::c_int);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            swap_capture_mode(self.0);
+        }
+    }
     check_process().ok()?;
-    let (before, result) = (swap_capture_mode(RELAXED), body());
-    swap_capture_mode(before);
-    Some(result)
+    let _restore = Restore(swap_capture_mode(RELAXED));
+    Some(body())
 }
 
 /// Our streams on each device that has been used. They last as long as the process.

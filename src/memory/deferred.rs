@@ -133,28 +133,19 @@ pub(super) fn push(
     });
 }
 
-fn most() -> Limit {
-    Limit { bytes: MOST.bytes.max(RESERVED.load(Ordering::Relaxed)), ..MOST }
-}
-
-/// Releases the blocks that have finished, and waits for the oldest if too many have not.
-pub(super) fn make_room() {
+/// Releases the blocks that have finished, and waits for the oldest if too many have not. `around` runs that wait.
+pub(super) fn make_room(around: Option<fn(Wait)>) {
     collect();
-    wait_until_within(None, most());
-}
-
-/// [`make_room`], since a loop that only imports makes no other call that would release its earlier imports.
-pub(super) fn before_import() {
-    collect();
-    if QUEUE.with(|queue| queue.last_excess(None, most())).is_some() {
-        let wait = || _ = wait_until_within(None, most());
-        AROUND_WAIT.get().map_or_else(wait, |around| around(Box::new(wait)));
+    let most = Limit { bytes: MOST.bytes.max(RESERVED.load(Ordering::Relaxed)), ..MOST };
+    if QUEUE.with(|queue| queue.last_excess(None, most)).is_some() {
+        let wait = move || _ = wait_until_within(None, most);
+        around.map_or_else(wait, |around| around(Box::new(wait)));
     }
 }
 
 /// Makes room and allocates. If the allocator refuses, it is asked again once all blocks have been released.
 pub(crate) fn with_room<T>(allocate: impl Fn() -> Result<T>) -> Result<T> {
-    make_room();
+    make_room(None);
     let before = RELEASED.load(Ordering::Acquire);
     match allocate() {
         // A framework does not say whether it lacks memory.

@@ -125,7 +125,7 @@ impl Pool {
 impl Allocator for Pool {
     fn allocate(&self, request: &Request) -> Result<Block> {
         if self.defers.load(Ordering::Relaxed) {
-            deferred::make_room();
+            deferred::make_room(None);
         }
         let (size, idle) = self.state.with(|state| {
             let size = state.rounded(request.size());

@@ -134,7 +134,8 @@ impl DeviceBuffer {
         backing: Backing,
     ) -> Self {
         if matches!(device, Device::Cuda(_)) && len > 0 {
-            super::deferred::before_import();
+            // A loop that only imports makes no other call that would release its earlier imports.
+            super::deferred::make_room(super::deferred::AROUND_WAIT.get().copied());
         }
         Self::whole(Owner::new(ptr, len, device, backing))
     }

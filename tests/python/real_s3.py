@@ -18,19 +18,19 @@ ADDRESS = f"127.0.0.1:{os.environ['S3_PORT']}"
 QUERY = f"?region=us-east-1&scheme=http&endpoint_override={ADDRESS}"
 ARROW = pa.fs.S3FileSystem(
     access_key="key",
-    secret_key="secret",
+    secret_key="secretkey",
     region="us-east-1",
     scheme="http",
     endpoint_override=ADDRESS,
 )
 FSSPEC = s3fs.S3FileSystem(
     key="key",
-    secret="secret",
+    secret="secretkey",
     endpoint_url=f"http://{ADDRESS}",
     client_kwargs={"region_name": "us-east-1"},
 )
 SOURCES = {
-    "url": (f"s3://key:secret@bucket/python{QUERY}", None),
+    "url": (f"s3://key:secretkey@bucket/python{QUERY}", None),
     "pyarrow": ("s3://bucket/python/", ARROW),
     "subtree": ("python/*/*.parquet", pa.fs.SubTreeFileSystem("bucket", ARROW)),
     "fsspec": ("s3://bucket/python", FSSPEC),

@@ -190,9 +190,10 @@ def test_batches_that_differ():
         refuses('one schema.*pass `missing="null"`', read, lacking, **options)
     assert read(lacking, missing="null", **output(fill=0)) == [1, 0]
     both = pa.table({"x": [2], "y": [3]})
-    refuses('"y".*add it there, or choose the columns', read, stream(one, both), missing="null")
-    assert read(stream(one, both), missing="null", columns=["x"]) == [1, 2]
-    assert read(stream(both, both), missing="null") == [2, 2]
+    for options in [{}, {"missing": "null"}]:
+        refuses('"y".*add it there, or choose the columns', read, stream(one, both), **options)
+        assert read(stream(one, both), columns=["x"], **options) == [1, 2]
+        assert read(stream(both, both), **options) == [2, 2]
 
     words = [str(it) for it in range(200)]
     narrow, wide = (
@@ -200,6 +201,17 @@ def test_batches_that_differ():
     )
     refuses("smaller `batch_size`.*wider keys", read, narrow, batch_size=200, **ARROW)
     assert read(narrow, batch_size=50, **ARROW) == read(wide, batch_size=200, **ARROW) == words
+
+
+def test_a_later_file_or_table_with_another_column(tmp_path):
+    tables = [pa.table({"x": [1]}), pa.table({"x": [2], "y": [3]})]
+    for index, table in enumerate(tables):
+        pq.write_table(table, tmp_path / f"{index}.parquet")
+    for source in [tables, tmp_path]:
+        refuses('"y".*choose the columns.*`missing="null"`', read, source)
+        assert read(source, columns=["x"]) == [1, 2]
+        (batch,) = make(source, missing="null", columns={"y": Output.column(fill=0)})
+        assert batch["y"].tolist() == [0, 3]
 
 
 def test_filters(path):

@@ -35,7 +35,7 @@ fn a_bucket_is_read_and_a_changed_object_loses_no_row() -> Result<()> {
         .with_allow_http(true)
         .with_region("us-east-1")
         .with_access_key_id("key")
-        .with_secret_access_key("secret")
+        .with_secret_access_key("secretkey")
         .with_bucket_name("bucket");
     let store = Arc::new(store.build()?);
     let path = |part: i64| Path::parse(format!("rust/part={part}/a b.parquet")).unwrap();

@@ -100,16 +100,14 @@ impl Assembler {
         origin: Origin,
     ) -> Result<()> {
         let (fields, may_lack) = (self.fields.clone(), self.may_lack);
-        if self.reads_all && !may_lack {
-            batch.check_names(&fields, origin).map_err(advise)?;
-        } else if self.reads_all
-            && batch.check_names(&fields, origin).is_err()
-            && let Some(extra) = batch.fields().iter().find(|it| fields.find(it.name()).is_none())
+        if self.reads_all
+            && let Err(error) = batch.check_names(&fields, origin)
         {
-            return Err(Error::invalid(format!(
-                "{origin} has the column {:?}, which a stream's first batch lacks; add it there, or choose the columns to read",
-                extra.name()
-            )));
+            match batch.fields().iter().find(|it| fields.find(it.name()).is_none()) {
+                Some(extra) => return Err(extra_column(extra.name(), origin)),
+                None if may_lack => {}
+                None => return Err(advise(error)),
+            }
         }
         self.push(rows.len(), source_row, origin, |position| {
             let name = fields[position].name();
@@ -243,6 +241,14 @@ impl Assembler {
 fn advise(error: Error) -> Error {
     Error::invalid(format!(
         "{error}. For nulls in place of a column, pass `missing=\"null\"`, or in Rust `missing_as_null`"
+    ))
+}
+
+/// A stream cannot tell all its columns before its first batch, as other sources do.
+fn extra_column(name: &str, origin: Origin) -> Error {
+    Error::invalid(format!(
+        "{origin} has the column {name:?}, which the first lacks; add it there, or choose the columns to read. \
+         Unless the source is a stream, `missing=\"null\"`, or in Rust `missing_as_null`, gives nulls in its place"
     ))
 }
 
