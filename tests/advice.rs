@@ -125,6 +125,17 @@ fn structs_with_null_rows() {
 }
 
 #[test]
+fn a_column_of_structs_needs_one_type() {
+    let structs: ArrayRef = Arc::new(StructArray::from(batch("a", &[Some(1)])));
+    let field = Field::new("x", structs.data_type().clone(), true);
+    let table =
+        |second| Table::from_structs(&Column::new(field.clone(), [structs.clone(), second]));
+    says(table(numbers(&[Some(2)])), "give them one type");
+    let matrix = table(structs.clone()).unwrap().to_matrix(Order::RowMajor, &Options::new());
+    assert_eq!(floats(&matrix.unwrap()), [1.0, 1.0]);
+}
+
+#[test]
 fn options_go_to_the_call_that_takes_them() {
     let (values, filled) = (numbers(&[None]), Options::new().fill(7));
     says(array(values.clone()).to_device_with(Device::Cpu, &filled), "`fill` to `to_tensor`");

@@ -44,4 +44,8 @@ fn the_host_needs_no_driver_and_a_missing_one_is_an_error() {
     assert_error!(cuda::device_count(), Error::CudaUnavailable { reason, .. } if reason.contains("no GPU"));
     stand_in::set(c"devices", -1);
     assert_error!(cuda::device_count(), Error::CudaUnavailable { reason, .. } if reason.contains("stub"));
+
+    // No refusal is remembered, so the same process goes on once it finds a driver and a GPU.
+    stand_in::set(c"devices", 1);
+    assert_eq!(arange(&[2]).to_device(Device::Cuda(0)).unwrap().device(), Device::Cuda(0));
 }

@@ -248,9 +248,11 @@ fn a_failed_call_hands_the_input_back() {
 fn managed_memory_is_refused_where_the_host_could_fault_on_it() {
     let _driver = driver();
     set(c"attribute", 0);
-    let outcome = Tensor::zeros(&[1], DType::U8, Device::CudaManaged);
+    let [managed, pinned] =
+        [Device::CudaManaged, Device::CudaPinned].map(|it| Tensor::zeros(&[1], DType::U8, it));
     set(c"attribute", 1);
-    crate::assert_error!(outcome, Error::CudaUnavailable { reason, .. } if reason.contains("pinned"));
+    crate::assert_error!(managed, Error::CudaUnavailable { reason, .. } if reason.contains("pinned"));
+    assert_eq!(pinned.unwrap().to_vec::<u8>().unwrap(), [0]);
 }
 
 /// The kernels are loaded in the primary context, from which another's memory is out of reach.

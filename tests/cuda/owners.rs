@@ -155,7 +155,8 @@ fn the_host_never_reads_device_memory() {
     assert_eq!(format!("{tensor:?}"), "Tensor { shape: [2, 2], dtype: int32, device: cuda:0 }");
     assert_error!(tensor.view::<i32>(), Error::NotOnHost { .. });
     assert_error!(tensor.to_vec::<i32>(), Error::NotOnHost { .. });
-    assert_error!(tensor.into_arrow("x"), Error::NotOnHost { .. });
+    assert_error!(tensor.clone().into_arrow("x"), Error::NotOnHost { .. });
+    assert_eq!(tensor.to_device(Device::Cpu).unwrap().to_vec::<i32>().unwrap(), [0, 1, 2, 3]);
 }
 
 #[test]

@@ -257,6 +257,9 @@ def case_the_cuda_array_interface_goes_out():
     columns = [pa.array([1, None]), pa.array(["a"]), pa.array([1], pa.timestamp("s"))]
     for other in [pinned, ad.to_arrow(matrix), *(ad.to_device(it, "cuda:0") for it in columns)]:
         assert not hasattr(other, "__cuda_array_interface__")
+    with pytest.raises(AttributeError, match="use `__dlpack__`"):
+        _ = pinned.__cuda_array_interface__
+    same(ad.from_dlpack(Foreign(pinned, "__dlpack__", "__dlpack_device__")), matrix)
 
 
 def case_the_cuda_array_interface_comes_in():

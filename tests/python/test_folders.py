@@ -18,6 +18,7 @@ import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
+from hudi import HudiTableBuilder
 from pyiceberg.catalog.sql import SqlCatalog
 
 
@@ -128,6 +129,24 @@ def test_iceberg_after_a_rename(iceberg, read):
     with pytest.raises(ValueError, match="renamed"):
         read(path)
     assert set(values(lambda: table.scan().to_arrow_batch_reader())) == {"p 0", "p 1"}
+
+
+def test_hudis_reader_gives_the_rows_of_a_refused_table(tmp_path, read):
+    (timeline := tmp_path / ".hoodie").mkdir()
+    properties = "table.name=t table.type=COPY_ON_WRITE table.version=6 timeline.layout.version=1"
+    (timeline / "hoodie.properties").write_text(
+        "".join(f"hoodie.{it}\n" for it in properties.split())
+    )
+    own = ["commit_time", "commit_seqno", "record_key", "partition_path", "file_name"]
+    for value, time in [(1, "20260101000000000"), (2, "20260102000000000")]:
+        name, columns = f"a-0_0-1-1_{time}.parquet", {f"_hoodie_{it}": [time] for it in own}
+        pq.write_table(pa.table(columns | {"id": [value]}), tmp_path / name)
+        commit = {"partitionToWriteStats": {"": [{"fileId": "a-0", "path": name}]}}
+        (timeline / f"{time}.commit").write_text(json.dumps(commit))
+    with pytest.raises(ValueError, match="the batches of a Hudi reader"):
+        read(tmp_path)
+    table = HudiTableBuilder.from_base_uri(str(tmp_path)).build()
+    assert values(table.read_stream) == values(table.read()) == [2]
 
 
 def test_hudi_and_databricks_by_their_names(tmp_path, read):

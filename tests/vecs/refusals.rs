@@ -324,3 +324,16 @@ fn whatever_arrow_can_make_is_handed_back() {
     assert_eq!(vecs::from_batch::<(Vec<f32>,)>(batch.clone()).unwrap_err().into_inner(), batch);
     assert_eq!(IntoVec::<(Vec<i8>,)>::into_vec(batch.clone()).unwrap_err().into_inner(), batch);
 }
+
+#[test]
+fn offsets_past_the_values_are_refused_and_validation_finds_them() {
+    let data = arrow_data::ArrayData::builder(DataType::new_list(DataType::Int32, true))
+        .len(1)
+        .add_buffer(Buffer::from_vec(vec![0_i32, 3]))
+        .add_child_data(Int32Array::from(vec![1, 2]).into_data());
+    // SAFETY: the offsets are wrong on purpose, and only code that checks them reads the array.
+    let lists = make_array(unsafe { data.build_unchecked() });
+    let refused = vecs::from_array::<List<Vec<i32>>>(lists).unwrap_err();
+    assert!(refused.to_string().contains("validate it where it is made"), "{refused}");
+    assert!(refused.into_inner().to_data().validate_full().is_err());
+}
