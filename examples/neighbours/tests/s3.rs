@@ -38,7 +38,7 @@ fn a_bucket_is_read_and_a_changed_object_loses_no_row() -> Result<()> {
         .with_secret_access_key("secretkey")
         .with_bucket_name("bucket");
     let store = Arc::new(store.build()?);
-    let path = |part: i64| Path::parse(format!("rust/part={part}/a b.parquet")).unwrap();
+    let path = |part: i64| Path::parse(format!("rust/part={part:02}/a b.parquet")).unwrap();
     let put = |part, bytes: Vec<u8>| runtime.block_on(store.put(&path(part), bytes.into()));
     let own = |part: i64| file(1000 * part..1000 * (part + 1));
     let open = |path: &str| {
@@ -48,7 +48,7 @@ fn a_bucket_is_read_and_a_changed_object_loses_no_row() -> Result<()> {
     for part in 0..20 {
         put(part, own(part)?)?;
     }
-    for (path, batches) in [("rust/", 200), ("rust/part=1?", 100), ("rust/part=3/a b.parquet", 10)]
+    for (path, batches) in [("rust/", 200), ("rust/part=1?", 100), ("rust/part=03/a b.parquet", 10)]
     {
         assert_eq!(open(path)?.num_batches(), Some(batches), "{path}");
     }
@@ -61,7 +61,8 @@ fn a_bucket_is_read_and_a_changed_object_loses_no_row() -> Result<()> {
             None => runtime.block_on(store.delete(&path(7)))?,
         }
         let message = read_on(&mut loader, &mut ids).unwrap_err().to_string();
-        assert!(message.contains("part=7/a b.parquet") && ids.len() == 7000, "{message}");
+        assert!(message.contains("part=07/a b.parquet"), "{message}");
+        assert_eq!(ids.len(), 7000);
         put(7, own(7)?)?;
         read_on(&mut loader, &mut ids)?;
         assert_eq!(ids, Vec::from_iter(0..20_000));

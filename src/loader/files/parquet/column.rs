@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use arrow_buffer::{Buffer, ScalarBuffer};
 use bytes::Bytes;
 use parquet::basic::{Compression, Encoding, Type};
 use parquet::column::page::{Page, PageReader};
@@ -115,7 +116,7 @@ impl ColumnPages {
         let dictionary = Arc::new(if is_aligned {
             buf
         } else {
-            arrow_buffer::Buffer::from_slice_ref(&buf).into()
+            Bytes::from_owner(ScalarBuffer::<u8>::from(Buffer::from_slice_ref(&buf)))
         });
         *shared = Arc::downgrade(&dictionary);
         Ok(dictionary)
