@@ -78,7 +78,9 @@ fn it_is_writable_until_it_is_passed_on_and_never_private() {
 #[test]
 fn it_is_found_behind_another_librarys_wrapper() {
     let arrow = holding(b"abcdef", shared()).into_arrow().unwrap().slice(2);
-    let wrapped = DeviceBuffer::from_owner::<_, u8>(bytes::Bytes::from(arrow));
+    let wrapped = DeviceBuffer::from_owner::<_, u8>(bytes::Bytes::from_owner(
+        arrow_buffer::ScalarBuffer::<u8>::from(arrow),
+    ));
     assert_eq!(wrapped.owner_kind(), OwnerKind::External);
     assert_eq!(send(&wrapped).as_slice::<u8>().unwrap(), b"cdef");
 }
