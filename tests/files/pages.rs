@@ -61,8 +61,16 @@ fn every_writers_pages_give_what_the_arrow_reader_gives() {
                 assert!(rows(&path, field.name(), 0).is_err());
                 continue;
             };
-            let found =
-                Vec::from_iter((0..7).flat_map(|it| rows(&path, field.name(), it).unwrap()));
+            let found: Result<Vec<_>, _> = (0..7).map(|it| rows(&path, field.name(), it)).collect();
+            // The advice is followed by this test on Arrow 60, and by its turn with DuckDB's other file.
+            if env!("CARGO_PKG_NAME") != "arrow-device"
+                && path.ends_with("duckdb-V2.parquet")
+                && let Err(error) = &found
+            {
+                assert!(error.to_string().contains("use Arrow 60, or write the file"), "{error}");
+                continue;
+            }
+            let found = found.unwrap().concat();
             assert_eq!(found.len(), column.len());
             for (row, value) in found {
                 assert_eq!(&value, &column.slice(row, 1), "{path:?} {} {row}", field.name());

@@ -19,7 +19,7 @@ use super::repetitions::CheckedRepetitions;
 use crate::array::DeviceArray;
 use crate::array::gather::{Keep, converts, gather};
 use crate::array::types::{item, with_item};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::loader::files::handle::{Handle, damaged};
 
 /// The decoder is fastest while a batch and its levels fit the cache, and each column has some rows.
@@ -139,7 +139,14 @@ impl RowGroupReader {
 
     fn read_others(&mut self) -> Result<RecordBatch> {
         let others = self.others.take().map_or_else(|| self.open_others(), Ok).map_err(damaged)?;
-        self.others.insert(others).next().ok_or_else(|| damaged("it ends early"))?.map_err(damaged)
+        let batch = self.others.insert(others).next().ok_or_else(|| damaged("it ends early"))?;
+        batch.map_err(|error| match error.to_string().contains("cannot skip miniblock") {
+            true => Error::invalid(
+                "before Arrow 60, the `parquet` crate cannot start inside a page of DuckDB's deltas; \
+                 use Arrow 60, or write the file with `PARQUET_VERSION V1`",
+            ),
+            false => damaged(error),
+        })
     }
 
     fn open_others(&self) -> Result<ParquetRecordBatchReader, ParquetError> {
